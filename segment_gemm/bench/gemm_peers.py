@@ -1,0 +1,164 @@
+"""Other libraries' segment GEMMs, each in its cheapest form.
+
+FlashInfer and torch start from offsets on the device and pay for their scheduling, as we do.
+The others get their padding, tile tables or host-side lengths before the clock starts.
+Written against FlashInfer 0.7.8, DeepGEMM 2.8.1, triton_kernels 3.5.1 and vLLM 0.35.0.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from segment_gemm.bench.job import Contender, Ready, Unsupported
+
+
+def poisoned(like: Tensor, *shape: int) -> Tensor:
+    """An output in which any element left unwritten fails the check."""
+    return like.new_full(shape, float("nan"))
+
+
+def _returning(compute: Callable[[], Tensor]) -> Ready:
+    """For a peer that allocates its own result."""
+    last: list[Tensor] = []
+
+    def run() -> None:
+        last.clear()
+        last.append(compute())
+
+    return Ready(run, lambda: last[0])
+
+
+def _segment_of_row(indptr: Tensor) -> Tensor:
+    return torch.repeat_interleave(indptr.diff()).int()
+
+
+@functools.cache
+def _flashinfer_wrapper(backend: str) -> Any:
+    import flashinfer
+
+    if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        raise Unsupported("needs compute capability 9.0")
+    workspace = torch.empty(128 << 20, dtype=torch.int8, device="cuda")
+    return flashinfer.SegmentGEMMWrapper(workspace, backend=backend)
+
+
+def flashinfer_gemm(x: Tensor, w: Tensor, indptr: Tensor, backend: str) -> Ready:
+    """With `out` given (no zero fill) and int64 `seg_indptr` (no cumsum or cast)."""
+    wrapper, y = _flashinfer_wrapper(backend), poisoned(x, len(x), w.shape[1])
+    segments, indices = len(w), torch.arange(len(w), device=x.device)
+
+    def run() -> None:
+        if backend == "sm80":  # this backend adds to `out`, where sm90 overwrites it
+            y.zero_()
+        wrapper.run(x, w, segments, True, out=y, seg_indptr=indptr, weight_indices=indices)
+
+    return Ready(run, lambda: y)
+
+
+def torch_grouped(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    return _returning(partial(torch.nn.functional.grouped_mm, x, w.mT, offs=indptr[1:].int()))
+
+
+def mm_loop(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    """One dense GEMM per segment. Needs the lengths on the host, so a graph fixes them."""
+    y, spans = poisoned(x, len(x), w.shape[1]), enumerate(itertools.pairwise(indptr.tolist()))
+    calls = [(x[lo:hi], w[i].T, y[lo:hi]) for i, (lo, hi) in spans if hi > lo]
+    return Ready(lambda: [torch.mm(a, b, out=c) for a, b, c in calls], lambda: y)
+
+
+def deepgemm(x: Tensor, w: Tensor, indptr: Tensor, masked: bool) -> Ready:
+    """The kernel alone, on input already padded to its layout, leaving padded output."""
+    import deep_gemm
+
+    deep_gemm.set_pdl(True)  # as vLLM does
+    segments, n, k = w.shape
+    if k % 64:
+        raise Unsupported("d_in is not a multiple of 64")
+    lens, align = indptr.diff(), deep_gemm.get_mk_alignment_for_contiguous_layout()
+    room = (lens + align - 1) // align * align
+    if masked:
+        room = room.max().expand_as(room)
+    segment, shift = _segment_of_row(indptr), room.cumsum(0) - room - indptr[:-1]
+    places = torch.arange(len(x), device=x.device) + shift[segment]
+    rows = (segments, int(room[0])) if masked else (int(room.sum()),)
+    padded, y = x.new_zeros((*rows, k)), poisoned(x, *rows, n)
+    padded.view(-1, k)[places] = x
+    if masked:
+        expected = -(-len(x) // segments)
+        run = partial(deep_gemm.m_grouped_bf16_gemm_nt_masked, padded, w, y, lens.int(), expected)
+    else:
+        groups = torch.full(rows, -1, dtype=torch.int32, device=x.device)
+        groups[places] = segment
+        run = partial(deep_gemm.m_grouped_bf16_gemm_nt_contiguous, padded, w, y, groups)
+    return Ready(run, lambda: y.view(-1, n)[places])
+
+
+def triton_kernels_ogs(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    """matmul_ogs, with its tile schedule built beforehand."""
+    from triton_kernels.matmul_ogs import matmul_ogs
+    from triton_kernels.routing import RoutingData, compute_expt_data_torch
+
+    lens = indptr.diff().int()
+    routing = RoutingData(None, lens, len(w), 1, compute_expt_data_torch(lens, len(w), len(x)))
+    return _returning(partial(matmul_ogs, x, w.mT, None, routing))
+
+
+def vllm_moe(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    """fused_moe_kernel alone, with its alignment done beforehand.
+
+    It picks tiles by the number of tokens, taken to be rows / 2 for up to 16 weights and
+    rows / 8 for more, as in the models that the workloads come from.
+    """
+    import triton.language as tl
+    from vllm.model_executor.layers.fused_moe import fused_moe
+
+    experts, n, k = w.shape
+    top_k = 2 if experts <= 16 else 8
+    config = fused_moe.get_default_config(max(len(x) // top_k, 1), experts, n, k, top_k, None)
+    ids = _segment_of_row(indptr)[:, None]
+    tables = fused_moe.moe_align_block_size(ids, config["BLOCK_SIZE_M"], experts)
+    y = poisoned(x, len(x), 1, n)
+    no_scales, no_quantization = [None] * 3, [False] * 5
+    args = x, w, y, *no_scales, *tables, False, 1, config, tl.bfloat16, *no_quantization
+    return Ready(partial(fused_moe.invoke_fused_moe_triton_kernel, *args), lambda: y[:, 0])
+
+
+def vllm_lora(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    """lora_shrink (fp32 output, as in vLLM) or lora_expand, where one side is a LoRA rank."""
+    from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op, utils
+    from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
+
+    slots, n, k = w.shape
+    if min(n, k) > 256:
+        raise Unsupported("neither side is a LoRA rank")
+    # vLLM remembers strides by address, which goes stale when a freed address is used again.
+    for known in (utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT):
+        for key in [key for key in known if key[0] == w.data_ptr()]:
+            del known[key]
+    metadata = LoRAKernelMeta.make(slots, len(x), x.device)
+    metadata.prepare_tensors(_segment_of_row(indptr))
+    meta = metadata.meta_args(len(x), specialize_active_lora=True)
+    if n < k:
+        low = poisoned(x, 1, len(x), n).float()
+        return Ready(partial(lora_shrink_op.lora_shrink, x, [w], low, *meta, 1.0), lambda: low[0])
+    y = poisoned(x, len(x), n)
+    return Ready(partial(lora_expand_op.lora_expand, x[None], [w], y, *meta, 0, False), lambda: y)
+
+
+ON_GPU: dict[str, Contender] = {
+    "flashinfer-sm90": partial(flashinfer_gemm, backend="sm90"),
+    "flashinfer-sm80": partial(flashinfer_gemm, backend="sm80"),
+    "torch-grouped": torch_grouped,
+    "cublas-loop": mm_loop,
+    "deepgemm-contiguous": partial(deepgemm, masked=False),
+    "deepgemm-masked": partial(deepgemm, masked=True),
+    "triton-kernels": triton_kernels_ogs,
+    "vllm-moe-kernel": vllm_moe,
+    "vllm-lora-kernel": vllm_lora,
+}
+ON_CPU: dict[str, Contender] = {"torch-grouped": torch_grouped, "mm-loop": mm_loop}

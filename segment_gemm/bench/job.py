@@ -1,0 +1,51 @@
+"""What a job gives the benchmark: workloads, their tensors, and contenders to run on them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+OURS = "segment_gemm"
+
+
+class Workload(Hashable, Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def regime(self) -> str: ...
+
+    def flops(self) -> int: ...
+
+    def bytes_moved(self) -> int: ...
+
+
+class Problem(NamedTuple):
+    copies: list[tuple[Any, ...]]  # a contender's arguments; only the weights differ
+    reference: Tensor  # fp32, for copies[0]
+
+
+class Ready(NamedTuple):
+    run: Callable[[], object]  # the only part that is timed
+    output: Callable[[], Tensor]  # the last run's result, in the job's layout
+
+
+class Unsupported(Exception):
+    """The peer does not handle this shape or device."""
+
+
+# Does what a server does once per model or batch. Must pickle: it is sent to a worker process.
+Contender = Callable[..., Ready]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    workloads: Sequence[Workload]
+    cpu_workloads: Sequence[Workload]
+    host_timed: frozenset[str]  # the workloads on which the host's cost is measured too
+    libraries: tuple[str, ...]  # optional modules that the peers import
+    problem: Callable[[Any, torch.device], Problem]
+    contenders: Callable[[torch.device, str], dict[str, Contender]]  # by device and our backend

@@ -1,0 +1,97 @@
+"""The check and the timers that every contender goes through."""
+
+import contextlib
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+TOLERANCE = 0.015  # of a row's norm; rounding to bf16 costs about 0.002
+ROTATED_BYTES = 160e6  # of weights read between two uses of one copy; an H100's L2 holds 50 MB
+REPLAYS = 11
+
+Run = Callable[[], object]
+
+
+def weight_copies(weight_bytes: int, device: torch.device) -> int:
+    """How many copies of the weights keep them out of the GPU's cache, as in a real model."""
+    return math.ceil(ROTATED_BYTES / weight_bytes) if device.type == "cuda" else 1
+
+
+def worst_row_error(out: Tensor, reference: Tensor) -> float:
+    """The largest relative error of any row; infinite if there is a NaN."""
+    if out.shape != reference.shape:
+        raise ValueError(f"the result has shape {list(out.shape)}, not {list(reference.shape)}")
+    errors = (out.float() - reference).norm(dim=1) / reference.norm(dim=1)
+    return errors.nan_to_num(math.inf, math.inf).max().item()
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def side_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Leave the default stream, on which a CUDA graph cannot be captured."""
+    return torch.cuda.stream(_stream(device)) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def call_us(runs: Sequence[Run], device: torch.device) -> float:
+    """Median microseconds a call, taking the `runs` in turn. On a GPU, needs a `side_stream`.
+
+    A GPU replays a graph of 1 ms or more after a rest: these are burst times, not those of a
+    card held at its power limit.
+    """
+    for run in runs:
+        run()
+    if device.type != "cuda":
+        return statistics.median(_wall_us(runs) for _ in range(REPLAYS))
+    graph = _capture(runs)
+    rounds = math.ceil(1.0 / _replay_ms(graph, 1))
+    if rounds > 1:
+        graph = _capture(list(runs) * rounds)
+    time.sleep(0.1)
+    return 1000 * _replay_ms(graph, REPLAYS) / (rounds * len(runs))
+
+
+def host_us(run: Run) -> float:
+    """Median microseconds to issue one eager call, not waiting for the GPU."""
+    samples = []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        samples.append(_wall_us([run] * 10))
+    return statistics.median(samples)
+
+
+def _wall_us(runs: Sequence[Run]) -> float:
+    start = time.perf_counter()
+    for run in runs:
+        run()
+    return (time.perf_counter() - start) * 1e6 / len(runs)
+
+
+def _capture(runs: Sequence[Run]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    graph.capture_begin()
+    try:
+        for run in runs:
+            run()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def _replay_ms(graph: torch.cuda.CUDAGraph, count: int) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    graph.replay()
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))

@@ -1,0 +1,168 @@
+"""Reads benchmark results and writes them as Markdown."""
+
+import json
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from segment_gemm.bench.job import OURS, Job
+
+CPU = "CPU"
+FLASHINFER = "flashinfer"
+# Measured rates a microsecond: bytes in a plain read, and bf16 operations in dense cuBLAS.
+CEILINGS = {"NVIDIA H100 80GB HBM3": (3.16e6, 790e6)}
+_NOT_TIMED = ("failed", "missing", "unsupported")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One workload, with the result of each contender."""
+
+    name: str
+    regime: str
+    floor_us: float | None
+    results: dict[str, dict[str, Any]]
+
+    @property
+    def we_failed(self) -> bool:
+        return "failed" in self.results.get(OURS, {})
+
+    def times(self, key: str = "us") -> dict[str, float]:
+        return {
+            name: statistics.median(result[key])
+            for name, result in self.results.items()
+            if result.get(key) and "failed" not in result
+        }
+
+    def fastest_peer(self, prefix: str = "") -> str | None:
+        times = self.times()
+        peers = [name for name in times if name.startswith(prefix) and not name.startswith(OURS)]
+        return min(peers, key=times.__getitem__, default=None)
+
+    def speedup(self, prefix: str = "") -> float | None:
+        """The time of the fastest peer whose name starts with `prefix`, over ours."""
+        times, peer = self.times(), self.fastest_peer(prefix)
+        return times[peer] / times[OURS] if peer and OURS in times else None
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        results = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    for key, kind in (("device", str), ("torch", str), ("cases", dict)):
+        if not isinstance(results, dict) or not isinstance(results.get(key), kind):
+            raise ValueError(f"{path} is not a benchmark result: it has no {kind.__name__} {key!r}")
+    for name, result in results["cases"].items():
+        if name.count("/") != 2 or not isinstance(result, dict):
+            raise ValueError(f"{path}: case {name!r} must be an object at job/workload/contender")
+        for key in ("us", "host_us"):
+            times = result.get(key, [])
+            if not isinstance(times, list) or not all(
+                isinstance(time, int | float) and 0 < time < math.inf for time in times
+            ):
+                raise ValueError(f"{path}: {key!r} of {name!r} must list positive times: {times!r}")
+    return results
+
+
+def rows(results: dict[str, Any], job: Job) -> list[Row]:
+    """The job's workloads that the results hold, in the job's order and then any others."""
+    found: dict[str, dict[str, Any]] = {}
+    for case, result in results["cases"].items():
+        job_name, workload, contender = case.split("/")
+        if job_name == job.name:
+            found.setdefault(workload, {})[contender] = result
+    if not found:
+        raise ValueError(f"the results hold no selected case of the job {job.name!r}")
+    rates, known = CEILINGS.get(results["device"]), []
+    for load in (*job.workloads, *job.cpu_workloads):
+        if load.name in found:
+            floor = max(load.bytes_moved() / rates[0], load.flops() / rates[1]) if rates else None
+            known.append(Row(load.name, load.regime, floor, found.pop(load.name)))
+    return known + [Row(name, "other", None, cases) for name, cases in found.items()]
+
+
+def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
+    title = f"{job.name} on {results['device']}, torch {results['torch']}"
+    if results.get("backend", "auto") != "auto":
+        title += f", backend {results['backend']}"
+    caption = f"{_text(title)}. Median microseconds a call."
+    if results["device"] == CPU:
+        caption += " These are small shapes on the PyTorch path: no GPU kernel or GPU peer ran."
+    if any(row.floor_us for row in rows):
+        caption += " The floor is the longer of moving each byte once and of dense cuBLAS's math."
+    parts = [caption, _comparison(rows)]
+    if hosts := {row.name: times for row in rows if (times := row.times("host_us"))}:
+        names = dict.fromkeys(name for times in hosts.values() for name in times)
+        body = [
+            [_text(name), *(_us(times.get(name)) for times in hosts.values())] for name in names
+        ]
+        parts.append(_table(["host time of an eager call", *map(_text, hosts)], body))
+    if notes := _not_timed(rows):
+        parts.append("Not timed:\n\n" + "\n".join(notes))
+    return "\n\n".join(parts)
+
+
+def _comparison(rows: Sequence[Row]) -> str:
+    body = []
+    for regime in dict.fromkeys(row.regime for row in rows):
+        group = [row for row in rows if row.regime == regime]
+        for row in group:
+            times, peer = row.times(), row.fastest_peer()
+            ours = "FAILED" if row.we_failed else _us(times.get(OURS))
+            flashinfer = _us(times.get(row.fastest_peer(FLASHINFER) or ""))
+            fastest = f"{_us(times[peer])} {_text(peer)}" if peer else "-"
+            ratios = [_mean_speedup([row], prefix) for prefix in (FLASHINFER, "")]
+            body.append([_text(row.name), _us(row.floor_us), ours, flashinfer, fastest, *ratios])
+        means = [f"**{_mean_speedup(group, prefix)}**" for prefix in (FLASHINFER, "")]
+        body.append([f"**{regime}, geometric mean**", "", "", "", "", *means])
+    headers = ["workload", "floor", OURS, "FlashInfer", "fastest peer"]
+    return _table([*headers, "vs FlashInfer", "vs fastest"], body)
+
+
+def _mean_speedup(rows: Sequence[Row], prefix: str) -> str:
+    if any(row.we_failed for row in rows):
+        return "FAILED"
+    ratios = [ratio for row in rows if (ratio := row.speedup(prefix))]
+    if not ratios:
+        return "-"
+    partial = f" ({len(ratios)} of {len(rows)})" if len(ratios) < len(rows) else ""
+    return f"{statistics.geometric_mean(ratios):.2f}x{partial}"
+
+
+def _not_timed(rows: Sequence[Row]) -> list[str]:
+    where: dict[tuple[str, str, str], list[str]] = {}
+    for row in rows:
+        for name, result in row.results.items():
+            for status in _NOT_TIMED:
+                if status in result:  # the last line, in case the reason is a whole traceback
+                    reason = str(result[status]).strip().rpartition("\n")[2]
+                    where.setdefault((name, status, reason), []).append(row.name)
+    return [
+        "- " + _text(f"{name}, {status} on {_some(names)}: {reason}")
+        for (name, status, reason), names in where.items()
+    ]
+
+
+def _some(workloads: Sequence[str]) -> str:
+    return ", ".join(workloads) if len(workloads) <= 3 else f"{len(workloads)} workloads"
+
+
+def _table(headers: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    return tabulate(body, headers, tablefmt="github", disable_numparse=True)
+
+
+def _us(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _text(value: str) -> str:
+    """Escape text from a results file, so that Markdown shows it as it is, on one line."""
+    printable = "".join(char if char.isprintable() else " " for char in value)
+    return re.sub(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable)

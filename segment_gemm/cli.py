@@ -1,0 +1,168 @@
+"""The `segment-gemm` command."""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import segment_gemm as sg
+from segment_gemm import devices, scheduler
+from segment_gemm.bench import JOBS, gemm, measure, report, runner
+from segment_gemm.bench.workloads import Gemm
+
+BACKENDS = ("auto", "sm90", "sm80", "torch")
+
+
+def _device(requested: str | None) -> torch.device:
+    """The device asked for, or else the GPU if the kernels can run on it."""
+    has_gpu = torch.cuda.is_available()
+    if requested == "cuda" and not has_gpu:
+        raise ValueError(f"--device cuda was given, but torch {torch.__version__} sees no GPU")
+    if requested == "cuda" or (
+        requested is None and has_gpu and torch.cuda.get_device_capability() >= (8, 0)
+    ):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _versions() -> dict[str, str]:
+    triton = next(iter(importlib.metadata.distributions(name="triton")), None)
+    return {
+        "segment_gemm": sg.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": triton.version if triton else "not installed",
+        "cuda": torch.version.cuda or "not in this build of torch",
+    }
+
+
+def _info(args: argparse.Namespace) -> int:
+    for name, version in _versions().items():
+        print(f"{name:<13} {version}")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for device in [*gpus, torch.device("cpu")]:
+        facts = devices.facts(device)
+        parts = [facts.name]
+        if facts.capability:
+            parts.append(f"sm{facts.capability}, {facts.sms} SMs")
+            parts.append(f"{facts.shared_memory // 1024} KiB of shared memory a block")
+            parts.append(f"warp-specialised kernel {'usable' if facts.gluon else 'not usable'}")
+        print(f"{device!s:<13} {', '.join(parts)}")
+        print(f"{'  paths':<13} {', '.join(scheduler.usable_paths(facts))}")
+    return 0
+
+
+def _demo(args: argparse.Namespace) -> int:
+    device = _device(args.device)
+    rows, width = (4096, 2048) if device.type == "cuda" else (512, 256)
+    load = Gemm("demo", "compute", rows, groups=8, d_in=width, d_out=width, skew=1.5)
+    with measure.side_stream(device):
+        problem = gemm.problem(load, device)
+        x, weights = problem.copies[0][:2]
+        choice = sg.explain(x, weights, load.groups, True, backend=args.backend)
+        print(f"device    {devices.facts(device).name}")
+        print(f"problem   x {list(x.shape)}, weights {list(weights.shape)}, {x.dtype}")
+        print(f"segments  {load.seg_lens()}")
+        print(f"path      {choice}", flush=True)
+
+        calls = [gemm.ours(*operands, backend=args.backend) for operands in problem.copies]
+        calls[0].run()
+        error = measure.worst_row_error(calls[0].output(), problem.reference)
+        correct = error <= measure.TOLERANCE
+        print(
+            f"error     {error:.1e} in the worst row, against fp32: {'ok' if correct else 'WRONG'}"
+        )
+        if not correct:
+            return 1
+        us = measure.call_us([call.run for call in calls], device)
+    print(f"time      {us:.1f} us a call, {load.flops() / us / 1e6:.3g} TFLOP/s")
+    return 0
+
+
+def _bench(args: argparse.Namespace) -> int:
+    for path in (args.json, args.plot):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if args.plot:
+        # Imported before the run, so that a missing matplotlib does not cost a whole benchmark.
+        from segment_gemm.bench import plot
+
+        plot.check_format(args.plot)
+    job = JOBS[args.job]
+    if args.saved:
+        results = report.load(args.saved)
+        cases = results["cases"]
+        results["cases"] = {name: cases[name] for name in cases if args.only.search(name)}
+    else:
+        device = _device(args.device)
+        selected = runner.select(job, device, args.backend, args.only)
+        on_gpu = device.type == "cuda"
+        results = {
+            "device": torch.cuda.get_device_name(device) if on_gpu else report.CPU,
+            "torch": str(torch.__version__),
+            "versions": _versions() | (runner.library_versions(job) if on_gpu else {}),
+            "backend": args.backend,
+            "cases": {},
+        }
+        for cases in runner.run(job, selected, device, args.passes):
+            results["cases"] = cases
+            if args.json:  # after every case, so that an interrupted run keeps what it measured
+                args.json.write_text(json.dumps(results, indent=1) + "\n")
+    rows = report.rows(results, job)
+    print(report.markdown(results, job, rows))
+    if args.plot:
+        plot.draw(rows, results["device"], args.plot)
+    return int(any(row.we_failed for row in rows))
+
+
+def _regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="segment-gemm", description="Grouped GEMM for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {sg.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="run a ragged batch, check it and time it")
+    info = commands.add_parser("info", help="print versions, devices and usable paths")
+    bench = commands.add_parser("bench", help="time the kernels beside the installed peers")
+    for command, handler in ((demo, _demo), (info, _info), (bench, _bench)):
+        command.set_defaults(handler=handler)
+    for command in (demo, bench):
+        command.add_argument("--device", choices=("cuda", "cpu"), help="default: the best present")
+        command.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
+
+    add = bench.add_argument
+    add("--job", choices=list(JOBS), default="gemm", help="default: gemm")
+    add("--only", type=_regex, default="", metavar="REGEX", help="filter job/workload/contender")
+    add("--passes", type=_positive, default=1, metavar="N", help="time every case N times")
+    add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (the `bench` extra)")
+    add = bench.add_mutually_exclusive_group().add_argument
+    add("--json", type=Path, metavar="FILE", help="save the raw results")
+    add("--from", dest="saved", type=Path, metavar="FILE", help="report saved results; run nothing")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0 on success, 1 if our own result was wrong or failed, and 2 for bad input."""
+    args = _parser().parse_args(argv)
+    try:
+        return args.handler(args)
+    except (ValueError, OSError) as error:
+        print(f"segment-gemm: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,136 @@
+"""The benchmark checks before it times, hides no failure, and does its sums right."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+from segment_gemm.bench import gemm_peers, plot, report, runner
+from segment_gemm.bench.gemm import JOB
+from segment_gemm.bench.job import Unsupported
+from segment_gemm.bench.workloads import GEMM, GEMM_CPU
+
+CPU = torch.device("cpu")
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def case(contender):
+    return runner.Case(f"gemm/small/{contender.__name__}", GEMM_CPU[-1], contender)
+
+
+def results(cases, device=H100):
+    cases = {f"gemm/{name}": result for name, result in cases.items()}
+    return {"device": device, "torch": "2.11.0", "cases": cases}
+
+
+def render(saved):
+    return report.markdown(saved, JOB, report.rows(saved, JOB))
+
+
+def cells(text):
+    lines = [line.strip("|").split(" | ") for line in text.splitlines() if line.startswith("| ")]
+    return {line[0].strip(): [cell.strip() for cell in line[1:]] for line in lines}
+
+
+def crashes(x, w, indptr):
+    os._exit(1)
+
+
+@pytest.mark.parametrize("load", GEMM + GEMM_CPU, ids=lambda load: load.name)
+def test_workloads_deal_every_row_the_same_way_each_time(load):
+    lens = load.seg_lens()
+    assert (len(lens), sum(lens)) == (load.groups, load.rows)
+    assert lens == load.seg_lens()
+
+
+@pytest.mark.parametrize("value", [0.0, float("nan")])
+def test_one_bad_row_fails_the_check_and_is_not_timed(value):
+    def spoils_a_row(x, w, indptr):
+        ready = gemm_peers.mm_loop(x, w, indptr)
+        return ready._replace(output=lambda: ready.output().index_fill(0, torch.tensor(7), value))
+
+    result = runner.run_case(JOB, case(spoils_a_row), CPU)
+    assert result["failed"].startswith("wrong result")
+    assert "us" not in result
+
+
+def test_missing_unsupported_and_broken_peers_are_told_apart(monkeypatch):
+    def declines(x, w, indptr):
+        raise Unsupported("too thin")
+
+    def raises(x, w, indptr):
+        raise RuntimeError("out of luck\nand some advice")
+
+    def missing(x, w, indptr):
+        return gemm_peers.deepgemm(x, w, indptr, masked=False)
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    assert runner.run_case(JOB, case(missing), CPU) == {"missing": "deep_gemm is not installed"}
+    assert runner.run_case(JOB, case(declines), CPU) == {"unsupported": "too thin"}
+    assert runner.run_case(JOB, case(raises), CPU)["failed"] == "RuntimeError: out of luck"
+
+
+def test_a_crash_costs_one_case():
+    *_, found = runner.run(JOB, [case(crashes), case(gemm_peers.mm_loop)], CPU)
+    assert "died" in found["gemm/small/crashes"]["failed"]
+    assert found["gemm/small/mm_loop"]["us"][0] > 0
+
+
+def test_table_has_floor_medians_fastest_peer_and_geometric_mean():
+    cases = {
+        "even-16x512/segment_gemm": {"us": [390, 400, 900], "host_us": [30]},
+        "even-16x512/flashinfer-sm90": {"us": [800]},
+        "even-16x512/flashinfer-sm80": {"us": [9000]},
+        "even-16x512/cublas-loop": {"us": [200]},
+        "even-16x512/torch-grouped": {"us": [1], "failed": "wrong result"},
+        "qwen3-up-prefill/segment_gemm": {"us": [100]},
+        "qwen3-up-prefill/flashinfer-sm90": {"us": [800]},
+    }
+    table = cells(render(results(cases)))
+    expected = ["347.9", "400.0", "800.0", "200.0 cublas-loop", "2.00x", "0.50x"]
+    assert table["even-16x512"] == expected
+    assert table["**compute, geometric mean**"][-2:] == ["**4.00x**", "**2.00x**"]
+    assert table["segment_gemm"] == ["30.0"]
+    assert cells(render(results(cases, "another GPU")))["even-16x512"][0] == "-"
+
+
+@pytest.mark.parametrize(
+    ("ours", "mean"), [({"failed": "a fault"}, "**FAILED**"), ({"us": [5]}, "**2.00x (1 of 2)**")]
+)
+def test_a_mean_does_not_hide_a_gap(ours, mean):
+    cases = {
+        "even-16x512/segment_gemm": {"us": [100]},
+        "even-16x512/cublas-loop": {"us": [200]},
+        "qwen3-up-prefill/segment_gemm": ours,
+        "qwen3-up-prefill/cublas-loop": {"missing": "not here"},
+    }
+    text = render(results(cases))
+    assert cells(text)["**compute, geometric mean**"][-1] == mean
+    assert "cublas-loop, missing on qwen3-up-prefill: not here" in text
+
+
+def test_names_from_a_file_stay_text(tmp_path):
+    name = "a|b\n<i>$\\oops$"
+    saved = results({f"{name}/segment_gemm": {"us": [1]}, f"{name}/_1e3_": {"us": [2]}}, "$\\no$")
+    assert cells(render(saved))[r"a\|b \<i\>\$\\oops\$"][3] == r"2.0 \_1e3\_"
+    plot.draw(report.rows(saved, JOB), saved["device"], tmp_path / "plot.svg")
+    assert "$\\no$" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "has no str 'device'"),
+        (json.dumps(results({"no-contender": {}})), "job/workload/contender"),
+        (json.dumps(results({"a/b": {"us": [0]}})), "must list positive times"),
+        (json.dumps(results({"a/b": {"us": 3}})), "must list positive times"),
+        (json.dumps(results({})), "no selected case of the job 'gemm'"),
+    ],
+)
+def test_a_bad_results_file_is_refused(text, cause, tmp_path):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        render(report.load(tmp_path / "results.json"))

@@ -1,0 +1,35 @@
+"""Small device functions that many kernels use."""
+
+import triton
+import triton.language as tl
+
+from .operands import Integers
+
+
+@triton.jit
+def wait_for_earlier_kernels(PDL: tl.constexpr) -> None:
+    if PDL:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def start_next_kernel(PDL: tl.constexpr) -> None:
+    if PDL:
+        asm: tl.constexpr = "griddepcontrol.launch_dependents; // $0"
+        tl.inline_asm_elementwise(asm, "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def depend(PDL: tl.constexpr) -> None:
+    """Wait for earlier kernels' results, then let the next kernel's blocks become resident."""
+    wait_for_earlier_kernels(PDL)
+    start_next_kernel(PDL)
+
+
+@triton.jit
+def load_integers(vector: Integers, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """vector[at] as int32, saturated, so that a huge int64 never wraps into range; 0 if masked."""
+    ptrs = vector.ptr + at.to(tl.int64) * vector.stride
+    low = tl.load(ptrs, mask, 0)
+    high = tl.load(ptrs + 1, mask & (vector.wide != 0), 0)
+    return tl.where((vector.wide == 0) | (high == low >> 31), low, (high >> 31) ^ 0x7FFFFFFF)

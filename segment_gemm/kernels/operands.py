@@ -1,0 +1,95 @@
+"""Stand-ins for kernel arguments: everything about a tensor except its address."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+VECTOR = 8  # elements in a 16-byte access of a 16-bit type
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """A view of the call's tensor number `slot`, starting `offset` bytes into it."""
+
+    slot: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # the address is known to be a multiple of 16
+    offset: int = 0
+
+    @classmethod
+    def of(cls, slot: int, tensor: torch.Tensor) -> "Operand":
+        aligned = tensor.data_ptr() % 16 == 0
+        return cls(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned)
+
+    @classmethod
+    def dense(cls, slot: int, dtype: torch.dtype, *shape: int) -> "Operand":
+        strides = [1] * len(shape)
+        for axis in range(len(shape) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * shape[axis]
+        return cls(slot, dtype, shape, tuple(strides))
+
+    def transposed(self) -> "Operand":
+        """With the last two axes exchanged."""
+        (*shape, rows, cols), (*strides, down, across) = self.shape, self.strides
+        return replace(self, shape=(*shape, cols, rows), strides=(*strides, across, down))
+
+
+class Hint(int):
+    """An integer that the kernel is specialised on: whether it is 1, or a multiple of VECTOR.
+
+    Plain integers are never specialised, so counts of rows and segments cause no compilation.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """One of Triton's host TMA descriptors, to be pointed at `operand` on each call."""
+
+    operand: Operand
+    make: Callable[[Any], Any]  # from a base tensor
+
+
+class Matrix(NamedTuple):
+    ptr: Any
+    stride_row: Any
+    stride_col: Any
+
+
+class Bank(NamedTuple):
+    """Stacked weights, indexed [weight, output column, k] whatever their order in memory."""
+
+    ptr: Any
+    stride_weight: Any
+    stride_n: Any
+    stride_k: Any
+
+
+class Integers(NamedTuple):
+    """An int32 or int64 vector seen as 32-bit words, so that one compiled kernel reads both."""
+
+    ptr: Any
+    stride: Any
+    wide: Any
+
+
+def _hints(values: Sequence[int]) -> list[Hint]:
+    return [Hint(value) for value in values]
+
+
+def matrix(operand: Operand) -> Matrix:
+    return Matrix(operand, *_hints(operand.strides))
+
+
+def bank(operand: Operand) -> Bank:
+    return Bank(operand, *_hints(operand.strides))
+
+
+def integers(operand: Operand) -> Integers:
+    words = operand.dtype.itemsize // 4
+    strides = tuple(stride * words for stride in operand.strides)
+    view = replace(operand, dtype=torch.int32, strides=strides, aligned=False)
+    return Integers(view, strides[-1], words - 1)

@@ -1,0 +1,112 @@
+"""Argument packing and the padding mapping, on the device, in one launch.
+
+The table has a header row, (row tiles, tiles claimed so far), then one row for each row tile,
+describing the problem that it belongs to:
+
+    sm90, int32   start row, end row, weight (the TMA coordinates), first tile
+    sm80, int64   rows, first tile, addresses of x, w and out, leading dimensions of the three
+
+On sm80 a problem with no usable weight has NO_WEIGHT or BAD_WEIGHT as the address of w.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ..scheduler import gemm as scheduler
+from .common import depend
+from .operands import Bank, Matrix, Operand
+from .program import Program
+from .segments import Segments, most_row_tiles, scan, scan_start
+
+COORDINATES = tl.constexpr(4)
+ADDRESSES = tl.constexpr(8)
+MOST_BLOCKS = 32  # they all scan every segment, and share out each problem's tiles
+
+
+@triton.jit
+def addresses(
+    start: tl.tensor,
+    end: tl.tensor,
+    weight: tl.tensor,
+    first: tl.tensor,
+    x: Matrix,
+    w: Bank,
+    out: Matrix,
+    K_MAJOR: tl.constexpr,
+) -> Any:
+    """The sm80 table's fields, for one problem or for a vector of them."""
+    row, index = start.to(tl.int64), weight.to(tl.int64)
+    return (
+        end - row,
+        first,
+        (x.ptr + row * x.stride_row).to(tl.int64),
+        tl.where(weight < 0, index, (w.ptr + index * w.stride_weight).to(tl.int64)),
+        (out.ptr + row * out.stride_row).to(tl.int64),
+        tl.cast(x.stride_row, tl.int64),
+        tl.cast(w.stride_n if K_MAJOR else w.stride_k, tl.int64),
+        tl.cast(out.stride_row, tl.int64),
+    )
+
+
+@triton.jit
+def coordinates_of(table: tl.tensor, row_tile: tl.tensor) -> Any:
+    entry = table + (1 + row_tile).to(tl.int64) * COORDINATES
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def addresses_of(table: tl.tensor, row_tile: tl.tensor) -> Any:
+    entry = table + (1 + row_tile).to(tl.int64) * ADDRESSES
+    fields = ()  # type: tuple[Any, ...]
+    for field in tl.static_range(ADDRESSES):
+        fields += (tl.load(entry + field),)
+    return fields
+
+
+@triton.jit
+def pack_arguments(
+    table: tl.tensor,
+    segments: Segments,
+    operands: tl.tuple,
+    block_m: tl.tensor,
+    K_MAJOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    depend(PDL)
+    carry = scan_start()
+    for base in range(0, segments.count + 2, WIDTH):
+        p, carry = scan(segments, base + tl.arange(0, WIDTH), carry, block_m)
+        if operands is None:
+            fields = p.start, p.end, p.weight, p.first
+        else:
+            x, w, out = operands
+            fields = addresses(p.start, p.end, p.weight, p.first, x, w, out, K_MAJOR)
+        for nth in range(tl.program_id(0), tl.max(p.last - p.first), tl.num_programs(0)):
+            entry = table + (1 + p.first + nth).to(tl.int64) * len(fields)
+            for field in tl.static_range(len(fields)):
+                tl.store(entry + field, fields[field], p.first + nth < p.last)
+    if tl.program_id(0) == 0:
+        tl.store(table, carry[2])
+        tl.store(table + 1, 0)
+
+
+def pack(
+    program: Program,
+    segments: Segments,
+    block_m: int,
+    operands: tuple[Matrix, Bank, Matrix] | None = None,
+    k_major: bool = True,
+) -> Operand:
+    """The sm90 table, or the sm80 one for `operands` (x, weights, out)."""
+    entries = 1 + most_row_tiles(segments.rows, segments.count, block_m)
+    dtype, fields = (torch.int64, ADDRESSES) if operands else (torch.int32, COORDINATES)
+    table = program.scratch(dtype, entries, fields.value)
+    grid = (min(MOST_BLOCKS, triton.cdiv(segments.rows, block_m)),)
+    args = table, segments, operands, block_m
+    width = scheduler.SCAN_WIDTH
+    program.launch(pack_arguments, grid, *args, K_MAJOR=k_major, WIDTH=width, warps=8)
+    return table

@@ -1,0 +1,181 @@
+"""Records a call's launches once for each set of shapes, and replays them with new addresses.
+
+A launcher is a function `build(program, *operands, *options)`. It sees `Operand`s, never
+tensors, so nothing kept here holds a caller's memory, and the same code compiles ahead of time.
+Replaying skips the scheduler and Triton's argument specialisation, most of a launch's host time.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..scheduler import Device
+from .compiler import Address, compile_kernel, map_leaves
+from .operands import Descriptor, Operand
+
+KEPT_PROGRAMS = 4096
+SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
+
+_programs: dict[tuple[Any, ...], "Program"] = {}
+_thread = threading.local()
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+    options: dict[str, Any]
+
+
+class Program:
+    """The launches of one call, in order, and the scratch that they need."""
+
+    def __init__(self, device: Device, index: int | None = None) -> None:
+        self.device, self.index = device, index
+        self.launches: list[Launch] = []
+        self.scratch_bytes = 0
+        self._replays: list[Callable[[list[int], int], None]] = []
+
+    def scratch(self, dtype: torch.dtype, *shape: int) -> Operand:
+        """Uninitialised memory that lasts for one call."""
+        operand = replace(Operand.dense(SCRATCH, dtype, *shape), offset=self.scratch_bytes)
+        self.scratch_bytes += (max(math.prod(shape), 1) * dtype.itemsize + 127) // 128 * 128
+        return operand
+
+    def launch(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *args: Any,
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+        **constants: Any,
+    ) -> None:
+        """Add a launch. Every kernel has a `PDL` parameter, and must wait when it is set."""
+        pdl = self.device.dependent_launch
+        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+        if registers:
+            options["maxnreg"] = registers
+        if all(grid):
+            self.launches.append(Launch(kernel, grid, args, {**constants, "PDL": pdl}, options))
+
+    def compile(self) -> list[Any]:
+        target = self.device.capability, self.index
+        return [compile_kernel(s.kernel, s.args, s.constants, s.options, *target) for s in self.launches]
+
+    def load(self) -> None:
+        """Compile, and load the code on the GPU."""
+        if not self.device.interpreted:
+            with torch.cuda.device(self.index):
+                self._replays = list(map(_replayer, self.launches, self.compile()))
+
+    def run(self, tensors: Sequence[Tensor | None], addresses: list[int]) -> None:
+        if self.device.interpreted:
+            return self._interpret(tensors)
+        if torch._C._cuda_getDevice() != self.index:
+            with torch.cuda.device(self.index):
+                return self.run(tensors, addresses)
+        if getattr(_thread, "index", None) != self.index:
+            # Encoding a TMA descriptor needs a current context, which a new thread lacks.
+            torch.cuda.set_device(self.index)
+            _thread.index = self.index
+        if self.scratch_bytes:
+            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.index)
+            addresses.append(scratch.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        for replay in self._replays:
+            replay(addresses, stream)
+
+    def _interpret(self, tensors: Sequence[Tensor | None]) -> None:
+        # All ones is NaN and -1: a read of scratch that nothing wrote shows in the result.
+        memory = [*tensors, torch.full((self.scratch_bytes,), 255, dtype=torch.uint8)]
+
+        def real(arg: Any) -> Any:
+            if isinstance(arg, Descriptor):
+                return arg.make(real(arg.operand))
+            if not isinstance(arg, Operand):
+                return int(arg) if isinstance(arg, int) else arg
+            base = memory[arg.slot]
+            assert base is not None
+            start = (base.storage_offset() * base.itemsize + arg.offset) // arg.dtype.itemsize
+            view = torch.empty(0, dtype=arg.dtype)
+            return view.set_(base.untyped_storage(), start, arg.shape, arg.strides)
+
+        for launch in self.launches:
+            launch.kernel[launch.grid](*map_leaves(real, launch.args), **launch.constants)
+
+
+def _replayer(launch: Launch, code: Any) -> Callable[[list[int], int], None]:
+    """A function of the tensors' addresses and the stream that makes this launch."""
+    values: list[Any] = []  # every argument and tuple of them; a call redoes the ones that change
+    pointers: list[tuple[int, int, int]] = []
+    derived: list[tuple[int, Callable[[list[Any]], Any]]] = []
+
+    def add(arg: Any) -> int:
+        if isinstance(arg, Operand):
+            pointers.append((len(values), arg.slot, arg.offset))
+        elif isinstance(arg, Descriptor):
+            template, base = arg.make(Address(0, arg.operand.dtype)), add(arg.operand)
+            derived.append((len(values), partial(_pointed, template, base)))
+        elif isinstance(arg, tuple) and arg:
+            items = [add(item) for item in arg]
+            gather = itemgetter(*items) if items[1:] else lambda now: (now[items[0]],)
+            derived.append((len(values), gather))
+        values.append(int(arg) if isinstance(arg, int) else arg)
+        return len(values) - 1
+
+    add(launch.args + (None,) * len(launch.constants))
+    run, grid = code.run, (*launch.grid, 1, 1)[:3]
+    header = (code.function, code.packed_metadata, None, None, None)
+
+    def replay(addresses: list[int], stream: int) -> None:
+        now = values.copy()
+        for at, slot, offset in pointers:
+            now[at] = addresses[slot] + offset
+        for at, make in derived:
+            now[at] = make(now)
+        run(*grid, stream, *header, *now[-1])
+
+    return replay
+
+
+def _pointed(template: Any, base: int, values: list[Any]) -> Any:
+    """A copy of a descriptor at another address, without validating it again."""
+    descriptor = object.__new__(type(template))
+    descriptor.__dict__.update(template.__dict__, base=Address(values[base], template.base.dtype))
+    return descriptor
+
+
+def run(build: Callable[..., None], tensors: Sequence[Tensor | None], *options: Any) -> None:
+    """Launch what `build` records for these tensors, which are all on the first one's device."""
+    first = tensors[0]
+    assert first is not None
+    device = first.device
+    addresses, key = [], [build, device, options]
+    for tensor in tensors:
+        if tensor is None:
+            addresses.append(0)
+            key.append(None)
+        else:
+            addresses.append(address := tensor.data_ptr())
+            key += tensor.shape, tensor.stride(), tensor.dtype, address & 15
+    program = _programs.get(frozen := tuple(key))
+    if program is None:
+        program = Program(devices.facts(device), device.index)
+        operands = [None if t is None else Operand.of(i, t) for i, t in enumerate(tensors)]
+        build(program, *operands, *options)
+        program.load()
+        if len(_programs) >= KEPT_PROGRAMS:
+            _programs.clear()
+        _programs[frozen] = program
+    program.run(tensors, addresses)

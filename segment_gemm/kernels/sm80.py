@@ -1,0 +1,126 @@
+"""The pointer kernel: sm80's path, and every path's for operands that TMA cannot address."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..scheduler import gemm as scheduler
+from . import packing
+from .common import depend
+from .mainloop import pointer_product
+from .operands import VECTOR, Bank, Hint, Matrix, Operand, bank, matrix
+from .program import Program
+from .segments import Segments, filler, owner, place, scan, scan_start
+
+_VECTOR = tl.constexpr(VECTOR)
+
+
+@triton.jit
+def _unpacked(address: tl.tensor, lead: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> Any:
+    """A pointer and a leading dimension from the table, with the alignment that it cannot hold."""
+    ptr = address.to(like.dtype)
+    if ALIGNED:
+        ptr = tl.multiple_of(ptr, 16)
+        lead = lead // _VECTOR * _VECTOR
+    return ptr, lead
+
+
+@triton.jit
+def pointer_gemm(
+    x: Matrix,
+    w: Bank,
+    out: Matrix,
+    tiles: tl.core.base_value,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    SLICES: tl.constexpr,
+    INLINE: tl.constexpr,
+    K_MAJOR: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    EVICT: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`tiles` is the packed table or, with INLINE (the scan's width), the `Segments` themselves."""
+    depend(PDL)
+    if INLINE:
+        problems, carry = scan(tiles, tl.arange(0, INLINE), scan_start(), BLOCK_M)
+        row_tiles = carry[2]
+    else:
+        row_tiles = tl.load(tiles).to(tl.int32)
+    col_tiles = tl.cdiv(N, BLOCK_N)
+    for tile in range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0)):
+        if INLINE:
+            start, end, weight, first = owner(problems, tile // col_tiles)
+            entry = packing.addresses(start, end, weight, first, x, w, out, K_MAJOR)
+        else:
+            entry = packing.addresses_of(tiles, tile // col_tiles)
+        rows, usable = entry[0].to(tl.int32), entry[3] >= 0
+        x_ptr, ld_x = _unpacked(entry[2], entry[5], x.ptr, ALIGNED & 1)
+        w_ptr, ld_w = _unpacked(entry[3], entry[6], w.ptr, ALIGNED & 2)
+        out_ptr, ld_out = _unpacked(entry[4], entry[7], out.ptr, ALIGNED & 4)
+        row, col = place(tile, entry[1].to(tl.int32), rows, col_tiles, BLOCK_M)
+        m, n = row + tl.arange(0, BLOCK_M), col * BLOCK_N + tl.arange(0, BLOCK_N)
+        acc = pointer_product(
+            x_ptr + m * ld_x,
+            (m < rows) & usable,
+            x.stride_col,
+            w_ptr + n.to(tl.int64) * (ld_w if K_MAJOR else w.stride_n),
+            (n < N) & usable,
+            w.stride_k if K_MAJOR else ld_w,
+            K * usable.to(tl.int32),
+            BLOCK_K,
+            SWAP,
+            SLICES,
+            PRECISION,
+            EVICT,
+        )
+        acc = tl.where(usable, acc, filler(entry[3]))
+        outs = out_ptr + m[:, None] * ld_out + n.to(tl.int64) * out.stride_col
+        tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < rows)[:, None] & (n < N))
+
+
+def _vectorizable(operand: Operand) -> bool:
+    *outer, inner = operand.strides
+    return operand.aligned and inner == 1 and all(stride % VECTOR == 0 for stride in outer)
+
+
+def launch(
+    program: Program,
+    out: Operand,
+    x: Operand,
+    w: Operand,
+    segments: Segments,
+    tile: scheduler.Tile,
+    blocks: int,
+    k_major: bool,
+    tf32: bool,
+) -> None:
+    operands = matrix(x), bank(w), matrix(out)
+    tiles = segments if tile.inline else packing.pack(program, segments, tile.m, operands, k_major)
+    stored = x, w if k_major else w.transposed(), out
+    program.launch(
+        pointer_gemm,
+        (blocks,),
+        *operands,
+        tiles,
+        Hint(w.shape[1]),
+        Hint(w.shape[2]),
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
+        SWAP=tile.swap,
+        SLICES=tile.slices,
+        INLINE=tile.inline,
+        K_MAJOR=k_major,
+        ALIGNED=sum(_vectorizable(operand) << bit for bit, operand in enumerate(stored)),
+        PRECISION="tf32" if tf32 else "ieee",
+        EVICT="evict_first" if tile.exp else "",
+        warps=tile.warps,
+        stages=tile.stages,
+    )

@@ -1,0 +1,95 @@
+"""The plain Triton TMA kernel."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..scheduler import gemm as scheduler
+from . import packing, tma
+from .common import depend
+from .mainloop import tma_product
+from .operands import Hint, Operand, matrix
+from .program import Program
+from .segments import Segments, filler, owner, place, scan, scan_start
+
+
+@triton.jit
+def tma_gemm(
+    x_desc: tl.tensor_descriptor,
+    w_desc: tl.tensor_descriptor,
+    out: tl.core.base_value,
+    tiles: tl.core.base_value,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SWAP: tl.constexpr,
+    INLINE: tl.constexpr,
+    K_MAJOR: tl.constexpr,
+    TMA_STORE: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`tiles` is the packed table or, with INLINE (the scan's width), the `Segments` themselves.
+
+    `out` is a ragged descriptor with TMA_STORE, and a `Matrix` without.
+    """
+    depend(PDL)
+    if INLINE:
+        problems, carry = scan(tiles, tl.arange(0, INLINE), scan_start(), BLOCK_M)
+        row_tiles = carry[2]
+    else:
+        row_tiles = tl.load(tiles)
+    col_tiles = tl.cdiv(N, BLOCK_N)
+    total = row_tiles * col_tiles
+    for tile in tl.range(tl.program_id(0), total, tl.num_programs(0), flatten=FLATTEN):
+        if INLINE:
+            start, end, weight, first = owner(problems, tile // col_tiles)
+        else:
+            start, end, weight, first = packing.coordinates_of(tiles, tile // col_tiles)
+        row, col = place(tile, first, end - start, col_tiles, BLOCK_M)
+        row, col = start + row, col * BLOCK_N
+        # A negative weight is outside the descriptor, so nothing is read for it.
+        acc = tma_product(x_desc, row, end, w_desc, weight, col, K, K_MAJOR, SWAP)
+        acc = tl.where(weight >= 0, acc, filler(weight))
+        if TMA_STORE:
+            result = acc.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_N)
+            out.store(tma.ragged_at(row, end, col), result)
+        else:
+            m, n = row + tl.arange(0, BLOCK_M)[:, None], col + tl.arange(0, BLOCK_N)
+            outs = out.ptr + m.to(tl.int64) * out.stride_row + n.to(tl.int64) * out.stride_col
+            tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < end) & (n < N))
+
+
+def launch(
+    program: Program,
+    out: Operand,
+    x: Operand,
+    w: Operand,
+    segments: Segments,
+    tile: scheduler.Tile,
+    blocks: int,
+    k_major: bool,
+    tma_store: bool,
+) -> None:
+    tma_store = tma_store and not tile.swap and not tile.exp  # a swapped tile has too few rows to repay it
+    program.launch(
+        tma_gemm,
+        (blocks,),
+        tma.ragged(x, tile.m, tile.k),
+        tma.weights(w, tile.n, tile.k, k_major),
+        tma.ragged(out, tile.m, tile.n) if tma_store else matrix(out),
+        segments if tile.inline else packing.pack(program, segments, tile.m),
+        Hint(w.shape[1]),
+        w.shape[2],
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        SWAP=tile.swap,
+        INLINE=tile.inline,
+        K_MAJOR=k_major,
+        TMA_STORE=tma_store,
+        FLATTEN=tile.flatten,
+        warps=tile.warps,
+        stages=tile.stages,
+    )

@@ -1,0 +1,1 @@
+"""The plain PyTorch twin of each kernel: the CPU path, and what the kernels are held to."""

@@ -1,0 +1,48 @@
+"""Which architecture paths a device has, and which one a `backend` argument selects."""
+
+from dataclasses import dataclass
+
+BACKENDS = ("auto", "sm90", "sm80", "torch")
+
+
+@dataclass(frozen=True)
+class Device:
+    """What the scheduler may know about a device. The defaults size the interpreter's launches."""
+
+    name: str
+    capability: int = 0
+    sms: int = 3
+    shared_memory: int = 227 * 1024  # bytes that one block may use
+    gluon: bool = False
+    cuda: bool = False
+    interpreted: bool = False
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+
+def usable_paths(device: Device) -> tuple[str, ...]:
+    """The paths that run on `device`, fastest first."""
+    if device.interpreted:
+        return ("torch", "sm90", "sm80")
+    if device.capability == 90:
+        return ("sm90", "sm80", "torch")
+    return ("sm80", "torch") if device.capability >= 80 else ("torch",)
+
+
+def path_for(backend: str, device: Device) -> str:
+    """Resolve `backend`. A GPU gets the PyTorch twin only when it is asked for by name."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}; it should be one of {BACKENDS}")
+    paths = usable_paths(device)
+    if backend in paths:
+        return backend
+    if backend == "auto" and (paths[0] != "torch" or device.name == "cpu"):
+        return paths[0]
+    needed = "9.0" if backend == "sm90" else "8.0 or higher"
+    found = f" (compute capability {device.capability / 10})" if device.cuda else ""
+    raise ValueError(
+        f"backend {backend!r} needs an NVIDIA GPU of compute capability {needed}, but the tensors "
+        f"are on {device.name}{found}; pass backend={paths[0]!r}"
+    )

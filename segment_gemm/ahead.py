@@ -84,5 +84,5 @@ def programs(
     args = out, x, weights, Operand.dense(3, torch.int32, 1), None, "lens", 1, column_major, True
     for tile in scheduler.candidates(kernels.gemm.problem_of(out, x, w, 1), device, path):
         program = kernels.program.Program(device, index)
-        kernels.gemm.build(program, *args, path, devices.allows_tf32(dtype), tile)
+        kernels.gemm.build(program, *args, path, tile)
         yield program

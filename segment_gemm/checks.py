@@ -1,6 +1,7 @@
 """Checks of arguments. Each error names the argument, what it was and what it should be."""
 
 import operator
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 MOST = 2**30  # rows, segments, weights, K or N: the limit of a ragged TMA descriptor
+
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def tensor(
@@ -102,12 +105,12 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return True
 
 
-def writable(name: str, out: Tensor, **inputs: Tensor) -> None:
+def writable(name: str, out: Tensor, inputs: Iterable[tuple[str, Tensor]]) -> None:
     """Blocks write `out` while others still read, so it must not share memory with an input."""
     strides = out.stride()
     if 0 in strides and any(n > 1 and not s for n, s in zip(out.shape, strides, strict=True)):
         if out.numel():
             raise ValueError(f"{name} has strides {strides}; its elements should be distinct")
-    for other, value in inputs.items():
-        if torch._C._is_alias_of(out, value) and _overlap(out, value):
+    for other, value in inputs:
+        if share_storage(out, value) and _overlap(out, value):
             raise ValueError(f"{name} shares memory with {other}; it should be separate")

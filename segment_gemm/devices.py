@@ -24,7 +24,7 @@ def facts(device: torch.device) -> Device:
         name=gpu.name,
         capability=10 * gpu.major + gpu.minor,
         sms=gpu.multi_processor_count,
-        shared_memory=gpu.shared_memory_per_block_optin,
+        shared_memory=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         gluon=release in GLUON_RELEASES,
         cuda=True,
     )
@@ -45,5 +45,10 @@ def resolve(device: torch.device | str | int | None) -> torch.device:
     return found
 
 
-def allows_tf32(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def precision(dtype: torch.dtype) -> str:
+    """How `tl.dot` is to multiply operands of `dtype`."""
+    return "tf32" if dtype == torch.float32 and tf32_allowed() else "ieee"

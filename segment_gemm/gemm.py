@@ -18,14 +18,14 @@ def grouped_mm(
     `mat_a` is [rows, K], `mat_b` [E, K, N] with any strides, and `offs` [E] holds the groups'
     ends. Rows past the last end are zero.
     """
-    shape = check_operands(mat_a, mat_b, False, None, ("mat_a", "mat_b"))
-    groups = mat_b.shape[0]
-    checks.metadata("offs", offs, groups, mat_a.device)
-    checks.shape("offs", offs, (groups,))
-    if out_dtype is not None and out_dtype not in checks.FLOATS:
-        raise TypeError(f"out_dtype is {out_dtype}; it should be None or one of {checks.FLOATS}")
-    out = mat_a.new_empty(shape, dtype=out_dtype)
-    return segment_gemm(out, mat_a, mat_b, offs, None, "ends", groups, False, True, "auto", False)
+    out = None
+    if out_dtype is not None or not isinstance(mat_b, Tensor) or mat_b.ndim != 3:
+        shape = check_operands(mat_a, mat_b, False, None, ("mat_a", "mat_b"))
+        if out_dtype not in checks.FLOATS:
+            raise TypeError(f"out_dtype is {out_dtype}; it should be one of {checks.FLOATS}")
+        out = mat_a.new_empty(shape, dtype=out_dtype)
+    options = "ends", mat_b.shape[0], False, True, "auto", False
+    return segment_gemm(out, mat_a, mat_b, offs, None, *options)
 
 
 def pad_segments(seg_indptr: Tensor, multiple: int, num_rows: int) -> tuple[Tensor, Tensor]:
@@ -44,12 +44,14 @@ def pad_segments(seg_indptr: Tensor, multiple: int, num_rows: int) -> tuple[Tens
     return both[:entries], both[entries:]
 
 
-@ops.writes_first("pad_segments(Tensor(a!) both, Tensor indptr, SymInt multiple, str backend)")
-def _pad_segments(both: Tensor, indptr: Tensor, multiple: int, backend: str) -> None:
-    padded, padded_rows = both[: len(indptr)], both[len(indptr) :]
+@ops.define(
+    "pad_segments(Tensor(a!) both, Tensor indptr, SymInt multiple, str backend)",
+    lambda both, *args: both,
+)
+def _pad_segments(both: Tensor, indptr: Tensor, multiple: int, backend: str) -> object:
     if indptr.is_cpu:
-        checks.offsets("seg_indptr", indptr.numpy(), False, len(padded_rows))
-    if devices.path(backend, indptr.device) == "torch":
-        reference.pad_segments(padded, padded_rows, indptr, multiple)
-    else:
-        kernels.program.run(kernels.padding.build, (padded, padded_rows, indptr), multiple)
+        checks.offsets("seg_indptr", indptr.numpy(), False, len(both) - len(indptr))
+    if devices.path(backend, indptr.device) != "torch":
+        return kernels.program.run(kernels.padding.build, both, indptr, multiple)
+    reference.pad_segments(both[: len(indptr)], both[len(indptr) :], indptr, multiple)
+    return None

@@ -1,103 +1,119 @@
-"""Makes a function that writes its first argument work under torch.compile and autograd."""
+"""The way from a public call to its launches: eager, under torch.compile, or with autograd on.
 
-from collections.abc import Callable
-from typing import Any
+An eager call is validated and scheduled once for each combination of shapes, strides, dtypes,
+alignments and options. Later ones replay the kept program, and go around torch's dispatcher.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-NO_BACKWARD = (
-    "segment_gemm is for inference and has no backward pass; detach its result, or train with "
-    "the plain PyTorch layer"
-)
+from . import autograd, checks, devices
+
+KEPT_CALLS = 4096
 
 _library = torch.library.Library("segment_gemm", "FRAGMENT")
 
 
-class _Written(torch.autograd.Function):
-    """Makes `out` depend on the inputs, so that backward raises instead of leaving them out."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.mark_dirty(out)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(NO_BACKWARD)
+class _Kept(NamedTuple):
+    program: Any
+    shape: torch.Size  # these three describe the output
+    dtype: torch.dtype
+    device: torch.device
+    tf32: bool | None  # torch's setting when the program was built, if it matters
 
 
-# torch.compile traces backward ahead of time, so there the error has to come from an operator.
-@torch.library.custom_op("segment_gemm::no_backward", mutates_args=())
-def _no_backward(grad: Tensor) -> Tensor:
-    raise RuntimeError(NO_BACKWARD)
+kept: dict[tuple[Any, ...], _Kept] = {}
 
 
-@torch.library.custom_op("segment_gemm::written", mutates_args=())
-def _written(value: Tensor, inputs: list[Tensor]) -> Tensor:
-    return value.clone()
-
-
-def _remember(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
-    ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs[1]]
-
-
-def _refuse(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
-    raised = _no_backward(grad)
-    return None, [raised.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
-
-
-_no_backward.register_fake(lambda grad: grad.new_empty(()))
-_written.register_fake(lambda value, inputs: torch.empty_like(value))
-_written.register_autograd(_refuse, setup_context=_remember)
-
-
-def _needing_grad(args: Any) -> list[Tensor]:
-    found = []
+def _describe(args: Any, key: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
     for arg in args:
         if isinstance(arg, Tensor):
-            if arg.requires_grad:
-                found.append(arg)
-        elif isinstance(arg, list):
-            found += _needing_grad(arg)
-    return found
+            tensors.append(arg)
+            addresses.append(address := arg.data_ptr())
+            key += arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15
+        elif type(arg) is list:
+            key.append(len(arg))
+            _describe(arg, key, tensors, addresses)
+        else:
+            key.append(arg)
 
 
-def writes_first(schema: str) -> Callable[[Callable[..., None]], Callable[..., Tensor]]:
-    """Register a function as an operator, and return a caller that gives back its first argument.
+def _named(names: list[str], args: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, arg in zip(names, args, strict=True):
+        for item in arg if isinstance(arg, list) else [arg]:
+            if isinstance(item, Tensor):
+                yield name, item
 
-    Eager calls go straight to the function: the dispatcher would add half to their host time.
+
+def define(
+    schema: str, check: Callable[..., Tensor]
+) -> Callable[[Callable[..., Any]], Callable[..., Tensor]]:
+    """Make an operator of a function that writes its first argument, and return its caller.
+
+    `check(out, *args)` validates everything but the tensors' values, and returns `out`, or a new
+    tensor if that is None. The function may return the program that it ran, to have it kept; the
+    program's tensors must then be the function's own, in order.
     """
 
-    def register(function: Callable[..., None]) -> Callable[..., Tensor]:
+    def register(function: Callable[..., Any]) -> Callable[..., Tensor]:
         name = _library.define(f"{schema} -> ()")
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"segment_gemm::{name}", lambda *args: None, lib=_library)
         operator = getattr(torch.ops.segment_gemm, name).default
+        names = [argument.name for argument in operator._schema.arguments]
 
-        def call(out: Tensor, *args: Any) -> Tensor:
-            tracked = _needing_grad((out, *args)) if torch.is_grad_enabled() else None
-            if tracked:
-                return tracking(out, args, tracked)
-            if torch.compiler.is_compiling():
-                operator(out, *args)
+        def eager(out: Tensor | None, *args: Any) -> Tensor:
+            key: list[Any] = [name]
+            tensors: list[Tensor] = []
+            addresses: list[int] = []
+            _describe((out, *args), key, tensors, addresses)
+            try:
+                known = kept.get(frozen := tuple(key))
+            except TypeError:  # an argument that cannot be hashed: `check` will name it
+                known = None
+            if known is None or (known.tf32 is not None and known.tf32 != devices.tf32_allowed()):
+                return first_time(frozen, out, args, tensors)
+            if out is None:
+                out = torch.empty(known.shape, dtype=known.dtype, device=known.device)
+                tensors.insert(0, out)
+                addresses.insert(0, out.data_ptr())
             else:
-                function(out, *args)
+                for tensor in tensors[1:]:
+                    if checks.share_storage(out, tensor):
+                        checks.writable(names[0], out, _named(names[1:], args))
                 torch.autograd.graph.increment_version(out)
+            known.program.run(tensors, addresses)
             return out
 
-        def tracking(out: Tensor, args: tuple[Any, ...], tracked: list[Tensor]) -> Tensor:
-            if torch.compiler.is_compiling():
-                with torch.no_grad():
-                    value = call(out.detach().clone(), *args)
-                return out.copy_(_written(value, tracked))
-            if out.requires_grad and (out if out._base is None else out._base).is_leaf:
-                raise ValueError("the output is a leaf tensor that requires grad; detach it first")
-            with torch.no_grad():
-                function(out, *args)
-            result: Tensor = _Written.apply(out, *tracked)  # type: ignore[no-untyped-call]
-            return result
+        def first_time(key: Any, given: Tensor | None, args: Any, tensors: list[Tensor]) -> Tensor:
+            out = check(given, *args)
+            if given is not None:
+                checks.writable(names[0], out, _named(names[1:], args))
+            program = function(out, *args)
+            torch.autograd.graph.increment_version(out)
+            if program is not None:
+                if len(kept) >= KEPT_CALLS:
+                    kept.clear()
+                fp32 = any(tensor.dtype == torch.float32 for tensor in tensors)
+                tf32 = devices.tf32_allowed() if fp32 else None
+                kept[key] = _Kept(program, out.shape, out.dtype, out.device, tf32)
+            return out
 
+        def call(out: Tensor | None, *args: Any) -> Tensor:
+            if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
+                return autograd.write(call, check(out, *args), args, inputs)
+            if torch.compiler.is_compiling():
+                operator(out := check(out, *args), *args)
+                return out
+            return eager(out, *args)
+
+        def dispatched(*args: Any) -> None:
+            with torch.no_grad():
+                eager(*args)
+
+        _library.impl(name, dispatched, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"segment_gemm::{name}", lambda *args: None, lib=_library)
         return call
 
     return register

@@ -1,6 +1,5 @@
 """`SegmentGEMMWrapper`: validates a segment GEMM and runs it on the scheduler's path."""
 
-import torch
 from torch import Tensor
 
 from . import checks, devices, kernels, ops
@@ -64,30 +63,10 @@ class SegmentGEMMWrapper:
         offsets, form = (seg_lens, "lens") if seg_indptr is None else (seg_indptr, "indptr")
         if offsets is None:
             raise ValueError("seg_lens and seg_indptr are both None; pass one of them")
-        shape = check_operands(x, weights, weight_column_major, out)
-        batch_size = checks.count("batch_size", batch_size)
-        device = x.device
-        checks.metadata(OFFSET_NAMES[form], offsets, batch_size + (form == "indptr"), device)
-        if weight_indices is not None:
-            checks.metadata("weight_indices", weight_indices, batch_size, device)
-        elif batch_size > weights.shape[0]:
-            raise ValueError(
-                f"batch_size is {batch_size}; without weight_indices it should be at most the "
-                f"{weights.shape[0]} weights"
-            )
-        return segment_gemm(
-            x.new_empty(shape) if out is None else out,
-            x,
-            weights,
-            offsets,
-            weight_indices,
-            form,
-            batch_size,
-            bool(weight_column_major),
-            out is None,
-            self.backend,
-            check,
-        )
+        if type(batch_size) is not int:
+            batch_size = checks.count("batch_size", batch_size)
+        options = form, batch_size, bool(weight_column_major), out is None, self.backend, check
+        return segment_gemm(out, x, weights, offsets, weight_indices, *options)
 
     forward = run
 
@@ -123,9 +102,37 @@ def check_operands(
     return rows, n
 
 
-@ops.writes_first(
+def _check(
+    out: Tensor | None,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    indices: Tensor | None,
+    form: str,
+    count: int,
+    column_major: bool,
+    *options: object,
+) -> Tensor:
+    names = ("mat_a", "mat_b") if form == "ends" else ("x", "weights")
+    shape = check_operands(x, weights, column_major, out, names)
+    checks.count("batch_size", count)
+    checks.metadata(OFFSET_NAMES[form], offsets, count + (form == "indptr"), x.device)
+    if form == "ends":
+        checks.shape("offs", offsets, (count,))
+    if indices is not None:
+        checks.metadata("weight_indices", indices, count, x.device)
+    elif count > weights.shape[0]:
+        raise ValueError(
+            f"batch_size is {count}; without weight_indices it should be at most the "
+            f"{weights.shape[0]} weights"
+        )
+    return x.new_empty(shape) if out is None else out
+
+
+@ops.define(
     "segment_gemm(Tensor(a!) out, Tensor x, Tensor weights, Tensor offsets, Tensor? indices, "
-    "str form, SymInt count, bool column_major, bool fill, str backend, bool check)"
+    "str form, SymInt count, bool column_major, bool fill, str backend, bool check)",
+    _check,
 )
 def segment_gemm(
     out: Tensor,
@@ -139,27 +146,28 @@ def segment_gemm(
     fill: bool,
     backend: str,
     check: bool,
-) -> None:
-    device = x.device
-    path = devices.path(backend, device)
-    if not fill:
-        checks.writable("out", out, x=x, weights=weights)
+) -> object:
+    path, options = devices.path(backend, x.device), (form, count, column_major, fill)
+    given = offsets, indices
     if check:
         checks.not_capturing("check=True", x)
     if check or offsets.is_cpu:
         name, offsets = OFFSET_NAMES[form], offsets[: count + (form == "indptr")]
         checks.not_capturing(f"{name} on the CPU", x)
         checks.offsets(name, offsets.numpy(force=True), form == "lens", x.shape[0])
-        offsets = checks.to_device(offsets, device)
+        offsets = checks.to_device(offsets, x.device)
     if indices is not None and (check or indices.is_cpu):
         indices, last = indices[:count], weights.shape[0] - 1
         checks.not_capturing("weight_indices on the CPU", x)
         checks.in_range("weight_indices", indices.numpy(force=True), -1, last, "-1 for no weight")
-        indices = checks.to_device(indices, device)
+        indices = checks.to_device(indices, x.device)
+    args = out, x, weights, offsets, indices, *options
     if path == "torch":
-        indptr = reference.indptr_of(offsets, form, count, x.shape[0])
-        w = weights if column_major else weights.mT
-        reference.segment_gemm(out, x, w, indptr, indices, fill)
+        reference.segment_gemm(*args)
+    elif offsets is given[0] and indices is given[1]:
+        return kernels.program.run(kernels.gemm.build, *args, path)
+    elif x.is_cuda:  # the values must be read each time, so only the call that follows is kept
+        segment_gemm(*args, backend, False)
     else:
-        options = form, count, column_major, fill, path, devices.allows_tf32(x.dtype)
-        kernels.program.run(kernels.gemm.build, (out, x, weights, offsets, indices), *options)
+        kernels.program.run(kernels.gemm.build, *args, path)
+    return None

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import segment_gemm as sg
+from segment_gemm import devices, scheduler
 from segment_gemm.cli import main
 
 
@@ -84,6 +85,8 @@ def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys)
 )
 def test_bad_input_names_its_cause(arguments, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    plain_cpu = scheduler.Device("cpu")  # as it is outside Triton's interpreter
+    monkeypatch.setattr(devices, "path", lambda backend, _: scheduler.path_for(backend, plain_cpu))
     assert main(arguments.split()) == 2
     assert cause in capsys.readouterr().err
 

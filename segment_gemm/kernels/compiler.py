@@ -88,4 +88,6 @@ def compile_kernel(
         source_type = GluonASTSource
     signature = dict(zip(kernel.arg_names, types, strict=True))
     source = source_type(kernel, signature, constexprs, attributes)
-    return compiled.setdefault(key, triton.compile(source, GPUTarget("cuda", capability, 32), options))
+    return compiled.setdefault(
+        key, triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    )

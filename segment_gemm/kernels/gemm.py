@@ -3,6 +3,7 @@
 import triton
 
 from ..scheduler import gemm as scheduler
+from ..scheduler.tiles import Tile
 from . import sm80, sm90, tma
 from .operands import Operand
 from .program import Program
@@ -34,8 +35,7 @@ def build(
     column_major: bool,
     fill: bool,
     path: str,
-    tf32: bool,
-    tile: scheduler.Tile | None = None,
+    tile: Tile | None = None,
 ) -> None:
     w = weights if column_major else weights.transposed()
     problem, k_major = problem_of(out, x, w, count), is_k_major(w)
@@ -46,7 +46,7 @@ def build(
     blocks = min(blocks, tile.per_sm * program.device.sms or blocks)
     args = program, out, x, w, segments, tile, blocks, k_major
     if tile.kernel == "pointer":
-        sm80.launch(*args, tf32)
+        sm80.launch(*args)
     elif tile.kernel == "tma":
         sm90.launch(*args, not problem.no_tma_store)
     else:

@@ -1,7 +1,5 @@
 """The two plain main loops: one tile of x @ w.T in fp32, read through pointers or by TMA."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -21,41 +19,46 @@ def pointer_product(
     SWAP: tl.constexpr,
     SLICES: tl.constexpr = 1,
     PRECISION: tl.constexpr = "ieee",
-    EVICT: tl.constexpr = "",
 ) -> tl.tensor:
     """[m, n] from vectors of pointers to the m rows of x and the n rows of w, `depth` long.
 
     With SLICES above 1, each warp takes its own part of every step. That shortens the chain of
     dependent tensor-core instructions when a tile is too small to share among the warps.
     """
-    M: tl.constexpr = x_rows.shape[0]
-    N: tl.constexpr = w_rows.shape[0]
-    k = tl.arange(0, BLOCK_K)[None, :]
-    if SLICES > 1:
-        k = tl.arange(0, SLICES)[:, None, None] * BLOCK_K + k
-        acc = tl.zeros((SLICES, N, M) if SWAP else (SLICES, M, N), tl.float32)
+    x, w = (x_rows, x_live, stride_xk), (w_rows, w_live, stride_wk)
+    if SWAP:
+        return _accumulate(w, x, depth, BLOCK_K, SLICES, PRECISION).T
     else:
-        acc = tl.zeros((N, M) if SWAP else (M, N), tl.float32)
-    xs = x_rows[:, None] + k.to(tl.int64) * stride_xk
-    ws = w_rows[:, None] + k.to(tl.int64) * stride_wk
-    for done in range(0, depth, SLICES * BLOCK_K):
-        inside = k < depth - done
-        a = tl.load(xs, x_live[:, None] & inside, 0.0)
-        b = tl.load(ws, w_live[:, None] & inside, 0.0, eviction_policy=EVICT)
-        if SWAP:
-            acc = tl.dot(b, _turned(a), acc, input_precision=PRECISION)
-        else:
-            acc = tl.dot(a, _turned(b), acc, input_precision=PRECISION)
-        xs += tl.cast(stride_xk, tl.int64) * (SLICES * BLOCK_K)
-        ws += tl.cast(stride_wk, tl.int64) * (SLICES * BLOCK_K)
-    if SLICES > 1:
-        acc = tl.sum(acc, 0)
-    return acc.T if SWAP else acc
+        return _accumulate(x, w, depth, BLOCK_K, SLICES, PRECISION)
 
 
 @triton.jit
-def _turned(tile: tl.tensor) -> tl.tensor:
-    return tl.permute(tile, (0, 2, 1)) if len(tile.shape) == 3 else tile.T
+def _accumulate(
+    left: tl.tuple,
+    right: tl.tuple,
+    depth: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    # Each side is loaded the way round that the product takes it: Triton does not copy a tile
+    # asynchronously if it is contiguous along its rows and then transposed.
+    M: tl.constexpr = left[0].shape[0]
+    N: tl.constexpr = right[0].shape[0]
+    across, down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
+    if SLICES > 1:
+        start = tl.arange(0, SLICES)[:, None, None] * BLOCK_K
+        across, down = start + across, start + down
+    a_ptrs = left[0][:, None] + across.to(tl.int64) * left[2]
+    b_ptrs = right[0][None, :] + down.to(tl.int64) * right[2]
+    acc = tl.zeros((SLICES, M, N) if SLICES > 1 else (M, N), tl.float32)
+    for done in range(0, depth, SLICES * BLOCK_K):
+        a = tl.load(a_ptrs, left[1][:, None] & (across < depth - done), 0.0)
+        b = tl.load(b_ptrs, right[1][None, :] & (down < depth - done), 0.0)
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        a_ptrs += tl.cast(left[2], tl.int64) * (SLICES * BLOCK_K)
+        b_ptrs += tl.cast(right[2], tl.int64) * (SLICES * BLOCK_K)
+    return tl.sum(acc, 0) if SLICES > 1 else acc
 
 
 @triton.jit

@@ -32,6 +32,14 @@ class Operand:
             strides[axis - 1] = strides[axis] * shape[axis]
         return cls(slot, dtype, shape, tuple(strides))
 
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Operand":
+        """`length` entries of `axis`, from `start`, `step` apart."""
+        shape, strides = list(self.shape), list(self.strides)
+        shift = start * strides[axis] * self.dtype.itemsize
+        shape[axis], strides[axis] = length, strides[axis] * step
+        aligned = self.aligned and shift % 16 == 0
+        return Operand(self.slot, self.dtype, (*shape,), (*strides,), aligned, self.offset + shift)
+
     def transposed(self) -> "Operand":
         """With the last two axes exchanged."""
         (*shape, rows, cols), (*strides, down, across) = self.shape, self.strides

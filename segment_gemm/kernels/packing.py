@@ -15,7 +15,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ..scheduler import gemm as scheduler
 from .common import depend
 from .operands import Bank, Matrix, Operand
 from .program import Program
@@ -107,6 +106,6 @@ def pack(
     table = program.scratch(dtype, entries, fields.value)
     grid = (min(MOST_BLOCKS, triton.cdiv(segments.rows, block_m)),)
     args = table, segments, operands, block_m
-    width = scheduler.SCAN_WIDTH
+    width = program.device.scan_width
     program.launch(pack_arguments, grid, *args, K_MAJOR=k_major, WIDTH=width, warps=8)
     return table

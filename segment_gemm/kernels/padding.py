@@ -1,10 +1,11 @@
 """The padding mapping as tensors: padded offsets, and the padded row of each real row."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 
-from ..scheduler import gemm as scheduler
 from .common import depend
 from .operands import Operand
 from .program import Program
@@ -54,12 +55,15 @@ def pad_rows(
     tl.store(rows_ptr + row, tl.where(inside, row + shift, -1), row < rows)
 
 
-def build(
-    program: Program, padded: Operand, padded_rows: Operand, indptr: Operand, multiple: int
-) -> None:
-    count, rows = indptr.shape[0] - 1, padded_rows.shape[0]
+def build(program: Program, both: Operand, indptr: Operand, multiple: int) -> None:
+    """`both` takes the padded offsets, then the padded rows."""
+    count, rows = indptr.shape[0] - 1, both.shape[0] - indptr.shape[0]
+    padded, padded_rows = both.narrow(0, 0, count + 1), both.narrow(0, count + 1, rows)
+    padded_rows = replace(padded_rows, aligned=False)  # or the count would choose the code
     clamped = program.scratch(torch.int32, count + 1)
     segments = describe(indptr, "indptr", count, rows)
-    program.launch(pad_offsets, (1,), padded, clamped, segments, multiple, WIDTH=scheduler.SCAN_WIDTH)
+    program.launch(
+        pad_offsets, (1,), padded, clamped, segments, multiple, WIDTH=program.device.scan_width
+    )
     args = padded_rows, padded, clamped, count, rows, (count + 1).bit_length()
     program.launch(pad_rows, (triton.cdiv(rows, BLOCK),), *args, BLOCK=BLOCK)

@@ -1,6 +1,6 @@
-"""Records a call's launches once for each set of shapes, and replays them with new addresses.
+"""Records a call's launches, and replays them with new addresses.
 
-A launcher is a function `build(program, *operands, *options)`. It sees `Operand`s, never
+A launcher is a function `build(program, *args)`. It sees `Operand`s, never
 tensors, so nothing kept here holds a caller's memory, and the same code compiles ahead of time.
 Replaying skips the scheduler and Triton's argument specialisation, most of a launch's host time.
 """
@@ -21,10 +21,11 @@ from ..scheduler import Device
 from .compiler import Address, compile_kernel, map_leaves
 from .operands import Descriptor, Operand
 
-KEPT_PROGRAMS = 4096
+KEPT_BINDINGS = 4096
 SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
 
-_programs: dict[tuple[Any, ...], "Program"] = {}
+# Arguments by program and addresses. A server's steps come back to the same addresses.
+_bindings: dict[tuple[Any, ...], list[Any]] = {}
 _thread = threading.local()
 
 
@@ -43,7 +44,7 @@ class Program:
         self.device, self.index = device, index
         self.launches: list[Launch] = []
         self.scratch_bytes = 0
-        self._replays: list[Callable[[list[int], int], None]] = []
+        self._binders: list[Callable[[list[int]], Any]] = []
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Operand:
         """Uninitialised memory that lasts for one call."""
@@ -71,15 +72,17 @@ class Program:
 
     def compile(self) -> list[Any]:
         target = self.device.capability, self.index
-        return [compile_kernel(s.kernel, s.args, s.constants, s.options, *target) for s in self.launches]
+        return [
+            compile_kernel(s.kernel, s.args, s.constants, s.options, *target) for s in self.launches
+        ]
 
     def load(self) -> None:
         """Compile, and load the code on the GPU."""
         if not self.device.interpreted:
             with torch.cuda.device(self.index):
-                self._replays = list(map(_replayer, self.launches, self.compile()))
+                self._binders = list(map(_binder, self.launches, self.compile()))
 
-    def run(self, tensors: Sequence[Tensor | None], addresses: list[int]) -> None:
+    def run(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
         if self.device.interpreted:
             return self._interpret(tensors)
         if torch._C._cuda_getDevice() != self.index:
@@ -93,10 +96,15 @@ class Program:
             scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.index)
             addresses.append(scratch.data_ptr())
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        for replay in self._replays:
-            replay(addresses, stream)
+        bound = _bindings.get(key := (self, *addresses))
+        if bound is None:
+            if len(_bindings) >= KEPT_BINDINGS:
+                _bindings.clear()
+            bound = _bindings[key] = [bind(addresses) for bind in self._binders]
+        for launcher, args in bound:
+            launcher(stream, *args)
 
-    def _interpret(self, tensors: Sequence[Tensor | None]) -> None:
+    def _interpret(self, tensors: Sequence[Tensor]) -> None:
         # All ones is NaN and -1: a read of scratch that nothing wrote shows in the result.
         memory = [*tensors, torch.full((self.scratch_bytes,), 255, dtype=torch.uint8)]
 
@@ -106,7 +114,6 @@ class Program:
             if not isinstance(arg, Operand):
                 return int(arg) if isinstance(arg, int) else arg
             base = memory[arg.slot]
-            assert base is not None
             start = (base.storage_offset() * base.itemsize + arg.offset) // arg.dtype.itemsize
             view = torch.empty(0, dtype=arg.dtype)
             return view.set_(base.untyped_storage(), start, arg.shape, arg.strides)
@@ -115,8 +122,8 @@ class Program:
             launch.kernel[launch.grid](*map_leaves(real, launch.args), **launch.constants)
 
 
-def _replayer(launch: Launch, code: Any) -> Callable[[list[int], int], None]:
-    """A function of the tensors' addresses and the stream that makes this launch."""
+def _binder(launch: Launch, code: Any) -> Callable[[list[int]], Any]:
+    """A function from the tensors' addresses to a launcher and its arguments after the stream."""
     values: list[Any] = []  # every argument and tuple of them; a call redoes the ones that change
     pointers: list[tuple[int, int, int]] = []
     derived: list[tuple[int, Callable[[list[Any]], Any]]] = []
@@ -135,18 +142,18 @@ def _replayer(launch: Launch, code: Any) -> Callable[[list[int], int], None]:
         return len(values) - 1
 
     add(launch.args + (None,) * len(launch.constants))
-    run, grid = code.run, (*launch.grid, 1, 1)[:3]
+    launcher = partial(code.run, *(*launch.grid, 1, 1)[:3])
     header = (code.function, code.packed_metadata, None, None, None)
 
-    def replay(addresses: list[int], stream: int) -> None:
+    def bind(addresses: list[int]) -> Any:
         now = values.copy()
         for at, slot, offset in pointers:
             now[at] = addresses[slot] + offset
         for at, make in derived:
             now[at] = make(now)
-        run(*grid, stream, *header, *now[-1])
+        return launcher, header + now[-1]
 
-    return replay
+    return bind
 
 
 def _pointed(template: Any, base: int, values: list[Any]) -> Any:
@@ -156,26 +163,19 @@ def _pointed(template: Any, base: int, values: list[Any]) -> Any:
     return descriptor
 
 
-def run(build: Callable[..., None], tensors: Sequence[Tensor | None], *options: Any) -> None:
-    """Launch what `build` records for these tensors, which are all on the first one's device."""
-    first = tensors[0]
-    assert first is not None
-    device = first.device
-    addresses, key = [], [build, device, options]
-    for tensor in tensors:
-        if tensor is None:
-            addresses.append(0)
-            key.append(None)
-        else:
-            addresses.append(address := tensor.data_ptr())
-            key += tensor.shape, tensor.stride(), tensor.dtype, address & 15
-    program = _programs.get(frozen := tuple(key))
-    if program is None:
-        program = Program(devices.facts(device), device.index)
-        operands = [None if t is None else Operand.of(i, t) for i, t in enumerate(tensors)]
-        build(program, *operands, *options)
-        program.load()
-        if len(_programs) >= KEPT_PROGRAMS:
-            _programs.clear()
-        _programs[frozen] = program
-    program.run(tensors, addresses)
+def run(build: Callable[..., None], *args: Any) -> Program:
+    """Build and run a program. Tensors, alone or in lists, reach `build` as `Operand`s."""
+    tensors: list[Tensor] = []
+
+    def stand_in(arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            tensors.append(arg)
+            return Operand.of(len(tensors) - 1, arg)
+        return [stand_in(item) for item in arg] if isinstance(arg, list) else arg
+
+    operands, device = stand_in(list(args)), tensors[0].device
+    program = Program(devices.facts(device), device.index)
+    build(program, *operands)
+    program.load()
+    program.run(tensors, [tensor.data_ptr() for tensor in tensors])
+    return program

@@ -100,7 +100,16 @@ def scan(segments: Segments, problem: tl.tensor, carry: tl.tuple, block_m: tl.te
 
 
 @triton.jit
-def _merge(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor, g: tl.tensor, h: tl.tensor) -> Any:
+def _merge(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    d: tl.tensor,
+    e: tl.tensor,
+    f: tl.tensor,
+    g: tl.tensor,
+    h: tl.tensor,
+) -> Any:
     return a | e, b | f, c | g, d | h
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..scheduler import gemm as scheduler
+from .. import devices
+from ..scheduler.tiles import Tile
 from . import packing
 from .common import depend
 from .mainloop import pointer_product
@@ -43,7 +44,6 @@ def pointer_gemm(
     K_MAJOR: tl.constexpr,
     ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
-    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`tiles` is the packed table or, with INLINE (the scan's width), the `Segments` themselves."""
@@ -53,8 +53,8 @@ def pointer_gemm(
         row_tiles = carry[2]
     else:
         row_tiles = tl.load(tiles).to(tl.int32)
-    col_tiles = tl.cdiv(N, BLOCK_N)
-    for tile in range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0)):
+    tile, col_tiles = tl.program_id(0), tl.cdiv(N, BLOCK_N)
+    if tile < row_tiles * col_tiles:
         if INLINE:
             start, end, weight, first = owner(problems, tile // col_tiles)
             entry = packing.addresses(start, end, weight, first, x, w, out, K_MAJOR)
@@ -78,7 +78,6 @@ def pointer_gemm(
             SWAP,
             SLICES,
             PRECISION,
-            EVICT,
         )
         acc = tl.where(usable, acc, filler(entry[3]))
         outs = out_ptr + m[:, None] * ld_out + n.to(tl.int64) * out.stride_col
@@ -96,10 +95,9 @@ def launch(
     x: Operand,
     w: Operand,
     segments: Segments,
-    tile: scheduler.Tile,
+    tile: Tile,
     blocks: int,
     k_major: bool,
-    tf32: bool,
 ) -> None:
     operands = matrix(x), bank(w), matrix(out)
     tiles = segments if tile.inline else packing.pack(program, segments, tile.m, operands, k_major)
@@ -119,8 +117,7 @@ def launch(
         INLINE=tile.inline,
         K_MAJOR=k_major,
         ALIGNED=sum(_vectorizable(operand) << bit for bit, operand in enumerate(stored)),
-        PRECISION="tf32" if tf32 else "ieee",
-        EVICT="evict_first" if tile.exp else "",
+        PRECISION=devices.precision(x.dtype),
         warps=tile.warps,
         stages=tile.stages,
     )

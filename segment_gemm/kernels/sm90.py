@@ -1,11 +1,9 @@
 """The plain Triton TMA kernel."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from ..scheduler import gemm as scheduler
+from ..scheduler.tiles import Tile
 from . import packing, tma
 from .common import depend
 from .mainloop import tma_product
@@ -68,12 +66,12 @@ def launch(
     x: Operand,
     w: Operand,
     segments: Segments,
-    tile: scheduler.Tile,
+    tile: Tile,
     blocks: int,
     k_major: bool,
     tma_store: bool,
 ) -> None:
-    tma_store = tma_store and not tile.swap and not tile.exp  # a swapped tile has too few rows to repay it
+    tma_store = tma_store and not tile.swap  # a swapped tile has too few rows to repay it
     program.launch(
         tma_gemm,
         (blocks,),
@@ -89,7 +87,7 @@ def launch(
         INLINE=tile.inline,
         K_MAJOR=k_major,
         TMA_STORE=tma_store,
-        FLATTEN=tile.flatten,
+        FLATTEN=bool(tile.per_sm),
         warps=tile.warps,
         stages=tile.stages,
     )

@@ -1,9 +1,9 @@
 """The warp-specialised Gluon kernel, for large segments of 16-bit operands.
 
 One producer warp claims 128 x 256 tiles from the table's counter and loads them by TMA. Two
-consumer warpgroups each multiply and store 64 of a tile's rows, and one sits out when its rows
-are all padding. The last tiles of a call are claimed in halves of 128 columns, so that the
-blocks finish close together.
+consumer warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile
+of at most `short` rows. The last `halved` tiles of a call are claimed in halves of 128 columns,
+so that the blocks finish close together.
 
 Two rings connect the roles: `queue` names the next tile, and `stages` holds its operands. A
 ring's slot has a `full` barrier that the producer completes, and an `empty` one that both
@@ -12,7 +12,8 @@ consumers complete.
 
 from typing import Any, NamedTuple
 
-from ..scheduler import gemm as scheduler
+from ..scheduler.gemm import LONG
+from ..scheduler.tiles import Tile
 from . import packing, tma
 from .common import depend
 from .gluon_compat import (
@@ -76,7 +77,9 @@ def _when_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _announce(shared: Shared, turn: gl.tensor, a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> None:
+def _announce(
+    shared: Shared, turn: gl.tensor, a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor
+) -> None:
     slot = _when_empty(shared.queue, turn)
     i = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
     shared.tiles.index(slot).store(gl.where(i < 2, gl.where(i == 0, a, b), gl.where(i == 2, c, d)))
@@ -105,7 +108,7 @@ def _produce(
     N: gl.tensor,
     K: gl.tensor,
     halved: gl.tensor,
-    exp: gl.tensor,
+    short: gl.tensor,
     shared: Shared,
     K_MAJOR: gl.constexpr,
 ) -> None:
@@ -119,7 +122,7 @@ def _produce(
         start, end, weight, first = packing.coordinates_of(table, tile // col_tiles)
         row, col = place(tile, first, end - start, col_tiles, 2 * ROWS)
         row, col = start + row, (2 * col + late % 2) * HALF
-        wide, tall = (claim < whole) & (N - col > HALF), (end - row > ROWS) | (exp & 2 != 0)
+        wide, tall = (claim < whole) & (N - col > HALF), end - row > short
         if col < N:
             _announce(shared, turn, row, end, col + wide.to(gl.int32), weight)
             turn += 1
@@ -128,7 +131,11 @@ def _produce(
                 full = shared.stages.full.index(slot)
                 for case in gl.static_range(4):  # the byte count has to be a constant
                     size = (wide.to(gl.int32) == case // 2) & (tall.to(gl.int32) == case % 2)
-                    mbarrier.expect(full, (HALF * (1 + case // 2) + ROWS * (1 + case % 2)) * DEPTH * 2, pred=size)
+                    mbarrier.expect(
+                        full,
+                        (HALF * (1 + case // 2) + ROWS * (1 + case % 2)) * DEPTH * 2,
+                        pred=size,
+                    )
                 for i in gl.static_range(2):
                     at = [weight, col + i * HALF, k] if K_MAJOR else [weight, k, col + i * HALF]
                     tma_load(w_desc, at, full, shared.w.index(2 * slot + i), pred=wide | (i == 0))
@@ -136,9 +143,7 @@ def _produce(
                     rows = tma.ragged_at(row + i * ROWS, end, k)
                     tma_load(x_desc, rows, full, shared.x.index(2 * slot + i), pred=tall | (i == 0))
                 step += 1
-        if exp & 1 == 0:
-            claim = gl.atomic_add(table + 1, 1, sem="relaxed")
-        claim += gl.num_programs(0)
+        claim = gl.num_programs(0) + gl.atomic_add(table + 1, 1, sem="relaxed")
     _announce(shared, turn, 0, 0, 0, 0)
 
 
@@ -181,7 +186,13 @@ def _halves(tile: gl.tensor) -> Any:
 
 @gluon.jit
 def _store(
-    out_desc: hopper.tma.tensor_descriptor, shared: Shared, acc: gl.tensor, row: gl.tensor, end: gl.tensor, col: gl.tensor, WHO: gl.constexpr
+    out_desc: hopper.tma.tensor_descriptor,
+    shared: Shared,
+    acc: gl.tensor,
+    row: gl.tensor,
+    end: gl.tensor,
+    col: gl.tensor,
+    WHO: gl.constexpr,
 ) -> None:
     parts = _halves(acc.to(out_desc.dtype))
     if acc.shape[1] > HALF:
@@ -191,19 +202,27 @@ def _store(
         tma_store_wait(1)  # the store before last has read this buffer
         buffers.index(2 * WHO + i % 2).store(parts[i])
         hopper.fence_async_shared()
-        tma_store(out_desc, tma.ragged_at(row, end, col + i * PART), shared.out.index(2 * WHO + i % 2))
+        tma_store(
+            out_desc, tma.ragged_at(row, end, col + i * PART), shared.out.index(2 * WHO + i % 2)
+        )
 
 
 @gluon.jit
 def _consume(
-    out_desc: hopper.tma.tensor_descriptor, K: gl.tensor, exp: gl.tensor, shared: Shared, WHO: gl.constexpr, K_MAJOR: gl.constexpr
+    out_desc: hopper.tma.tensor_descriptor,
+    K: gl.tensor,
+    short: gl.tensor,
+    shared: Shared,
+    WHO: gl.constexpr,
+    K_MAJOR: gl.constexpr,
 ) -> None:
     turn, step = 0, 0
     row, end, col, weight = _announced(shared, turn)
     while end > 0:
+        idle = (end - row <= short) & (WHO == 1)
         row += WHO * ROWS
         steps = gl.where(weight < 0, 0, (K + DEPTH - 1) // DEPTH)
-        if (row >= end) & (exp & 2 == 0):
+        if idle:
             for i in range(steps):
                 slot = _when_full(shared.stages, step + i)
                 barrier()  # a warp that missed this phase would wait for the next but one
@@ -238,7 +257,7 @@ def specialized_gemm(
     N: gl.tensor,
     K: gl.tensor,
     halved: gl.tensor,
-    exp: gl.tensor,
+    short: gl.tensor,
     STAGES: gl.constexpr,
     K_MAJOR: gl.constexpr,
     PDL: gl.constexpr,
@@ -254,9 +273,9 @@ def specialized_gemm(
     depend(PDL)
     gl.warp_specialize(
         [
-            (_consume, (out_desc, K, exp, shared, gl.constexpr(0), K_MAJOR)),
-            (_consume, (out_desc, K, exp, shared, gl.constexpr(1), K_MAJOR)),
-            (_produce, (x_desc, w_desc, table, N, K, halved, exp, shared, K_MAJOR)),
+            (_consume, (out_desc, K, short, shared, gl.constexpr(0), K_MAJOR)),
+            (_consume, (out_desc, K, short, shared, gl.constexpr(1), K_MAJOR)),
+            (_produce, (x_desc, w_desc, table, N, K, halved, short, shared, K_MAJOR)),
         ],
         [4, 1],
         [232, 40],
@@ -269,7 +288,7 @@ def launch(
     x: Operand,
     w: Operand,
     segments: Segments,
-    tile: scheduler.Tile,
+    tile: Tile,
     blocks: int,
     k_major: bool,
 ) -> None:
@@ -281,8 +300,9 @@ def launch(
         tma.ragged(out, ROWS.value, PART.value, gluon=True),
         packing.pack(program, segments, tile.m),
         *w.shape[1:],
-        tile.tail,
-        tile.exp,
+        program.device.sms // 2,
+        # A short tile that runs ahead of its neighbours makes them read a deep weight twice.
+        ROWS.value if w.shape[2] < LONG else 0,
         STAGES=tile.stages,
         K_MAJOR=k_major,
         registers=168,

@@ -32,15 +32,25 @@ def product(x: Tensor, w: Tensor) -> Tensor:
 
 
 def segment_gemm(
-    out: Tensor, x: Tensor, w: Tensor, indptr: Tensor, indices: Tensor | None, fill: bool
+    out: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    indices: Tensor | None,
+    form: str,
+    count: int,
+    column_major: bool,
+    fill: bool,
 ) -> None:
-    """`w` is indexed [weight, N, K], and `indptr` comes from `indptr_of`."""
-    edges = indptr.tolist()
-    weights = range(len(edges)) if indices is None else indices.tolist()
+    w, edges = (
+        weights if column_major else weights.mT,
+        indptr_of(offsets, form, count, len(x)).tolist(),
+    )
+    chosen = range(count) if indices is None else indices.tolist()
     if fill:
         out[: edges[0]] = 0
         out[edges[-1] :] = 0
-    for (start, end), weight in zip(itertools.pairwise(edges), weights, strict=False):
+    for (start, end), weight in zip(itertools.pairwise(edges), chosen, strict=False):
         if start == end:
             continue
         if 0 <= weight < len(w):

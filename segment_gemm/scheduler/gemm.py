@@ -1,30 +1,27 @@
-"""Chooses the kernel and the tile of a segment GEMM."""
+"""Chooses the kernel and the tile of a segment GEMM.
 
-from dataclasses import dataclass
-from typing import Literal
+The weights' shape gives a short menu of tiles, and the batch's size picks from it, so `warmup`
+can compile all that any batch will need. Segment lengths are on the device: only their mean is
+known here. Sizes were measured on an H100; docs/architecture.md gives the reasons.
+"""
+
+from dataclasses import dataclass, replace
 
 from .paths import Device
+from .tiles import Tile, ceil_div, fit, power_of_two
 
-SCAN_WIDTH = 256  # segments that one block scans at a time
+THIN = 64  # a K or N up to this is one step or one tile
+LONG = 4096  # from this K up, blocks have to stay in step to share their operands in L2
+MANY_WAVES = 16  # from here the last wave's idle blocks cost less than drifting apart does
 
-
-@dataclass(frozen=True)
-class Tile:
-    """One kernel configuration: a block computes m rows by n columns, k deep at a step."""
-
-    kernel: Literal["specialized", "tma", "pointer"]
-    m: int
-    n: int
-    k: int
-    warps: int = 4
-    stages: int = 3
-    swap: bool = False  # weights on the tensor core's 64-row side, tokens on its narrow one
-    slices: int = 1  # k-deep slices that a step gives to different warps
-    inline: int = 0  # problems that each block packs for itself, making the call one launch
-    per_sm: int = 0  # persistent blocks on each multiprocessor; 0 launches one for each tile
-    flatten: bool = False
-    tail: int = 66
-    exp: int = 0
+REASONS = {
+    "tiny": "a few rows by a thin weight: latency decides",
+    "16": "a few rows in a segment: reading the weights decides",
+    "32": "tens of rows in a segment: reading the weights decides",
+    "64": "too few rows or tiles to fill larger tiles",
+    "large": "long segments",
+    "huge": "many waves of deep tiles, which share L2 best in a fixed order",
+}
 
 
 @dataclass(frozen=True)
@@ -49,12 +46,111 @@ class Choice:
     reason: str
 
     def __str__(self) -> str:
-        return ": ".join(str(part) for part in (self.path, self.tile, self.reason) if part)
+        return f"{self.path}{f' ({self.tile})' if self.tile else ''}: {self.reason}"
+
+
+def _why_not_tma(problem: Problem, path: str) -> str:
+    if path != "sm90":
+        return "the sm80 path reads through pointers"
+    return "fp32 runs on the pointer kernel" if problem.itemsize == 4 else problem.no_tma_load
+
+
+def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
+    n, k, tma = problem.n, problem.k, not _why_not_tma(problem, path)
+    plain = Tile("tma" if tma else "pointer", 0, 0, 0, 0)
+
+    def tile(m: int, n: int, k: int, stages: int, **options: int) -> Tile:
+        sized = replace(plain, m=m, n=n, k=k, stages=stages, swap=m < 64)
+        return replace(sized, **options)  # type: ignore[arg-type]
+
+    if problem.itemsize == 4:
+        width = power_of_two(16, n, 64)
+        return {"16": tile(16, width, 32, 3, swap=False), "64": tile(64, width, 32, 3)}
+    if k <= THIN:
+        depth = power_of_two(16, k, THIN)
+        few = (
+            tile(16, 128, depth, 1)
+            if depth == THIN
+            else Tile("pointer", 16, 256, depth, 1, swap=True)
+        )
+        many = tile(128, 128, depth, 2, per_sm=2) if tma else tile(64, 128, depth, 1)
+        return {"16": few, "64": many}
+    if n <= THIN:
+        width = power_of_two(16, n, THIN)
+        many = tile(64, width, 256, 4) if width == 16 else tile(64, width, 128, 3)
+        menu = {"16": tile(16, 64, 256, 5), "64": many}
+        if k >= 1024:
+            menu["tiny"] = Tile("pointer", 8, 16, 256, 5, swap=True, slices=4)
+        return menu
+    # A pipeline deeper than K is long only costs occupancy.
+    menu = {
+        "16": tile(16, 64, 128, 3 if k <= 1024 else 5 if tma else 4),
+        "32": tile(32, 64, 128, 4),
+    }
+    menu["64"] = tile(64, 128, 128, 4) if k > 1024 else tile(64, 128, 64, 4)
+    if not tma:
+        wide = device.shared_memory > 128 * 1024 and n > 128
+        large = tile(128, 256, 64, 4, warps=8) if wide else tile(128, 128, 64, 3, warps=8)
+        return menu | {"large": large}
+    menu["large"] = tile(128, 256 if n > 128 else 128, 64, 3 if n > 128 else 5, warps=8, per_sm=1)
+    if device.gluon and not problem.no_tma_store and n > 128:
+        if k >= LONG:
+            menu["huge"] = menu["large"]
+        menu["large"] = Tile("specialized", 128, 256, 64, 4, per_sm=1)
+    return menu
+
+
+def _forms(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
+    """`tile` for more and more segments: packed in each block while they fit one scan."""
+    if tile.kernel != "specialized":
+        tile = fit(tile, device, problem.itemsize)
+    widths = [device.scan_width]
+    if min(problem.n, problem.k) > THIN:
+        widths *= tile.m <= 64  # large tiles run long enough to hide a launch
+    elif tile.m <= 16:
+        widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4
+    return [replace(tile, inline=width) for width in widths] + [tile]
 
 
 def candidates(problem: Problem, device: Device, path: str) -> list[Tile]:
-    return [Tile("pointer", 64, 64, 32)]
+    """Every tile that `choose` can return for these operands, whatever the rows and segments."""
+    menu = _menu(problem, device, path).values()
+    return [form for tile in menu for form in _forms(tile, problem, device)]
+
+
+def blocks(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
+    """The tiles to expect, if the last one of a segment is half full."""
+    used = min(rows, segments)
+    return max(used, rows / tile_m + (used - 1) / 2) * ceil_div(n, tile_n)
+
+
+def size_class(rows: int, segments: int, n: int, k: int, device: Device) -> list[str]:
+    """The menu entries that suit a batch, best first."""
+    mean = rows / max(segments, 1)
+    # Routing is skewed, so a tile should be twice the mean length or weights are read twice.
+    if mean <= 8 or rows <= 16:
+        one_wave = blocks(rows, segments, n, 8, 16) <= device.sms
+        return ["tiny"] * one_wave + ["16"]
+    if mean <= 16 or rows <= 32:
+        return ["32", "16"]
+    waves = blocks(rows, segments, n, 128, 256) / device.sms
+    if mean <= 64 or waves < 0.5:
+        idle = blocks(rows, segments, n, 64, 128) < device.sms / 3
+        return ["32"] * idle + ["64"]
+    return ["huge"] * (waves >= MANY_WAVES and mean >= 256) + ["large", "64"]
 
 
 def choose(problem: Problem, device: Device, path: str) -> Choice:
-    return Choice("sm80", candidates(problem, device, path)[0], "")
+    """The tile for a call on `path`, "sm90" or "sm80"."""
+    menu = _menu(problem, device, path)
+    suited = size_class(problem.rows, problem.segments, problem.n, problem.k, device)
+    name = next(name for name in suited if name in menu)
+    forms = _forms(menu[name], problem, device)
+    tile = next(t for t in forms if not t.inline or problem.segments + 2 <= t.inline)
+    thin = min(problem.n, problem.k) <= THIN and name == "64"
+    reason = "many rows by a thin weight: moving the rows decides" if thin else REASONS[name]
+    if no_tma := _why_not_tma(problem, path):
+        return Choice("sm80", tile, f"{reason}; {no_tma}")
+    if problem.no_tma_store and tile.m >= 64:
+        reason += f"; masked stores, as {problem.no_tma_store}"
+    return Choice("sm90", tile, reason)

@@ -21,6 +21,16 @@ class Device:
     def dependent_launch(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def reads_in_place(self) -> bool:
+        """Its tensor cores read shared memory. Older ones take their operands from registers."""
+        return self.interpreted or 90 <= self.capability < 120
+
+    @property
+    def scan_width(self) -> int:
+        """Segments that a block scans at a time. The interpreter scans in a Python loop."""
+        return 8 if self.interpreted else 256
+
 
 def usable_paths(device: Device) -> tuple[str, ...]:
     """The paths that run on `device`, fastest first."""

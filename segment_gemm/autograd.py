@@ -1,0 +1,75 @@
+"""Forward works with autograd on; backward raises when it runs, instead of leaving us out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NO_BACKWARD = (
+    "segment_gemm is for inference and has no backward pass; detach its result, or train with "
+    "the plain PyTorch layer"
+)
+
+
+class _Written(torch.autograd.Function):
+    """Makes `out` depend on the inputs, so that backward raises instead of leaving them out."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(NO_BACKWARD)
+
+
+# torch.compile traces backward ahead of time, so there the error has to come from an operator.
+@torch.library.custom_op("segment_gemm::no_backward", mutates_args=())
+def _no_backward(grad: Tensor) -> Tensor:
+    raise RuntimeError(NO_BACKWARD)
+
+
+@torch.library.custom_op("segment_gemm::written", mutates_args=())
+def _written(value: Tensor, inputs: list[Tensor]) -> Tensor:
+    return value.clone()
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
+    ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs[1]]
+
+
+def _refuse(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
+    raised = _no_backward(grad)
+    return None, [raised.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
+
+
+_no_backward.register_fake(lambda grad: grad.new_empty(()))
+_written.register_fake(lambda value, inputs: torch.empty_like(value))
+_written.register_autograd(_refuse, setup_context=_remember)
+
+
+def needing_grad(args: Any) -> list[Tensor]:
+    found = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            if arg.requires_grad:
+                found.append(arg)
+        elif isinstance(arg, list):
+            found += needing_grad(arg)
+    return found
+
+
+def write(function: Any, out: Tensor, args: tuple[Any, ...], inputs: list[Tensor]) -> Tensor:
+    """Run `function(out, *args)`, and record that `out` now depends on `inputs`."""
+    if torch.compiler.is_compiling():
+        with torch.no_grad():
+            value = function(out.detach().clone(), *args)
+        return out.copy_(_written(value, inputs))
+    if out.requires_grad and (out if out._base is None else out._base).is_leaf:
+        raise ValueError("the output is a leaf tensor that requires grad; it should be detached")
+    with torch.no_grad():
+        function(out, *args)
+    others = [tensor for tensor in inputs if tensor is not out]
+    result: Tensor = _Written.apply(out, *others)  # type: ignore[no-untyped-call]
+    return result

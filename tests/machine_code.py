@@ -1,0 +1,51 @@
+"""Compiles programs for a card that need not be present, and reads the result.
+
+Compiling does not work under TRITON_INTERPRET, so `in_compiler` runs a function in a new process.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+MEMORY = re.compile(r"\b(tt\.(load|store|atomic)|ttg\.async_copy|ttng\.async_tma|ttg\.warp_spec)")
+
+
+def in_compiler(function, *args):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    folders = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
+    call = f"import sys; sys.path += {folders}; import {function.__module__} as m; "
+    call += f"print(m.{function.__name__}(*{args!r}))"
+    done = subprocess.run([sys.executable, "-c", call], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout.strip()
+
+
+def _dump(code, *flags):
+    import triton
+
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    env = os.environ | {"PATH": f"{tool.parent}{os.pathsep}{os.environ['PATH']}"}
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(code.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([tool, *flags, file.name], text=True, env=env)
+
+
+def check(program, label):
+    """Assert what holds of every kernel, and return each one's PTX."""
+    for code in (codes := program.compile()):
+        where, ir = f"{code.name}, {label}", code.asm["ttgir"]
+        assert code.metadata.shared <= program.device.shared_memory, f"shared memory: {where}"
+        assert " STACK:0 " in _dump(code, "-res-usage"), f"registers spill: {where}"
+        if program.device.capability < 90:
+            assert "griddepcontrol" not in ir and not code.metadata.launch_pdl, where
+        else:
+            wait = ir.index("griddepcontrol.wait")
+            assert wait < MEMORY.search(ir).start(), f"memory is touched before the wait: {where}"
+            assert wait < ir.index("griddepcontrol.launch_dependents"), where
+        if code.name.startswith("specialized"):  # ptxas silently serialises wgmma when it is unsure
+            assert re.search(r"DEPBAR\.LE gsb0, 0x1", _dump(code, "-sass")), f"serialised: {where}"
+    return [code.asm["ptx"] for code in codes]

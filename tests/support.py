@@ -1,0 +1,97 @@
+"""What the tests share. Without a GPU the kernels run in Triton's interpreter, which lacks bf16."""
+
+import importlib.util
+
+import pytest
+import torch
+
+import segment_gemm as sg
+from segment_gemm import devices
+from segment_gemm.scheduler import Device, usable_paths
+from segment_gemm.scheduler import gemm as scheduler
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+FACTS = devices.facts(DEVICE)
+HALF = torch.bfloat16 if GPU else torch.float16
+POISON = 12288.0  # exact in every dtype
+H100 = Device("H100", 90, 132, 227 * 1024, gluon=True, cuda=True)
+CARDS = {
+    80: Device("A100", 80, 108, 163 * 1024, cuda=True),
+    86: Device("A10", 86, 72, 99 * 1024, cuda=True),
+    89: Device("L40", 89, 142, 99 * 1024, cuda=True),
+    90: H100,
+    120: Device("RTX 5090", 120, 170, 99 * 1024, cuda=True),
+}
+
+KERNEL_PATHS = [
+    p for p in usable_paths(FACTS) if p != "torch" and importlib.util.find_spec("triton")
+]
+_kernel_params = [pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATHS]
+each_kernel_backend = pytest.mark.parametrize("backend", _kernel_params)
+large = pytest.mark.xdist_group("large")  # gigabytes each, so one at a time
+each_backend = pytest.mark.parametrize("backend", ["torch", *_kernel_params])
+
+
+def randn(*shape, dtype=HALF, scale=1.0):
+    return torch.empty(shape, dtype=dtype, device=DEVICE).normal_(std=scale)
+
+
+def ints(values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def poisoned(*shape, dtype=HALF):
+    return torch.full(shape, POISON, dtype=dtype, device=DEVICE)
+
+
+def operands(rows, experts, n, k, dtype=HALF):
+    """x, and weights [E, N, K]."""
+    return randn(rows, k, dtype=dtype), randn(experts, n, k, dtype=dtype, scale=max(k, 1) ** -0.5)
+
+
+def run(backend, x, w, lens, indices=None, out=None, column_major=True):
+    indices = None if indices is None else ints(indices, torch.int32)
+    wrapper = sg.SegmentGEMMWrapper(backend=backend)
+    return wrapper.run(x, w, len(lens), column_major, out, ints(lens), None, indices)
+
+
+def expected(x, w, lens, indices=None, rest=0.0, start=0):
+    """The result in fp32 for weights [E, N, K], written without the library's own twin."""
+    y = torch.full((len(x), w.shape[1]), rest, device=x.device)
+    for length, index in zip(lens, indices or range(len(lens)), strict=True):
+        rows, start = slice(start, start + length), start + length
+        if 0 <= index < len(w):
+            y[rows] = x[rows].float() @ w[index].float().T
+        else:
+            y[rows] = 0 if index == -1 else torch.nan
+    return y
+
+
+def assert_rows(got, want, roundings=1):
+    """Every element is within the output's rounding of fp32, judged by its own row's size."""
+    assert got.shape == want.shape
+    if not got.numel():
+        return
+    assert torch.equal(got.isnan(), want.isnan()), "NaN is in the wrong places"
+    allowed = max(torch.finfo(got.dtype).eps, 2e-5) * roundings
+    got, want = got.float().nan_to_num(), want.float().nan_to_num()
+    bad = (got - want).abs().amax(-1) > allowed * want.abs().amax(-1)
+    assert not bad.any(), f"rows {bad.nonzero()[:8].tolist()} of {int(bad.sum())} are wrong"
+
+
+def captured(call):
+    """A CUDA graph of `call`, and what it returned."""
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
+    return graph, result
+
+
+def every_tile(device, itemsize):
+    """All that the GEMM scheduler can choose on `device`."""
+    shapes = [(4096, k) for k in (16, 32, 64, 128, 4096)] + [(n, 4096) for n in (16, 32, 64, 128)]
+    problems = [scheduler.Problem(1, 1, n, k, itemsize) for n, k in shapes]
+    paths = [path for path in usable_paths(device) if path != "torch"]
+    found = (t for p in problems for path in paths for t in scheduler.candidates(p, device, path))
+    return list(dict.fromkeys(found))

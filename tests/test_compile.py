@@ -1,0 +1,86 @@
+"""Every GEMM kernel compiles for its architectures with no GPU, to the code that it should."""
+
+import re
+
+import machine_code
+import pytest
+import torch
+from support import CARDS, H100, every_tile
+
+from segment_gemm import ahead, kernels
+from segment_gemm.kernels.operands import Operand
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.kernels
+
+
+def program_for(card, tile, dtype, column_major):
+    program, dense = kernels.program.Program(card), Operand.dense
+    tensors = dense(0, dtype, 512, 512), dense(1, dtype, 512, 512), dense(2, dtype, 8, 512, 512)
+    metadata = dense(3, torch.int64, 8), None, "lens", 8
+    kernels.gemm.build(program, *tensors, *metadata, column_major, True, "", tile)
+    return program
+
+
+def compile_tiles(capability, kernel):
+    card, count = CARDS[capability], 0
+    for dtype in (torch.bfloat16, torch.float32):
+        tiles = [tile for tile in every_tile(card, dtype.itemsize) if tile.kernel == kernel]
+        # A tile's forms differ only in their prologue: take the first, then the packed ones of two.
+        first = {(t.m, t.n, t.k, t.stages): t for t in reversed(tiles)}
+        chosen = [*first.values(), *[tile for tile in tiles if not tile.inline][:2]]
+        if capability in (89, 120):  # as sm86 but for the instruction set: the two ends will do
+            chosen = chosen[:1] + chosen[-1:]
+        for nth, tile in enumerate(chosen):
+            for column_major in (True, False)[: 1 + (nth % 4 == 0)]:
+                ptx = machine_code.check(program_for(card, tile, dtype, column_major), tile)[-1]
+                assert ("cp.async.bulk.tensor" in ptx) == (kernel != "pointer"), tile
+                if kernel == "pointer" and tile.stages > 1:
+                    assert not re.search(r"ld\.global\S*\.(v\d|b16)", ptx), f"not pipelined: {tile}"
+                if dtype == torch.float32:
+                    assert "mma" not in ptx, f"TF32 was not allowed: {tile}"
+                else:
+                    wide = capability == 90 and tile.slices == 1
+                    assert ("wgmma.mma_async" if wide else "mma.sync") in ptx, tile
+                count += 1
+    return count
+
+
+@pytest.mark.parametrize(
+    "capability,kernel", [(90, "specialized"), (90, "tma")] + [(c, "pointer") for c in CARDS]
+)
+def test_tiles_compile(capability, kernel):
+    assert int(machine_code.in_compiler(compile_tiles, capability, kernel)) >= 2
+
+
+def compilations_after_warmup():
+    for program in ahead.programs((600, 16, 1024), torch.half, torch.half, True, H100, "sm90"):
+        program.compile()
+    before = len(kernels.compiler.compiled)
+    for rows in (1, 7, 16, 100, 4096, 2**21):
+        for count in (1, 8, 200, 600):
+            program, dense = kernels.program.Program(H100), Operand.dense
+            out, x = dense(0, torch.half, rows, 16), dense(1, torch.half, rows, 1024)
+            w, indptr = dense(2, torch.half, 600, 16, 1024), dense(3, torch.int64, count + 1)
+            options = "indptr", count, True, False, "sm90"
+            kernels.gemm.build(program, out, x, w, indptr, indptr.narrow(0, 1, count), *options)
+            program.compile()
+    return len(kernels.compiler.compiled) - before
+
+
+def test_counts_cause_no_compilation_after_warmup():
+    assert machine_code.in_compiler(compilations_after_warmup) == "0"
+
+
+def compile_padding():
+    count = 0
+    for card in CARDS.values():
+        program = kernels.program.Program(card)
+        both, indptr = Operand.dense(0, torch.int64, 100), Operand.dense(1, torch.int64, 9)
+        kernels.padding.build(program, both, indptr, 16)
+        count += len(machine_code.check(program, card.name))
+    return count
+
+
+def test_padding_compiles():
+    assert int(machine_code.in_compiler(compile_padding)) == 2 * len(CARDS)

@@ -1,0 +1,57 @@
+"""Every tile that the scheduler can choose, forced on problems that it would not get."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import (
+    FACTS,
+    GPU,
+    HALF,
+    KERNEL_PATHS,
+    POISON,
+    assert_rows,
+    every_tile,
+    expected,
+    ints,
+    operands,
+    poisoned,
+)
+
+from segment_gemm import kernels
+from segment_gemm.scheduler.gemm import LONG
+
+pytestmark = pytest.mark.kernels
+
+
+def runnable(itemsize):
+    """This device's tiles, and those that it would get without Gluon."""
+    tiles = every_tile(FACTS, itemsize) + every_tile(replace(FACTS, gluon=False), itemsize)
+    dtype = torch.float32 if itemsize == 4 else HALF
+    return [(tile, dtype) for tile in dict.fromkeys(tiles) if KERNEL_PATHS]
+
+
+def check_tile(tile, dtype, column_major, deep=False):
+    m, step = tile.m, tile.k * tile.slices
+    lens, indices, n, k = [m + 1, 1], [2, -1], tile.n + 8, step + 8
+    if GPU:  # also several bands, several tiles for each block, and rings that wrap
+        lens += [0, 2, m - 1, m, m // 2, m // 2 + 1, 17 * m + 3, 2 * m, 40 * m]
+        indices += [1, 3, 0, 1, 0, 2, 1, -1, 0]
+        n, k = 2 * tile.n + 136, 5 * step + 8
+    x, w = operands(sum(lens) + 3, 3, n, LONG + 8 if deep else k, dtype)
+    stored = w if column_major else w.mT.contiguous()
+    for fill in (False, True) if GPU else (column_major,):
+        buffer = poisoned(len(x) + 2, n + 16, dtype=dtype)
+        out, options = buffer[1:-1, 8:-8], ("lens", len(lens), column_major, fill, "", tile)
+        kernels.program.run(kernels.gemm.build, out, x, stored, ints(lens), ints(indices), *options)
+        assert_rows(out, expected(x, w, lens, indices, 0.0 if fill else POISON))
+        out.fill_(POISON)
+        assert (buffer == POISON).all()
+
+
+@pytest.mark.parametrize("tile,dtype", runnable(2) + runnable(4), ids=str)
+@pytest.mark.parametrize("column_major", [True, False])
+def test_forced_tile(tile, dtype, column_major):
+    check_tile(tile, dtype, column_major)
+    if tile.kernel == "specialized":  # where no warpgroup sits out
+        check_tile(tile, dtype, column_major, deep=True)

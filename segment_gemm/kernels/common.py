@@ -27,9 +27,9 @@ def depend(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_integers(vector: Integers, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """vector[at] as int32, saturated, so that a huge int64 never wraps into range; 0 if masked."""
-    ptrs = vector.ptr + at.to(tl.int64) * vector.stride
+def load_integers(vector: Integers, at: tl.tensor, mask: tl.tensor, words: tl.tensor = 0) -> tl.tensor:
+    """vector[at], `words` further on; 0 if masked. Saturated, so that no int64 wraps into range."""
+    ptrs = vector.ptr + words + at.to(tl.int64) * vector.stride
     low = tl.load(ptrs, mask, 0)
     high = tl.load(ptrs + 1, mask & (vector.wide != 0), 0)
     return tl.where((vector.wide == 0) | (high == low >> 31), low, (high >> 31) ^ 0x7FFFFFFF)

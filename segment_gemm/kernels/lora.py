@@ -1,0 +1,215 @@
+"""Turns the LoRA calls into launches."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton
+
+from .. import devices
+from ..scheduler import lora as scheduler
+from . import lora_expand, lora_shrink, sorting
+from .operands import Hint, Matrix, Operand, bank, integers, matrix
+from .program import Program
+
+MOST_BLOCKS = 65535  # on a grid's second or third axis; the kernels stride over what is left
+
+
+class Planned(NamedTuple):
+    """A plan's buffer, seen from a call of `rows` rows."""
+
+    buffer: Operand
+    capacity: int
+    slots: int
+    rows: int
+
+    @property
+    def layout(self) -> scheduler.Layout:
+        return scheduler.layout(self.capacity, self.slots)
+
+    def tiles(self, height: int) -> tuple[tuple[Operand, Operand], int]:
+        """The table and the order, and how many blocks to spread the tiles over."""
+        parts = (self.buffer.narrow(0, *part) for part in (self.layout.tables[height], self.layout.order))
+        return (next(parts), next(parts)), min(scheduler.most_tiles(self.rows, self.slots, height), MOST_BLOCKS)
+
+
+def plan(program: Program, buffer: Operand, token_slots: Operand, capacity: int, slots: int) -> None:
+    layout = scheduler.layout(capacity, slots)
+    tables = [(buffer.narrow(0, *part), height) for height, part in layout.tables.items()]
+    order, labels = buffer.narrow(0, *layout.order), buffer.narrow(0, *layout.slots)
+    sorting.sort(program, sorting.keys_of(token_slots, slots), order, labels, tables, places=False)
+
+
+def _by_slice(values: Operand) -> Operand:
+    """[slices, slots] from that or from [slots]."""
+    return values if values.shape[1:] else replace(values, shape=(1, *values.shape), strides=(0, *values.strides))
+
+
+def _ranks(ranks: Operand | None, first: int = 0) -> lora_shrink.Ranks | None:
+    if ranks is None:
+        return None
+    words = integers(_by_slice(ranks).narrow(0, first, 1))
+    return lora_shrink.Ranks(words, words.ptr.strides[0])
+
+
+def _stack(weights: Operand) -> Operand:
+    """Without the unit axis of vLLM's [slots, 1, rows, columns]."""
+    shape, strides = weights.shape, weights.strides
+    return replace(weights, shape=(shape[0], *shape[-2:]), strides=(strides[0], *strides[-2:]))
+
+
+def _shrink(
+    program: Program,
+    parts: Operand | None,
+    x: Operand,
+    a: list[Operand],
+    planned: Planned,
+    ranks: Operand | None,
+) -> Operand:
+    """Returns `parts`, which is scratch if none is given."""
+    (rows, k), rank = x.shape, a[0].shape[-2]
+    choice = scheduler.shrink(rows, planned.slots, k, rank, len(a), x.dtype.itemsize, program.device)
+    parts = parts or program.scratch(torch.float32, choice.parts, len(a), rows, rank)
+    tile, banks = choice.tile, [bank(_stack(weights)) for weights in a]
+    tables, blocks = planned.tiles(tile.m)
+    together = len({weights.stride_k for weights in banks}) == 1  # else a tile cannot span slices
+    for first, group in enumerate([banks] if together else [[weights] for weights in banks]):
+        program.launch(
+            lora_shrink.shrink,
+            (choice.columns, choice.parts, blocks),
+            parts.narrow(1, first, len(group)),
+            matrix(x),
+            tuple(group),
+            *tables,
+            _ranks(ranks, first),
+            rows,
+            Hint(k),
+            Hint(rank),
+            choice.span // (tile.k * tile.slices),
+            parts.strides[0],
+            BLOCK_M=tile.m,
+            BLOCK_N=tile.n,
+            BLOCK_K=tile.k,
+            SWAP=tile.swap,
+            SLICES=tile.slices,
+            PRECISION=devices.precision(x.dtype),
+            warps=tile.warps,
+            stages=tile.stages,
+        )
+    return parts
+
+
+def _expand(
+    program: Program,
+    y: Operand,
+    h: Operand,
+    b: list[Operand],
+    planned: Planned,
+    ranks: Operand | None,
+    scales: Operand | None,
+    affine: list[Operand],
+    accumulate: bool,
+) -> None:
+    rows, rank, widths = y.shape[0], h.shape[-1], [weights.shape[-2] for weights in b]
+    choice = scheduler.expand(rows, planned.slots, sum(widths), rank, b[0].dtype.itemsize, program.device)
+    tile, split = choice.tile, len(h.shape) == 4
+    *outer, stride_row, stride_rank = (0,) * (not split) + h.strides
+    # These strides grow with the rows, so they are specialised on only where that cannot show.
+    outer = [Hint(stride) if stride_row % 8 == 0 else stride for stride in outer]
+    low = lora_expand.Low(h, outer[0], outer[1], Hint(stride_row), Hint(stride_rank), h.shape[0] if split else 1)
+    tables, blocks = planned.tiles(tile.m)
+    first = not program.launches
+    program.launch(
+        lora_expand.expand,
+        (sum(triton.cdiv(width, choice.span) for width in widths), blocks),
+        matrix(y),
+        low,
+        tuple(bank(_stack(weights)) for weights in b),
+        tuple(map(Hint, widths)),
+        tuple(map(bank, affine)) or None,
+        *tables,
+        _ranks(ranks),
+        scales and Matrix(replace(scales, aligned=False), *_by_slice(scales).strides),
+        rows,
+        Hint(rank),
+        choice.span // tile.n,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_R=tile.k,
+        SWAP=tile.swap,
+        DEEP=rank > tile.k,
+        PARTS=choice.most_parts if split else 1,
+        ACCUMULATE=accumulate,
+        FIRST=first,
+        PREFETCH=choice.prefetch and program.device.cuda and all(weights.strides[-1] == 1 for weights in b),
+        PRECISION=devices.precision(b[0].dtype),
+        warps=tile.warps,
+    )
+
+
+def add_delta(
+    program: Program,
+    y: Operand,
+    x: Operand,
+    a: list[Operand],
+    b: list[Operand],
+    buffer: Operand,
+    ranks: Operand | None,
+    scales: Operand | None,
+    affine: list[Operand],
+    capacity: int,
+    slots: int,
+) -> None:
+    planned = Planned(buffer, capacity, slots, x.shape[0])
+    parts = _shrink(program, None, x, a, planned, ranks)
+    _expand(program, y, parts, b, planned, ranks, scales, affine, True)
+
+
+def shrink(
+    program: Program,
+    h: Operand,
+    x: Operand,
+    a: list[Operand],
+    buffer: Operand,
+    ranks: Operand | None,
+    capacity: int,
+    slots: int,
+    fill: bool,
+) -> None:
+    """Into `h` [slices, T, R], or [parts, slices, T, R] to leave the sum to `expand`."""
+    planned = Planned(buffer, capacity, slots, x.shape[0])
+    parts = _shrink(program, h if len(h.shape) == 4 else None, x, a, planned, ranks)
+    if parts is not h:
+        count, slices, rows, rank = parts.shape
+        program.launch(
+            lora_shrink.sum_parts,
+            (triton.cdiv(rows, 16), triton.cdiv(rank, 32), slices),
+            Matrix(h, *h.strides[1:]),
+            h.strides[0],
+            parts,
+            buffer.narrow(0, *planned.layout.slots),
+            _ranks(ranks),
+            rows,
+            rank,
+            count,
+            int(fill),
+            BLOCK_M=16,
+            BLOCK_R=32,
+        )
+
+
+def expand(
+    program: Program,
+    y: Operand,
+    h: Operand,
+    b: list[Operand],
+    buffer: Operand,
+    ranks: Operand | None,
+    scales: Operand | None,
+    affine: list[Operand],
+    capacity: int,
+    slots: int,
+    accumulate: bool,
+) -> None:
+    planned = Planned(buffer, capacity, slots, y.shape[0])
+    _expand(program, y, h, b, planned, ranks, scales, affine, accumulate)

@@ -1,0 +1,191 @@
+"""LoRA's second product, y += scale * h @ B[slot].T, for all slices at once."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .common import start_next_kernel, wait_for_earlier_kernels
+from .lora_shrink import Ranks, rank_of, rows_of
+from .operands import VECTOR, Matrix
+from .packing import coordinates_of
+
+_VECTOR = tl.constexpr(VECTOR)
+SECTOR = tl.constexpr(32)  # bytes that L2 fetches at a time
+
+
+class Low(NamedTuple):
+    """h as partial sums, indexed [part, slice, row, rank]."""
+
+    ptr: Any
+    stride_part: Any
+    stride_slice: Any
+    stride_row: Any
+    stride_rank: Any
+    parts: Any
+
+
+@triton.jit
+def _pick(options: tl.tuple, which: tl.tensor) -> Any:
+    """options[which] of a tuple of equal tuples."""
+    picked = ()  # type: tuple[Any, ...]
+    for field in tl.static_range(len(options[0])):
+        value = options[0][field]
+        for i in tl.static_range(1, len(options)):
+            value = tl.where(which == i, options[i][field], value)
+        picked += (value,)
+    return picked
+
+
+@triton.jit
+def _load_ranked(
+    ptrs: tl.tensor, mask: tl.tensor, r: tl.tensor, rank: tl.tensor, R: tl.tensor, RANKED: tl.constexpr
+) -> tl.tensor:
+    """Zero past the rank, which may hold anything. Whole vectors are read, then trimmed."""
+    if RANKED:
+        whole = (r < tl.cdiv(rank, _VECTOR) * _VECTOR) & (r < R)
+        values = tl.load(ptrs, mask & whole, 0.0)
+        return tl.where(r < rank, values, tl.zeros_like(values))
+    else:
+        return tl.load(ptrs, mask & (r < R), 0.0)
+
+
+@triton.jit
+def _low(
+    h: Low,
+    h_rows: tl.tensor,
+    live: tl.tensor,
+    r: tl.tensor,
+    rank: tl.tensor,
+    R: tl.tensor,
+    RANKED: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """The sum of h's parts, in their own order."""
+    ptrs = h_rows + r.to(tl.int64) * h.stride_rank
+    total = _load_ranked(ptrs, live, r, rank, R, RANKED).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        ptrs += h.stride_part
+        total += _load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
+    return total
+
+
+@triton.jit
+def _prefetch(
+    b_ptr: tl.tensor, stride_n: tl.tensor, lo: tl.tensor, hi: tl.tensor, rank: tl.tensor, BLOCK_R: tl.constexpr
+) -> None:
+    """Start columns [lo, hi) of B on their way to L2, while shrink is still running."""
+    EACH: tl.constexpr = SECTOR * 8 // b_ptr.dtype.element_ty.primitive_bitwidth
+    SECTORS: tl.constexpr = BLOCK_R // EACH
+    for base in range(lo * SECTORS, hi * SECTORS, 256):
+        at = base + tl.arange(0, 256)
+        n, r = tl.minimum(at // SECTORS, hi - 1), tl.minimum(at % SECTORS * EACH, rank - 1)
+        address = (b_ptr + n.to(tl.int64) * stride_n + r).to(tl.int64)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], tl.int32, False, 1)
+
+
+@triton.jit
+def expand(
+    y: Matrix,
+    h: Low,
+    b: tl.tuple,
+    widths: tl.tuple,
+    affine: tl.tuple,
+    table: tl.tensor,
+    order_ptr: tl.tensor,
+    ranks: Ranks,
+    scales: Matrix,
+    T: tl.tensor,
+    R: tl.tensor,
+    steps: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    SWAP: tl.constexpr,
+    DEEP: tl.constexpr,
+    PARTS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    FIRST: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The grid is (spans of `steps` column tiles, row tiles). A span lies within one slice.
+
+    Unless it is the call's FIRST kernel, it reads the plan and B before it waits for shrink.
+    DEEP says that R is more than BLOCK_R.
+    """
+    RANKED: tl.constexpr = ranks is not None
+    DTYPE: tl.constexpr = b[0].ptr.dtype.element_ty
+    if FIRST:
+        wait_for_earlier_kernels(PDL)
+    start_next_kernel(PDL)
+    tile = tl.program_id(1)
+    count, entry = tl.load(table), coordinates_of(table, tile)
+
+    span, piece, offset, width = tl.program_id(0), 0, 0, tl.cast(widths[0], tl.int32)
+    for i in tl.static_range(1, len(b)):
+        spans = tl.cdiv(width, steps * BLOCK_N)
+        past = span >= spans
+        span, piece = tl.where(past, span - spans, span), tl.where(past, i, piece)
+        offset, width = tl.where(past, offset + width, offset), tl.where(past, widths[i], width)
+    lo = span * steps * BLOCK_N
+    hi = tl.minimum(lo + steps * BLOCK_N, width)
+    b_base, stride_slot, stride_n, stride_r = _pick(b, piece)
+    # Tiles are held as the product takes them: [row, column], or its transpose with SWAP.
+    r, n = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_N)
+    r_h, r_b = (r[:, None], r[None, :]) if SWAP else (r[None, :], r[:, None])
+    n = n[:, None] if SWAP else n[None, :]
+
+    while tile < count:
+        slot = entry[2].to(tl.int64)
+        rows, live = rows_of(order_ptr, entry, tile, T, BLOCK_M)
+        rows, live = (rows[None, :], live[None, :]) if SWAP else (rows[:, None], live[:, None])
+        rank, scale = rank_of(ranks, piece, slot, R), 1.0
+        if scales is not None:
+            scale = tl.load(scales.ptr + piece * scales.stride_row + slot * scales.stride_col)
+        if rank > 0:
+            b_ptr = b_base + slot * stride_slot
+            b_ptrs = b_ptr + (lo + n).to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
+            w = _load_ranked(b_ptrs, lo + n < hi, r_b, rank, R, RANKED)
+            if PREFETCH:
+                _prefetch(b_ptr, stride_n, lo + BLOCK_N, hi, rank, BLOCK_R)
+            wait_for_earlier_kernels(PDL)
+            y_ptrs = y.ptr + rows * y.stride_row + (offset + lo + n).to(tl.int64) * y.stride_col
+            old = tl.load(y_ptrs, live & (lo + n < hi), 0.0) if ACCUMULATE else 0.0
+            h_rows = h.ptr + tl.cast(piece, tl.int64) * h.stride_slice + rows * h.stride_row
+            low = _low(h, h_rows, live, r_h, rank, R, RANKED, PARTS).to(DTYPE)
+            for col in range(lo, hi, BLOCK_N):
+                # The next step's loads are issued before this step's product.
+                more = col + BLOCK_N + n < hi
+                b_next = b_ptrs + tl.cast(stride_n, tl.int64) * BLOCK_N
+                y_next = y_ptrs + tl.cast(y.stride_col, tl.int64) * BLOCK_N
+                w_next = _load_ranked(b_next, more, r_b, rank, R, RANKED)
+                old_next = tl.load(y_next, live & more, 0.0) if ACCUMULATE else 0.0
+                acc = _product(low, w, None, SWAP, PRECISION)
+                if DEEP:
+                    for done in range(BLOCK_R, rank, BLOCK_R):
+                        further = b_ptrs + tl.cast(stride_r, tl.int64) * done
+                        w_more = _load_ranked(further, col + n < hi, r_b + done, rank, R, RANKED)
+                        low_more = _low(h, h_rows, live, r_h + done, rank, R, RANKED, PARTS)
+                        acc = _product(low_more.to(DTYPE), w_more, acc, SWAP, PRECISION)
+                acc = acc * scale + old
+                if affine is not None:
+                    base, stride_pair, stride_term, stride_col = _pick(affine, piece)
+                    gains = base + slot * stride_pair + (col + n) * stride_col
+                    acc = acc * tl.load(gains, col + n < hi) + tl.load(gains + stride_term, col + n < hi)
+                tl.store(y_ptrs, acc.to(y.ptr.dtype.element_ty), live & (col + n < hi))
+                b_ptrs, y_ptrs, w, old = b_next, y_next, w_next, old_next
+        tile += tl.num_programs(1)
+        entry = coordinates_of(table, tl.minimum(tile, count - 1))
+    wait_for_earlier_kernels(PDL)  # a block with no work must not let the next call overtake shrink
+
+
+@triton.jit
+def _product(
+    low: tl.tensor, w: tl.tensor, acc: tl.tensor, SWAP: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if SWAP:
+        return tl.dot(w, low, acc, input_precision=PRECISION)
+    else:
+        return tl.dot(low, w, acc, input_precision=PRECISION)

@@ -1,0 +1,128 @@
+"""LoRA's first product, h = x @ A[slot].T, for all slices at once, as partial sums along K."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .common import depend, load_integers
+from .mainloop import pointer_product
+from .operands import Matrix
+from .packing import coordinates_of
+
+
+class Ranks(NamedTuple):
+    values: Any  # by slot
+    stride_slice: Any
+
+
+@triton.jit
+def rank_of(ranks: Ranks, piece: tl.tensor, slot: tl.tensor, R: tl.tensor) -> tl.tensor:
+    if ranks is None:
+        return tl.cast(R, tl.int32)
+    else:
+        rank = load_integers(ranks.values, slot, slot >= 0, piece * ranks.stride_slice)
+        return tl.minimum(tl.maximum(rank, 0), R)
+
+
+@triton.jit
+def rows_of(
+    order_ptr: tl.tensor, entry: tl.tuple, tile: tl.tensor, T: tl.tensor, BLOCK_M: tl.constexpr
+) -> Any:
+    """The rows of a tile, and which of them exist in a call of T rows."""
+    at = entry[0] + (tile - entry[3]) * BLOCK_M + tl.arange(0, BLOCK_M)
+    rows = tl.load(order_ptr + at, at < entry[1], T)
+    return rows.to(tl.int64), rows < T
+
+
+@triton.jit
+def shrink(
+    parts_ptr: tl.tensor,
+    x: Matrix,
+    a: tl.tuple,
+    table: tl.tensor,
+    order_ptr: tl.tensor,
+    ranks: Ranks,
+    T: tl.tensor,
+    K: tl.tensor,
+    R: tl.tensor,
+    steps: tl.tensor,
+    part_size: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    SLICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Writes parts[part, slice, row, :rank]. The grid is (columns, parts, row tiles).
+
+    Columns run over the slot's own ranks, slice after slice, so a small adapter costs little
+    and x is read once for all slices.
+    """
+    depend(PDL)
+    tile, part = tl.program_id(2), tl.program_id(1)
+    count, entry = tl.load(table), coordinates_of(table, tile)
+    skipped = part * steps * (BLOCK_K * SLICES)
+    depth = tl.minimum(steps * (BLOCK_K * SLICES), K - skipped)
+    while tile < count:
+        slot, total, starts = entry[2], 0, ()  # type: Any, Any, tuple[Any, ...]
+        rows, live = rows_of(order_ptr, entry, tile, T, BLOCK_M)
+        for i in tl.static_range(len(a)):
+            starts += (total,)
+            total += rank_of(ranks, i, slot, R)
+        for base in range(tl.program_id(0) * BLOCK_N, total, tl.num_programs(0) * BLOCK_N):
+            n = base + tl.arange(0, BLOCK_N).to(tl.int64)
+            a_rows, target = a[0].ptr + slot.to(tl.int64) * a[0].stride_weight + n * a[0].stride_n, n
+            for i in tl.static_range(1, len(a)):
+                r = n - starts[i]
+                mine = a[i].ptr + slot.to(tl.int64) * a[i].stride_weight + r * a[i].stride_n
+                a_rows = tl.where(r >= 0, mine, a_rows)
+                target = tl.where(r >= 0, T.to(tl.int64) * R * i + r, target)
+            acc = pointer_product(
+                x.ptr + rows * x.stride_row + skipped.to(tl.int64) * x.stride_col,
+                live,
+                x.stride_col,
+                a_rows + skipped.to(tl.int64) * a[0].stride_k,
+                n < total,
+                a[0].stride_k,
+                depth,
+                BLOCK_K,
+                SWAP,
+                SLICES,
+                PRECISION,
+            )
+            outs = parts_ptr + part.to(tl.int64) * part_size + rows[:, None] * R + target
+            tl.store(outs, acc, live[:, None] & (n < total))
+        tile += tl.num_programs(2)
+        entry = coordinates_of(table, tl.minimum(tile, count - 1))
+
+
+@triton.jit
+def sum_parts(
+    h: Matrix,
+    stride_slice: tl.tensor,
+    parts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    ranks: Ranks,
+    T: tl.tensor,
+    R: tl.tensor,
+    parts: tl.tensor,
+    fill: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """h[slice, row] = the parts' sum, zero past the rank. With no adapter, zero only if `fill`."""
+    depend(PDL)
+    piece, r = tl.program_id(2), tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
+    rows = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    slot = tl.load(slots_ptr + rows, rows < T, -1)
+    rank = tl.where(slot >= 0, rank_of(ranks, piece, slot, R), 0)
+    total = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    for part in range(parts):
+        plane = (part * tl.num_programs(2) + piece).to(tl.int64) * T
+        total += tl.load(parts_ptr + (plane + rows) * R + r, r < rank, 0.0)
+    outs = h.ptr + piece.to(tl.int64) * stride_slice + rows * h.stride_row + r.to(tl.int64) * h.stride_col
+    tl.store(outs, total, (rows < T) & (r < R) & ((rank > 0) | (fill != 0)))

@@ -1,0 +1,164 @@
+"""A stable counting sort of rows by adapter or expert, with the padding mapping's tile tables.
+
+`order` lists the rows bucket by bucket, and each table has the sm90 layout of `packing`: a tile's
+start and end index `order`, and its weight is the bucket. Rows with no bucket are in neither.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .common import depend, load_integers
+from .operands import Hint, Operand, integers
+from .packing import COORDINATES
+from .program import Program
+
+STEP = 1024  # keys that a block handles at a time
+ALONE = 2 * STEP  # up to here each block counts all the keys itself, which saves a launch
+MOST_CHUNKS = 32
+
+
+class Keys(NamedTuple):
+    """Key i is values[i // width, i % width], looked up in `lookup` if there is one."""
+
+    values: Any
+    stride_row: Any
+    width: Any
+    count: Any
+    lookup: Any
+    lookup_size: Any
+    buckets: Any
+
+
+def keys_of(values: Operand, buckets: int, lookup: Operand | None = None) -> Keys:
+    """`values` is a vector or a matrix."""
+    words, width = integers(values), values.shape[1] if values.shape[1:] else 1
+    table = (integers(lookup), lookup.shape[0]) if lookup else (None, 0)
+    return Keys(words, words.ptr.strides[0], Hint(width), values.shape[0] * width, *table, buckets)
+
+
+@triton.jit
+def bucket_of(keys: Keys, at: tl.tensor) -> tl.tensor:
+    """-1 past the last key, and for a key out of range."""
+    live, row = at < keys.count, (at // keys.width).to(tl.int64) * keys.stride_row
+    key = load_integers(keys.values, at % keys.width, live, row)
+    if keys.lookup is not None:
+        live &= (key >= 0) & (key < keys.lookup_size)
+        key = load_integers(keys.lookup, key, live)
+    return tl.where(live & (key >= 0) & (key < keys.buckets), key, -1)
+
+
+@triton.jit
+def _histogram(
+    keys: Keys, start: tl.tensor, span: tl.tensor, BINS: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    counts = tl.zeros((BINS,), tl.int32)
+    for base in range(start, tl.minimum(start + span, keys.count), STEP):
+        bucket = bucket_of(keys, base + tl.arange(0, STEP))
+        counts += tl.histogram(tl.maximum(bucket, 0), BINS, bucket >= 0)
+    return counts
+
+
+@triton.jit
+def count_keys(
+    counts_ptr: tl.tensor,
+    keys: Keys,
+    span: tl.tensor,
+    BINS: tl.constexpr,
+    STEP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    depend(PDL)
+    counts = _histogram(keys, tl.program_id(0) * span, span, BINS, STEP)
+    tl.store(counts_ptr + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
+
+
+@triton.jit
+def _write_tiles(
+    table: tl.tensor,
+    block_m: tl.tensor,
+    counts: tl.tensor,
+    bucket: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+) -> None:
+    tiles = tl.cdiv(counts, block_m)
+    first = tl.sum(tl.where(tl.arange(0, counts.shape[0]) < bucket, tiles, 0))
+    mine = tl.cdiv(size, block_m)
+    at = tl.arange(0, 64 * COORDINATES)
+    field = at % COORDINATES
+    entry = tl.where(field < 2, start + field * size, tl.where(field == 2, bucket, first))
+    for done in range(0, mine * COORDINATES, 64 * COORDINATES):
+        tl.store(table + (1 + first) * COORDINATES + done + at, entry, done + at < mine * COORDINATES)
+    if bucket == tl.num_programs(0) - 1:
+        tl.store(table, first + mine)
+        tl.store(table + 1, 0)
+
+
+@triton.jit
+def place_keys(
+    order_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    tables: tl.tuple,
+    counts_ptr: tl.tensor,
+    keys: Keys,
+    span: tl.tensor,
+    num_labels: tl.tensor,
+    PLACES: tl.constexpr,
+    BINS: tl.constexpr,
+    STEP: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One block for each bucket and each chunk of `span` keys."""
+    depend(PDL)
+    bucket, chunk, bins = tl.program_id(0), tl.program_id(1), tl.arange(0, BINS)
+    if tl.num_programs(1) == 1:
+        counts, earlier = _histogram(keys, 0, span, BINS, STEP), 0
+    else:
+        chunks, counts = tl.arange(0, CHUNKS), tl.zeros((BINS,), tl.int32)
+        earlier = tl.sum(tl.load(counts_ptr + chunks * BINS + bucket, chunks < chunk, 0))
+        for base in range(0, tl.num_programs(1), 8):
+            for i in tl.static_range(8):  # independent loads, so that they share one latency
+                counts += tl.load(counts_ptr + (base + i) * BINS + bins, base + i < tl.num_programs(1), 0)
+    start = tl.sum(tl.where(bins < bucket, counts, 0))
+    place = start + earlier
+    for base in range(chunk * span, tl.minimum(chunk * span + span, num_labels), STEP):
+        at = base + tl.arange(0, STEP)
+        key = bucket_of(keys, at)
+        mine = key == bucket
+        places = place + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(order_ptr + places, at, mine)
+        label = tl.where(mine, places, -1) if PLACES else key
+        tl.store(labels_ptr + at, label, mine | ((key < 0) & (bucket == 0) & (at < num_labels)))
+        place = tl.max(places) + 1
+    if chunk == 0:
+        size = tl.sum(tl.where(bins == bucket, counts, 0))
+        for i in tl.static_range(len(tables)):
+            _write_tiles(tables[i][0], tables[i][1], counts, bucket, start, size)
+
+
+def sort(
+    program: Program,
+    keys: Keys,
+    order: Operand,
+    labels: Operand,
+    tables: list[tuple[Operand, int]],
+    places: bool,
+) -> None:
+    """Fill `order`, and each table for its tile height.
+
+    `labels` gets each row's place in `order` if `places`, else its bucket; -1 if it has none.
+    """
+    size, bins = labels.shape[0], max(32, triton.next_power_of_2(keys.buckets))
+    span = ALONE if size <= ALONE else triton.cdiv(size, MOST_CHUNKS * STEP) * STEP
+    chunks = max(triton.cdiv(size, span), 1)
+    counts = program.scratch(torch.int32, chunks, bins) if chunks > 1 else order
+    options: dict[str, Any] = {"BINS": bins, "STEP": STEP, "warps": 8}
+    if chunks > 1:
+        program.launch(count_keys, (chunks,), counts, keys, span, **options)
+    args = order, labels, tuple(tables), counts, keys, span, size
+    grid = keys.buckets, chunks
+    program.launch(place_keys, grid, *args, PLACES=places, CHUNKS=MOST_CHUNKS, **options)

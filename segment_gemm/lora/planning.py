@@ -1,0 +1,74 @@
+"""The plan: a batch's rows grouped by adapter, once, for every layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import checks, devices, kernels, ops
+from ..reference import lora as reference
+from ..scheduler.lora import layout
+
+MOST_SLOTS = 4096
+MOST_ROWS = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Made by `plan`. It serves any call of up to `capacity` rows."""
+
+    capacity: int
+    num_slots: int
+    _buffer: Tensor
+
+
+def plan(
+    token_slots: Tensor,
+    num_slots: int,
+    *,
+    capacity: int | None = None,
+    out: Plan | None = None,
+    backend: str = "auto",
+) -> Plan:
+    """Group rows by `token_slots` (int32 or int64, in any order), on its device and with no sync.
+
+    Slots outside [0, num_slots), and rows past len(token_slots), have no adapter. `capacity`
+    defaults to len(token_slots). `out` is refilled at the same addresses, so that a captured
+    graph sees the new batch; `token_slots` may then also be on the CPU.
+    """
+    checks.tensor("token_slots", token_slots, 1, checks.INTEGERS)
+    num_slots, rows = checks.count("num_slots", num_slots, 1, MOST_SLOTS), token_slots.shape[0]
+    if out is None:
+        capacity = checks.count("capacity", rows if capacity is None else capacity, 0, MOST_ROWS)
+        size = layout(capacity, num_slots).size
+        out = Plan(capacity, num_slots, token_slots.new_empty(size, dtype=torch.int32))
+    elif not isinstance(out, Plan):
+        raise TypeError(f"out is a {type(out).__name__}; it should be a result of lora.plan")
+    elif out.num_slots != num_slots or capacity not in (None, out.capacity):
+        raise ValueError(
+            f"out is a plan of {out.num_slots} slots and capacity {out.capacity}; num_slots and "
+            f"capacity are {num_slots} and {capacity}, and should be the same"
+        )
+    if rows > out.capacity:
+        raise ValueError(f"token_slots has {rows} rows; the plan's capacity is only {out.capacity}")
+    _plan(out._buffer, token_slots, out.capacity, num_slots, backend)
+    return out
+
+
+def _check(buffer: Tensor, token_slots: Tensor, *options: object) -> Tensor:
+    checks.metadata("token_slots", token_slots, 0, buffer.device)
+    return buffer
+
+
+@ops.define(
+    "lora_plan(Tensor(a!) plan, Tensor token_slots, SymInt capacity, SymInt slots, str backend)", _check
+)
+def _plan(buffer: Tensor, token_slots: Tensor, capacity: int, slots: int, backend: str) -> object:
+    if token_slots.device != buffer.device:
+        checks.not_capturing("token_slots on the CPU", buffer)
+        _plan(buffer, checks.to_device(token_slots, buffer.device), capacity, slots, backend)
+    elif devices.path(backend, buffer.device) == "torch":
+        reference.plan(buffer, token_slots, capacity, slots)
+    else:
+        return kernels.program.run(kernels.lora.plan, buffer, token_slots, capacity, slots)
+    return None

@@ -50,9 +50,8 @@ def warmup(
     Afterwards no number of rows or segments, and no form of metadata, causes compilation.
     Operands are taken to be laid out as new tensors are. Nothing is allocated or launched.
     """
-    for name, value in (("dtype", dtype), ("out_dtype", out_dtype or dtype)):
-        if value not in checks.FLOATS:
-            raise TypeError(f"{name} is {value}; it should be one of {checks.FLOATS}")
+    checks.floating("dtype", dtype)
+    checks.floating("out_dtype", out_dtype or dtype)
     for shape in weight_shapes:
         if not isinstance(shape, Sequence) or len(shape) != 3:
             raise ValueError(f"weight_shapes holds {shape!r}; it should be a list of 3-D shapes")
@@ -63,7 +62,11 @@ def warmup(
     if path == "torch":
         return
     options = dtype, out_dtype or dtype, weight_column_major, devices.facts(target), path
-    todo = [p for shape in weight_shapes for p in programs(shape, *options, target.index)]
+    load([p for shape in weight_shapes for p in programs(shape, *options, target.index)])
+
+
+def load(todo: list[Any]) -> None:
+    """Compile programs, with a progress bar once it takes more than two seconds."""
     for program in tqdm(todo, "segment_gemm: compiling", delay=2, leave=False):
         program.load()
 

@@ -32,6 +32,11 @@ def tensor(
         raise ValueError(f"{name} is on {value.device}; it should be on {device}, like the input")
 
 
+def floating(name: str, dtype: object) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} is {dtype}; it should be one of {FLOATS}")
+
+
 def shape(name: str, value: Tensor, wanted: tuple[int, ...]) -> None:
     if value.shape != wanted:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it should be {wanted}")

@@ -21,8 +21,7 @@ def grouped_mm(
     out = None
     if out_dtype is not None or not isinstance(mat_b, Tensor) or mat_b.ndim != 3:
         shape = check_operands(mat_a, mat_b, False, None, ("mat_a", "mat_b"))
-        if out_dtype not in checks.FLOATS:
-            raise TypeError(f"out_dtype is {out_dtype}; it should be one of {checks.FLOATS}")
+        checks.floating("out_dtype", out_dtype)
         out = mat_a.new_empty(shape, dtype=out_dtype)
     options = "ends", mat_b.shape[0], False, True, "auto", False
     return segment_gemm(out, mat_a, mat_b, offs, None, *options)

@@ -9,7 +9,7 @@ import triton
 from .. import devices
 from ..scheduler import lora as scheduler
 from . import lora_expand, lora_shrink, sorting
-from .operands import Hint, Matrix, Operand, bank, integers, matrix
+from .operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
 from .program import Program
 
 MOST_BLOCKS = 65535  # on a grid's second or third axis; the kernels stride over what is left
@@ -86,12 +86,13 @@ def _shrink(
             Hint(k),
             Hint(rank),
             choice.span // (tile.k * tile.slices),
-            parts.strides[0],
+            len(a),
             BLOCK_M=tile.m,
             BLOCK_N=tile.n,
             BLOCK_K=tile.k,
             SWAP=tile.swap,
             SLICES=tile.slices,
+            GRAIN=VECTOR if rank % VECTOR == 0 else 1,
             PRECISION=devices.precision(x.dtype),
             warps=tile.warps,
             stages=tile.stages,
@@ -115,7 +116,7 @@ def _expand(
     tile, split = choice.tile, len(h.shape) == 4
     *outer, stride_row, stride_rank = (0,) * (not split) + h.strides
     # These strides grow with the rows, so they are specialised on only where that cannot show.
-    outer = [Hint(stride) if stride_row % 8 == 0 else stride for stride in outer]
+    outer = [Hint(stride) if stride_row % VECTOR == 0 else stride for stride in outer]
     low = lora_expand.Low(h, outer[0], outer[1], Hint(stride_row), Hint(stride_rank), h.shape[0] if split else 1)
     tables, blocks = planned.tiles(tile.m)
     first = not program.launches
@@ -138,12 +139,14 @@ def _expand(
         BLOCK_R=tile.k,
         SWAP=tile.swap,
         DEEP=rank > tile.k,
-        PARTS=choice.most_parts if split else 1,
+        PARTS=choice.unrolled_parts if split else 1,
+        LOOP=choice.loop,
         ACCUMULATE=accumulate,
         FIRST=first,
         PREFETCH=choice.prefetch and program.device.cuda and all(weights.strides[-1] == 1 for weights in b),
         PRECISION=devices.precision(b[0].dtype),
         warps=tile.warps,
+        registers=choice.registers,
     )
 
 

@@ -64,9 +64,14 @@ def _low(
     """The sum of h's parts, in their own order."""
     ptrs = h_rows + r.to(tl.int64) * h.stride_rank
     total = _load_ranked(ptrs, live, r, rank, R, RANKED).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
-        ptrs += h.stride_part
-        total += _load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
+    if PARTS:  # independent loads, which share one latency but take registers
+        for part in tl.static_range(1, PARTS):
+            ptrs += h.stride_part
+            total += _load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
+    else:
+        for _ in range(1, h.parts):
+            ptrs += h.stride_part
+            total += _load_ranked(ptrs, live, r, rank, R, RANKED)
     return total
 
 
@@ -104,6 +109,7 @@ def expand(
     SWAP: tl.constexpr,
     DEEP: tl.constexpr,
     PARTS: tl.constexpr,
+    LOOP: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     FIRST: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -148,14 +154,15 @@ def expand(
             b_ptr = b_base + slot * stride_slot
             b_ptrs = b_ptr + (lo + n).to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
             w = _load_ranked(b_ptrs, lo + n < hi, r_b, rank, R, RANKED)
-            if PREFETCH:
+            if PREFETCH and LOOP:
                 _prefetch(b_ptr, stride_n, lo + BLOCK_N, hi, rank, BLOCK_R)
             wait_for_earlier_kernels(PDL)
             y_ptrs = y.ptr + rows * y.stride_row + (offset + lo + n).to(tl.int64) * y.stride_col
             old = tl.load(y_ptrs, live & (lo + n < hi), 0.0) if ACCUMULATE else 0.0
             h_rows = h.ptr + tl.cast(piece, tl.int64) * h.stride_slice + rows * h.stride_row
             low = _low(h, h_rows, live, r_h, rank, R, RANKED, PARTS).to(DTYPE)
-            for col in range(lo, hi, BLOCK_N):
+            for step in range(tl.cdiv(hi - lo, BLOCK_N) if LOOP else 1):
+                col = lo + step * BLOCK_N
                 # The next step's loads are issued before this step's product.
                 more = col + BLOCK_N + n < hi
                 b_next = b_ptrs + tl.cast(stride_n, tl.int64) * BLOCK_N

@@ -12,7 +12,7 @@ from .packing import coordinates_of
 
 
 class Ranks(NamedTuple):
-    values: Any  # by slot
+    vector: Any  # by slot
     stride_slice: Any
 
 
@@ -21,7 +21,7 @@ def rank_of(ranks: Ranks, piece: tl.tensor, slot: tl.tensor, R: tl.tensor) -> tl
     if ranks is None:
         return tl.cast(R, tl.int32)
     else:
-        rank = load_integers(ranks.values, slot, slot >= 0, piece * ranks.stride_slice)
+        rank = load_integers(ranks.vector, slot, slot >= 0, piece * ranks.stride_slice)
         return tl.minimum(tl.maximum(rank, 0), R)
 
 
@@ -47,19 +47,21 @@ def shrink(
     K: tl.tensor,
     R: tl.tensor,
     steps: tl.tensor,
-    part_size: tl.tensor,
+    planes: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     SLICES: tl.constexpr,
+    GRAIN: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Writes parts[part, slice, row, :rank]. The grid is (columns, parts, row tiles).
 
     Columns run over the slot's own ranks, slice after slice, so a small adapter costs little
-    and x is read once for all slices.
+    and x is read once for all slices. Ranks are rounded up to GRAIN, which divides R, so that
+    stores are whole vectors; what that puts past a rank is never used.
     """
     depend(PDL)
     tile, part = tl.program_id(2), tl.program_id(1)
@@ -71,7 +73,7 @@ def shrink(
         rows, live = rows_of(order_ptr, entry, tile, T, BLOCK_M)
         for i in tl.static_range(len(a)):
             starts += (total,)
-            total += rank_of(ranks, i, slot, R)
+            total += tl.cdiv(rank_of(ranks, i, slot, R), GRAIN) * GRAIN
         for base in range(tl.program_id(0) * BLOCK_N, total, tl.num_programs(0) * BLOCK_N):
             n = base + tl.arange(0, BLOCK_N).to(tl.int64)
             a_rows, target = a[0].ptr + slot.to(tl.int64) * a[0].stride_weight + n * a[0].stride_n, n
@@ -93,7 +95,8 @@ def shrink(
                 SLICES,
                 PRECISION,
             )
-            outs = parts_ptr + part.to(tl.int64) * part_size + rows[:, None] * R + target
+            target = tl.max_contiguous(tl.multiple_of(target, GRAIN), GRAIN)
+            outs = parts_ptr + (part.to(tl.int64) * planes * T + rows[:, None]) * R + target
             tl.store(outs, acc, live[:, None] & (n < total))
         tile += tl.num_programs(2)
         entry = coordinates_of(table, tl.minimum(tile, count - 1))

@@ -21,9 +21,9 @@ MOST_CHUNKS = 32
 
 
 class Keys(NamedTuple):
-    """Key i is values[i // width, i % width], looked up in `lookup` if there is one."""
+    """Key i is vector[i // width, i % width], looked up in `lookup` if there is one."""
 
-    values: Any
+    vector: Any
     stride_row: Any
     width: Any
     count: Any
@@ -43,7 +43,7 @@ def keys_of(values: Operand, buckets: int, lookup: Operand | None = None) -> Key
 def bucket_of(keys: Keys, at: tl.tensor) -> tl.tensor:
     """-1 past the last key, and for a key out of range."""
     live, row = at < keys.count, (at // keys.width).to(tl.int64) * keys.stride_row
-    key = load_integers(keys.values, at % keys.width, live, row)
+    key = load_integers(keys.vector, at % keys.width, live, row)
     if keys.lookup is not None:
         live &= (key >= 0) & (key < keys.lookup_size)
         key = load_integers(keys.lookup, key, live)
@@ -156,7 +156,7 @@ def sort(
     span = ALONE if size <= ALONE else triton.cdiv(size, MOST_CHUNKS * STEP) * STEP
     chunks = max(triton.cdiv(size, span), 1)
     counts = program.scratch(torch.int32, chunks, bins) if chunks > 1 else order
-    options: dict[str, Any] = {"BINS": bins, "STEP": STEP, "warps": 8}
+    options: dict[str, Any] = {"BINS": bins, "STEP": STEP, "warps": 8, "registers": 64}
     if chunks > 1:
         program.launch(count_keys, (chunks,), counts, keys, span, **options)
     args = order, labels, tuple(tables), counts, keys, span, size

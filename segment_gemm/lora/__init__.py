@@ -1,6 +1,8 @@
 """Many LoRA adapters in one batch."""
 
+from .ahead import warmup
 from .delta import add_delta, expand, shrink
 from .planning import plan
+from .pool import Pool, attach
 
-__all__ = ["add_delta", "expand", "plan", "shrink"]
+__all__ = ["Pool", "add_delta", "attach", "expand", "plan", "shrink", "warmup"]

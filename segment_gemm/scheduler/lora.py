@@ -44,8 +44,10 @@ class Shrink:
 class Expand:
     tile: Tile  # k runs over the rank
     span: int  # columns of y for one block
-    most_parts: int
+    unrolled_parts: int  # 0 sums them in a loop
     prefetch: bool = True
+    loop: bool = True
+    registers: int | None = None
 
 
 def is_decode(rows: int, slots: int) -> bool:
@@ -81,4 +83,4 @@ def expand(rows: int, slots: int, width: int, rank: int, itemsize: int, device: 
     decode = is_decode(rows, slots)
     tile = Tile("pointer", 16, 128, depth, 1) if decode else Tile("pointer", 64, 128 if itemsize == 2 else 64, depth, 1)
     steps = max(1, round(blocks(rows, slots, width, tile.m, tile.n) / (4 * device.sms)))
-    return Expand(tile, steps * tile.n, most_parts(rows, slots))
+    return Expand(tile, steps * tile.n, 8 * decode)

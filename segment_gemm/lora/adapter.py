@@ -1,0 +1,326 @@
+"""Turns an adapter's tensors into the contents of a slot. Every tensor is used, or it raises."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from . import keys
+from .config import MERGE
+from .files import Source
+from .keys import Role
+from .layers import Embedding, Head, Layer, Linear
+from .memory import Contents
+from .targets import Site, is_expert
+
+MOST_RANK = 512
+_PROBE_ROWS = 2048
+
+
+@dataclass
+class _Entry:
+    """The keys that belong to one module."""
+
+    path: str = ""  # as the file spells it, which is what alpha_pattern matches
+    factors: dict[Role, str] = field(default_factory=dict)
+    copies: list[tuple[str, keys.Key]] = field(default_factory=list)
+
+
+class Loader:
+    """Matches adapters to the layers of one pool."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sites: Sequence[Site],
+        layers: Sequence[Layer],
+        targets: list[str],
+        max_rank: int,
+        head_bytes_needed: int | None,
+    ) -> None:
+        self._model = model
+        self._modules = keys.Modules(model)
+        self._sites = {site.module: site for site in sites}
+        self._layers = {layer.site.module: layer for layer in layers}
+        self._targets = targets
+        self._max_rank = max_rank
+        self._head_bytes_needed = head_bytes_needed  # set if max_head_bytes left saved heads out
+
+    def read(self, source: Source) -> Contents:
+        entries, repeats = self._entries(source)
+        self._check_targets(entries)
+        ranks = [self._check_shapes(source, module, entry) for module, entry in entries.items()]
+        if (rank := max(ranks, default=0)) > self._max_rank:
+            way = f"attach with max_rank={rank}" if rank <= MOST_RANK else MERGE
+            raise ValueError(f"it has rank {rank}, over the pool's {self._max_rank}; {way}")
+
+        for first, second in repeats:
+            if not torch.equal(_tensor(source, first), _tensor(source, second)):
+                raise ValueError(f"{first} and {second} differ; pass one adapter's tensors only")
+        contents = Contents()
+        for module, entry in entries.items():
+            changed = self._changed(source, module, entry)
+            layer = self._layers.get(module)
+            if isinstance(layer, Embedding) and entry.factors:
+                _embedding(contents, source, layer, entry)
+            elif isinstance(layer, Linear) and (entry.factors or changed):
+                _linear(contents, source, layer, entry, changed)
+        if not contents.ranks:
+            raise ValueError("it has no LoRA tensors, so it would change nothing")
+        return contents
+
+    def _entries(self, source: Source) -> tuple[dict[nn.Module, _Entry], list[tuple[str, str]]]:
+        """The keys by module, and the pairs of keys that mean the same tensor."""
+        entries: dict[nn.Module, _Entry] = defaultdict(_Entry)
+        repeats = []
+        for name in source.shapes:
+            if (key := keys.parse(name)) is None:
+                continue
+            if is_expert(key.path):
+                raise ValueError(f"{name} is on an expert, and those are not served; {MERGE}")
+            if (module := self._modules.get(key.path)) is None:
+                raise ValueError(
+                    f"{name} is for {key.path!r}, which this {type(self._model).__name__} lacks; "
+                    "attach to the model that the adapter was trained on"
+                )
+            entry = entries[module]
+            if key.attribute:
+                entry.copies.append((name, key))
+            elif (first := entry.factors.setdefault(key.role, name)) == name:
+                entry.path = key.path
+            else:
+                _expect(source, name, source.shapes[first], f"like {first}")
+                repeats.append((first, name))
+        return entries, repeats
+
+    def _check_targets(self, entries: dict[nn.Module, _Entry]) -> None:
+        missing = []
+        for module, entry in entries.items():
+            if not entry.factors:
+                continue
+            if (site := self._sites.get(module)) is None:
+                raise ValueError(
+                    f"{entry.path} is a {type(module).__name__}, and only linear and token "
+                    f"embedding layers are served; {MERGE}"
+                )
+            if site.aliased:
+                raise ValueError(
+                    f"the model holds {entry.path} in several places, and PEFT adapts only some; "
+                    "run it with PEFT"
+                )
+            if module not in self._layers:
+                missing.append(site)
+        if missing:
+            self._ask_for(
+                missing, [site.groups[0] if site.groups else site.path for site in missing]
+            )
+
+    def _ask_for(self, sites: Sequence[Site], more: Sequence[str]) -> NoReturn:
+        targets = list(dict.fromkeys([*self._targets, *more]))
+        raise ValueError(
+            f"it changes {sites[0].path}, for which the pool has no room; "
+            f"attach with targets={targets}"
+        )
+
+    def _check_shapes(self, source: Source, module: nn.Module, entry: _Entry) -> int:
+        """Returns the rank, or 0 where there are no factors."""
+        for name, key in entry.copies:
+            own = _own(module, key.attribute)
+            if own is None:
+                raise ValueError(
+                    f"{name} is neither a LoRA tensor nor a tensor of the model; "
+                    "attach to the model that the adapter was trained on"
+                )
+            why = "like the model's: resize its vocabulary or set its num_labels before attaching"
+            _expect(source, name, tuple(own.shape), why)
+        if not (factors := entry.factors):
+            return 0
+
+        layer = self._layers[module]
+        site = layer.site
+        if isinstance(layer, Embedding):
+            if source.config.dora:
+                raise ValueError(f"DoRA on the embedding {entry.path} is not served; {MERGE}")
+            needed, optional = [Role.EMBEDDING_A, Role.EMBEDDING_B], []
+        else:
+            needed, optional = [Role.A, Role.B], [Role.B_BIAS]
+            if source.config.dora:
+                needed, optional = [*needed, Role.MAGNITUDE], []
+        for role, name in factors.items():
+            if role not in needed + optional:
+                raise ValueError(
+                    f"{name} does not belong on a {type(module).__name__} with "
+                    f"use_dora={source.config.dora}; check that the config is this adapter's"
+                )
+        for role in needed:
+            if role not in factors:
+                raise ValueError(f"{entry.path} has no {role.value}; save the adapter again")
+
+        a, b = factors[needed[0]], factors[needed[1]]
+        rank = max(source.shapes[a][0], 1) if source.shapes[a] else 1
+        why = f"for {site.path}, which maps {site.inputs} to {site.outputs}: check the base model"
+        _expect(source, a, (rank, site.inputs), why)
+        _expect(source, b, (site.outputs, rank), why)
+        for role in factors.keys() & {Role.B_BIAS, Role.MAGNITUDE}:
+            _expect(source, factors[role], (site.outputs,), why)
+        return rank
+
+    def _changed(self, source: Source, module: nn.Module, entry: _Entry) -> dict[str, Tensor]:
+        """The saved weight and bias that differ from the model's. Equal copies need no serving."""
+        changed: dict[str, Tensor] = {}
+        for name, key in entry.copies:
+            saved, own = source.read(name).detach().cpu(), _own(module, key.attribute)
+            if own is not None and _same(saved, own.cpu()):
+                continue
+            self._check_replaceable(name, key, module)
+            saved = _tensor(source, name)
+            if not torch.equal(changed.setdefault(key.attribute, saved), saved):
+                raise ValueError(f"{name} is saved twice; pass one adapter's tensors only")
+        return changed
+
+    def _check_replaceable(self, name: str, key: keys.Key, module: nn.Module) -> None:
+        site, layer = self._sites.get(module), self._layers.get(module)
+        if site is not None and not site.aliased and not isinstance(module, nn.Embedding):
+            if key.attribute == "bias":
+                if layer is None:
+                    self._ask_for([site], site.groups[:1])
+                return
+            untied = key.role is Role.SAVED or not self._tied(module)
+            if key.attribute == "weight" and "head" in site.groups and untied:
+                if isinstance(layer, Head):
+                    return
+                if layer is None or self._head_bytes_needed is None:
+                    self._ask_for([site], ["head"])
+                raise ValueError(
+                    f"it replaces {site.path}, which takes a copy in every slot; attach with "
+                    f"max_head_bytes={self._head_bytes_needed}, or with fewer slots"
+                )
+        raise ValueError(
+            f"{name} differs from the model's own, and only heads and the biases of linear "
+            f"layers can be replaced for some rows; check the base model, or {MERGE}"
+        )
+
+    def _tied(self, module: nn.Module) -> bool:
+        parameters = self._model.named_parameters(remove_duplicate=False)
+        return sum(parameter is module.weight for _, parameter in parameters) > 1
+
+
+def _expect(source: Source, name: str, shape: tuple[int, ...], why: str) -> None:
+    if source.shapes[name] != shape:
+        raise ValueError(f"{name} has shape {source.shapes[name]}; it should be {shape} {why}")
+
+
+def _own(module: nn.Module, attribute: str) -> Tensor | None:
+    value = getattr(module, attribute, None)
+    return value.detach() if isinstance(value, Tensor) else None
+
+
+def _same(saved: Tensor, own: Tensor) -> bool:
+    """Equal, but for one having been rounded to the other's dtype."""
+    if saved.is_floating_point() != own.is_floating_point():
+        return False
+    return torch.equal(saved.to(own.dtype), own) or torch.equal(saved, own.to(saved.dtype))
+
+
+def _tensor(source: Source, name: str) -> Tensor:
+    value = source.read(name).detach()
+    if not value.is_floating_point() or value.itemsize < 2:
+        raise ValueError(f"{name} has dtype {value.dtype}; it should be a float of 16 bits or more")
+    value = value.to("cpu", torch.float32)
+    if not value.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity; use an earlier checkpoint")
+    return value
+
+
+def _cast(value: Tensor, layer: Layer) -> Tensor:
+    value = value.to(layer.dtype)
+    if not value.isfinite().all():
+        raise ValueError(
+            f"its weights for {layer.site.path} overflow {layer.dtype}; run the model in bfloat16"
+        )
+    return value
+
+
+def _embedding(contents: Contents, source: Source, layer: Embedding, entry: _Entry) -> None:
+    a, b = (_tensor(source, entry.factors[role]) for role in (Role.EMBEDDING_A, Role.EMBEDDING_B))
+    contents.matrices[layer.a_cell] = _cast(a.T, layer)
+    contents.matrices[layer.b_cell] = _cast(b, layer)
+    contents.ranks[layer.row] = len(a)
+    embed_scale = float(getattr(layer.site.module, "embed_scale", 1.0))
+    contents.scales[layer.row] = source.config.scale(entry.path, len(a)) * embed_scale
+
+
+def _linear(
+    contents: Contents, source: Source, layer: Linear, entry: _Entry, changed: dict[str, Tensor]
+) -> None:
+    site = layer.site
+    factors = {role: _tensor(source, name) for role, name in entry.factors.items()}
+    weight, ones = (
+        changed.get("weight"),
+        torch.ones(site.outputs, dtype=torch.float32, device="cpu"),
+    )
+    needs_bias = changed or Role.MAGNITUDE in factors
+    bias = _base_bias(layer) if needs_bias else 0 * ones  # what the output holds before the delta
+    wanted_bias = changed.get("bias", bias)
+
+    if weight is not None:
+        assert isinstance(layer, Head)
+        weight, bias = _out_by_in(site.module, weight), wanted_bias
+        contents.matrices[layer.saved_cell] = _cast(weight, layer)
+        contents.matrices[layer.saved_affine_cell] = torch.stack([ones, bias])
+        contents.ranks[layer.saved_row] = site.inputs
+        if not factors:
+            return
+
+    # A changed bias alone rides on zero factors of rank 1: the kernels skip rank 0.
+    a = factors[Role.A] if factors else ones.new_zeros(1, site.inputs)
+    b = factors[Role.B] if factors else ones.new_zeros(site.outputs, 1)
+    scale = source.config.scale(entry.path, len(a))
+    contents.matrices[layer.a_cell] = _cast(a, layer)
+    contents.matrices[layer.b_cell] = _cast(b, layer)
+    contents.ranks[layer.row], contents.scales[layer.row] = len(a), scale
+
+    gain = ones
+    if Role.MAGNITUDE in factors:
+        device = layer.batch.device
+        weight = _base_weight(layer) if weight is None else weight.to(device)
+        merged = torch.addmm(weight, b.to(device), a.to(device), alpha=scale)
+        gain = factors[Role.MAGNITUDE] / merged.norm(dim=1).cpu()
+        if not gain.isfinite().all():
+            raise ValueError(f"DoRA divides by a zero row of {site.path}; check the base model")
+    shift = wanted_bias - gain * bias + scale * factors.get(Role.B_BIAS, 0.0)
+    if gain is not ones or shift.any():
+        contents.matrices[layer.affine_cell] = torch.stack([gain, shift])
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"
+
+
+def _out_by_in(module: nn.Module, weight: Tensor) -> Tensor:
+    return weight.T if _is_conv1d(module) else weight
+
+
+def _respond(layer: Linear, x: Tensor) -> Tensor:
+    """The base layer's output. Calling `forward` leaves out the hooks."""
+    return layer.site.module.forward(x.to(layer.dtype)).float()
+
+
+def _base_bias(layer: Linear) -> Tensor:
+    zero = torch.zeros(1, layer.site.inputs, device=layer.batch.device)
+    return _respond(layer, zero)[0].cpu()
+
+
+def _base_weight(layer: Linear) -> Tensor:
+    """[outputs, inputs] in fp32. A quantised layer reveals it in its response to the identity."""
+    module, inputs, device = layer.site.module, layer.site.inputs, layer.batch.device
+    weight = getattr(module, "weight", None)
+    plain = type(module).forward is nn.Linear.forward or _is_conv1d(module)
+    if plain and type(weight) is nn.Parameter:
+        return _out_by_in(module, weight).float()
+    columns = torch.arange(inputs, device=device)
+    responses = [_respond(layer, some[:, None] == columns) for some in columns.split(_PROBE_ROWS)]
+    return (torch.cat(responses) - _base_bias(layer).to(device)).T

@@ -1,0 +1,122 @@
+"""What a PEFT `adapter_config.json` says about an adapter's arithmetic."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+MERGE = "merge it into a copy of the base model with PEFT's merge_and_unload() and serve that"
+
+# These select tensors, describe training, or matter only with an initialisation that is refused.
+_INERT = frozenset(
+    """astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
+    eva_config exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform
+    loftq_config lora_bias lora_dropout lora_ga_config megatron_core merge_weights modules_to_save
+    monteclora_config peft_version qalora_group_size r rank_pattern revision runtime_config
+    target_modules task_type velora_config""".split()
+)
+_READ = frozenset(
+    ["alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "use_dora", "use_rslora"]
+)
+_REFUSED = {
+    "alora_invocation_tokens": "an aLoRA adapter starts in the middle of a row; run it with PEFT",
+    "arrow_config": "Arrow routes tokens between adapters; load those adapters one by one",
+    "enable_lora": f"this is the retired MergedLinear layout; {MERGE}",
+    "kasa_config": f"KaSA changes the base weights; {MERGE}",
+    "layer_replication": f"it adds layers to the base model; {MERGE}",
+    "megatron_config": f"its factors are sharded for Megatron; {MERGE}",
+    "target_parameters": f"adapters on experts and bare parameters are not served; {MERGE}",
+    "trainable_token_indices": f"it replaces rows of the embedding; {MERGE}",
+    "use_bdlora": f"its factors are block-diagonal; {MERGE}",
+    "use_qalora": "QA-LoRA pools the layer's input; run it with PEFT",
+}
+_PLAIN_INITS = ("gaussian", "orthogonal", "mica", "nora", "eva")
+_PEFT_DEFAULT_ALPHA = 8
+
+
+@dataclass(frozen=True)
+class Config:
+    alpha: float
+    alpha_pattern: tuple[tuple[re.Pattern[str], float], ...]
+    rslora: bool
+    dora: bool
+
+    def scale(self, path: str, rank: int) -> float:
+        """For the module that the file calls `path`. The rank comes from its tensors."""
+        matches = (alpha for pattern, alpha in self.alpha_pattern if pattern.match(path))
+        return next(matches, self.alpha) / (math.sqrt(rank) if self.rslora else rank)
+
+
+def parse(raw: object) -> Config:
+    """Raises ValueError unless the adapter is one whose arithmetic the kernels reproduce."""
+    if not isinstance(raw, Mapping):
+        raise ValueError(f"the config is a {type(raw).__name__}; it should be a JSON object")
+    _check_format(raw)
+    for key, value in raw.items():
+        if key in _INERT or key in _READ or not value:
+            continue
+        unknown = "this setting is unknown and may change the result; remove it if it does not"
+        raise ValueError(f"the config sets {key} to {value!r:.80}: {_REFUSED.get(key, unknown)}")
+    _check_init(raw.get("init_lora_weights"))
+    return Config(
+        _number("lora_alpha", raw.get("lora_alpha", _PEFT_DEFAULT_ALPHA)),
+        _patterns(raw.get("alpha_pattern") or {}),
+        _flag(raw, "use_rslora"),
+        _flag(raw, "use_dora"),
+    )
+
+
+def _check_format(raw: Mapping[str, Any]) -> None:
+    if "lora_parameters" in raw:
+        raise ValueError(
+            "the config has lora_parameters, so MLX wrote it; convert the adapter to PEFT's format"
+        )
+    kind = raw.get("peft_type")
+    if kind is None and "lora_alpha" not in raw:
+        found = [key for key in ("rank", "alpha") if key in raw]
+        seen = f"has {' and '.join(found)}" if found else "has neither peft_type nor lora_alpha"
+        raise ValueError(
+            f"the config {seen}, so PEFT did not write it; "
+            'it should be like {"peft_type": "LORA", "r": 8, "lora_alpha": 16}'
+        )
+    if kind is not None and kind != "LORA":
+        raise ValueError(f"peft_type is {kind!r}; only 'LORA' is served, so run it with PEFT")
+
+
+def _check_init(init: object) -> None:
+    if init is None or isinstance(init, bool) or str(init).lower() in _PLAIN_INITS:
+        return
+    raise ValueError(
+        f"init_lora_weights is {init!r}, so the adapter may belong to edited base weights; "
+        "export it as plain LoRA with PEFT's "
+        f"save_pretrained(path_initial_model_for_weight_conversion=...), or {MERGE}"
+    )
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
+        raise ValueError(f"{name} is {value!r:.80}; it should be a finite number")
+    return float(value)
+
+
+def _flag(raw: Mapping[str, Any], key: str) -> bool:
+    value = raw.get(key)
+    if value not in (None, False, True):
+        raise ValueError(f"{key} is {value!r:.80}; it should be true or false")
+    return bool(value)
+
+
+def _patterns(raw: object) -> tuple[tuple[re.Pattern[str], float], ...]:
+    if not isinstance(raw, Mapping):
+        raise ValueError(f"alpha_pattern is {raw!r:.80}; it should map module names to numbers")
+    patterns = []
+    for key, alpha in raw.items():
+        try:
+            pattern = re.compile(rf"(.*\.)?({key})$")
+        except re.error as error:
+            raise ValueError(
+                f"alpha_pattern has the key {key!r}; it should be a regex ({error.msg})"
+            ) from error
+        patterns.append((pattern, _number(f"alpha_pattern[{key!r}]", alpha)))
+    return tuple(patterns)

@@ -1,0 +1,181 @@
+"""Finds the modules of a model that can carry adapters, and picks those that `targets` names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import FLOATS
+
+GROUPS = ("linear", "experts", "embedding", "head")
+_TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "classification_head", "head")
+_EXPERT = re.compile(r"(^|\.)(experts|expert_\d+)(\.|$)")
+_MEDIA = re.compile(r"vision|visual|image|video|audio|multi_?modal|connector|projector|perceiver")
+_SEQUENCE_FIRST_MODELS = ("xlnet", "fsmt")
+_WIDTHS = (("in_features", "out_features"), ("infeatures", "outfeatures"), ("nx", "nf"))
+
+
+class Layout(Enum):
+    """How a layer's input relates to the rows of the batch."""
+
+    ROWS = auto()  # row by row
+    MEDIA = auto()  # image by image, and a row may have any number of images
+    SEQUENCE_FIRST = auto()
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module that can carry adapters."""
+
+    path: str
+    module: nn.Module
+    parent: nn.Module
+    groups: tuple[str, ...]
+    inputs: int  # for an embedding, the vocabulary
+    outputs: int
+    layout: Layout
+    aliased: bool  # the model also holds it in another place
+
+
+def is_expert(path: str) -> bool:
+    return bool(_EXPERT.search(path))
+
+
+def placeholder_tokens(model: nn.Module) -> list[int]:
+    """The ids that stand for images, video or audio in a multimodal model's text."""
+    config = getattr(model, "config", None)
+    names = (f"{m}_token_{end}" for m in ("image", "video", "audio") for end in ("id", "index"))
+    return sorted({v for name in names if isinstance(v := getattr(config, name, None), int)})
+
+
+def find(model: nn.Module) -> list[Site]:
+    places = defaultdict(set)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, module in modules.items():
+        if hasattr(module, "base_layer") and hasattr(module, "lora_A"):
+            raise ValueError(f"{path} is a PEFT layer; attach to the base model, without PEFT")
+        above, _, name = path.rpartition(".")
+        places[module].add((modules[above], name))
+
+    head, tokens = _declared(model, "output"), _declared(model, "input")
+    multimodal = bool(placeholder_tokens(model))
+    sites = []
+    for path, module in model.named_modules():
+        parent = modules[path.rpartition(".")[0]]
+        if isinstance(module, nn.Embedding):
+            widths = _embedding_widths(module)
+            of_tokens = tokens is None or module.weight is getattr(tokens, "weight", None)
+            groups: tuple[str, ...] = ("embedding",) if of_tokens else ()
+        else:
+            widths = None if isinstance(parent, nn.MultiheadAttention) else _linear_widths(module)
+            groups = _linear_groups(path, module is head)
+        if widths is None or is_expert(path):
+            continue
+        if _sequence_first(model, parent):
+            layout = Layout.SEQUENCE_FIRST
+        else:
+            layout = Layout.MEDIA if multimodal and _MEDIA.search(path) else Layout.ROWS
+        sites.append(Site(path, module, parent, groups, *widths, layout, len(places[module]) > 1))
+    return sites
+
+
+def names(targets: str | Iterable[str] | None) -> list[str]:
+    """`targets` as a list, with "all" spelled out."""
+    if targets is None:
+        return ["linear"]
+    single = isinstance(targets, str) or not isinstance(targets, Iterable)
+    found: list[str] = []
+    for target in [targets] if single else targets:
+        if not isinstance(target, str):
+            raise TypeError(f"targets holds {target!r}; it should hold groups or module names")
+        found += GROUPS if target == "all" else [target]
+    return list(dict.fromkeys(found))
+
+
+def picks(target: str, site: Site) -> bool:
+    """A module name is one or more whole parts of a path, and takes every layer below it."""
+    return target in site.groups if target in GROUPS else f".{target}." in f".{site.path}."
+
+
+def select(sites: Sequence[Site], targets: Sequence[str]) -> list[Site]:
+    for target in targets:
+        if target not in GROUPS and not any(picks(target, site) for site in sites):
+            known = sorted({site.path.rpartition(".")[2] for site in sites})
+            raise ValueError(
+                f"targets holds {target!r}, which names no linear or embedding layer; it should "
+                f"be 'all', a group in {GROUPS} or a module name such as {known[:16]}"
+            )
+    chosen = [site for site in sites if any(picks(target, site) for target in targets)]
+    if not chosen:
+        raise ValueError(f"the model has no layer that targets={list(targets)} selects")
+    return chosen
+
+
+def device_of(model: nn.Module, sites: Sequence[Site]) -> torch.device:
+    devices = {t.device for site in sites for t in _tensors(site.module)}
+    devices = devices or {t.device for t in _tensors(model)} or {torch.device("cpu")}
+    if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
+        raise ValueError(
+            f"the layers are on {sorted(map(str, devices))}; they should be on one GPU or the "
+            "CPU: move the model, or pass targets= that name the layers of one device"
+        )
+    return devices.pop()
+
+
+def dtype_of(model: nn.Module, site: Site) -> torch.dtype:
+    """The dtype of the layer's activations. A quantised layer's is taken from the model."""
+    weight = getattr(site.module, "weight", None)
+    if isinstance(weight, Tensor) and weight.dtype == torch.float64:
+        raise ValueError(f"{site.path} has dtype float64; it should be one of {FLOATS}")
+    if isinstance(weight, Tensor) and weight.dtype in FLOATS:
+        if weight.numel() == site.inputs * site.outputs:
+            return weight.dtype
+    return next((t.dtype for t in _tensors(model) if t.dtype in FLOATS), torch.float32)
+
+
+def _tensors(module: nn.Module) -> Iterable[Tensor]:
+    yield from module.parameters()
+    yield from module.buffers()
+
+
+def _declared(model: nn.Module, end: str) -> nn.Module | None:
+    """A Transformers model's input or output embedding."""
+    getter = getattr(model, f"get_{end}_embeddings", None)
+    try:
+        return getter() if getter else None
+    except NotImplementedError:
+        return None
+
+
+def _linear_widths(module: nn.Module) -> tuple[int, int] | None:
+    if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
+        return None  # returns routing decisions, not the product
+    for first, second in _WIDTHS:
+        inputs, outputs = getattr(module, first, None), getattr(module, second, None)
+        if isinstance(inputs, int) and isinstance(outputs, int) and inputs > 0 and outputs > 0:
+            return inputs, outputs
+    return None
+
+
+def _embedding_widths(module: nn.Embedding) -> tuple[int, int] | None:
+    """None for a subclass that does more than look up and scale, as positional ones do."""
+    plain = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
+    return (module.num_embeddings, module.embedding_dim) if plain else None
+
+
+def _linear_groups(path: str, is_output_embedding: bool) -> tuple[str, ...]:
+    if is_output_embedding or path.rpartition(".")[2] == "lm_head":
+        return ("head",)
+    return ("linear", "head") if path.partition(".")[0] in _TASK_HEADS else ("linear",)
+
+
+def _sequence_first(model: nn.Module, parent: nn.Module) -> bool:
+    if getattr(getattr(model, "config", None), "model_type", None) in _SEQUENCE_FIRST_MODELS:
+        return parent is not model
+    if isinstance(parent, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        return not parent.self_attn.batch_first
+    return getattr(parent, "batch_first", True) is False

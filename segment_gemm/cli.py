@@ -94,12 +94,16 @@ def _bench(args: argparse.Namespace) -> int:
         from segment_gemm.bench import plot
 
         plot.check_format(args.plot)
-    job = JOBS[args.job]
+    jobs = [JOBS[args.job or "gemm"]]
     if args.saved:
         results = report.load(args.saved)
         cases = results["cases"]
         results["cases"] = {name: cases[name] for name in cases if args.only.search(name)}
+        if not args.job:
+            held = {name.partition("/")[0] for name in results["cases"]}
+            jobs = [job for job in JOBS.values() if job.name in held] or jobs
     else:
+        (job,) = jobs
         device = _device(args.device)
         selected = runner.select(job, device, args.backend, args.only)
         on_gpu = device.type == "cuda"
@@ -114,8 +118,9 @@ def _bench(args: argparse.Namespace) -> int:
             results["cases"] = cases
             if args.json:  # after every case, so that an interrupted run keeps what it measured
                 args.json.write_text(json.dumps(results, indent=1) + "\n")
-    rows = report.rows(results, job)
-    print(report.markdown(results, job, rows))
+    tables = [(job, report.rows(results, job)) for job in jobs]
+    print("\n\n".join(report.markdown(results, *table) for table in tables))
+    rows = [row for _, job_rows in tables for row in job_rows]
     if args.plot:
         plot.draw(rows, results["device"], args.plot)
     return int(any(row.we_failed for row in rows))
@@ -148,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
 
     add = bench.add_argument
-    add("--job", choices=list(JOBS), default="gemm", help="default: gemm")
+    add("--job", choices=list(JOBS), help="default: gemm, or with --from every job in the file")
     add("--only", type=_regex, default="", metavar="REGEX", help="filter job/workload/contender")
     add("--passes", type=_positive, default=1, metavar="N", help="time every case N times")
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (the `bench` extra)")

@@ -2,15 +2,16 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
 import torch
 
-from segment_gemm.bench import gemm_peers, plot, report, runner
+from segment_gemm.bench import gemm_peers, lora, lora_peers, plot, report, runner
 from segment_gemm.bench.gemm import JOB
 from segment_gemm.bench.job import Unsupported
-from segment_gemm.bench.workloads import GEMM, GEMM_CPU
+from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LORA, LORA_CPU
 
 CPU = torch.device("cpu")
 H100 = "NVIDIA H100 80GB HBM3"
@@ -72,6 +73,35 @@ def test_missing_unsupported_and_broken_peers_are_told_apart(monkeypatch):
     assert runner.run_case(JOB, case(raises), CPU)["failed"] == "RuntimeError: out of luck"
 
 
+@pytest.mark.parametrize("load", LORA + LORA_CPU, ids=lambda load: load.name)
+def test_lora_workloads_give_every_request_an_adapter(load):
+    adapters = load.request_adapters()
+    assert len(adapters) == load.requests and set(adapters) <= set(range(load.adapters))
+    assert adapters == load.request_adapters()
+
+
+def test_lora_contenders_each_start_from_the_base_output():
+    cases = runner.select(lora.JOB, CPU, "auto", re.compile(""))
+    assert len(cases) == 3 * len(LORA_CPU)
+    for each in cases:
+        result = runner.run_case(lora.JOB, each, CPU)
+        assert "failed" not in result and result["us"][0] > 0, each.name
+
+
+def test_a_lora_contender_that_mixes_up_adapters_fails():
+    def reverses(x, a, b, y, slots):
+        return lora_peers.mm_loop(x, a, b, y, slots.flip(0))
+
+    result = runner.run_case(lora.JOB, runner.Case("lora/a/b", LORA_CPU[0], reverses), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+def test_lora_floor_reads_each_weight_once_and_both_reads_and_writes_y():
+    saved = {"device": H100, "cases": {"lora/llama8b-o-r16-b1/segment_gemm": {"us": [4]}}}
+    (row,) = report.rows(saved, lora.JOB)
+    assert row.floor_us == pytest.approx(2 * (2 * 16 * 4096 + 3 * 4096) / 3.16e6)
+
+
 def test_a_crash_costs_one_case():
     *_, found = runner.run(JOB, [case(crashes), case(gemm_peers.mm_loop)], CPU)
     assert "died" in found["gemm/small/crashes"]["failed"]
@@ -114,7 +144,7 @@ def test_a_mean_does_not_hide_a_gap(ours, mean):
 def test_names_from_a_file_stay_text(tmp_path):
     name = "a|b\n<i>$\\oops$"
     saved = results({f"{name}/segment_gemm": {"us": [1]}, f"{name}/_1e3_": {"us": [2]}}, "$\\no$")
-    assert cells(render(saved))[r"a\|b \<i\>\$\\oops\$"][3] == r"2.0 \_1e3\_"
+    assert cells(render(saved))[r"a\|b \<i\>\$\\oops\$"][2] == r"2.0 \_1e3\_"
     plot.draw(report.rows(saved, JOB), saved["device"], tmp_path / "plot.svg")
     assert "$\\no$" in (tmp_path / "plot.svg").read_text()
 

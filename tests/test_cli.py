@@ -63,6 +63,24 @@ def test_bench_on_the_gpu_rotates_weights_and_times_the_host(tmp_path):
     assert case["copies"] > 1 and case["us"][0] > 0 and case["host_us"][0] > 0
 
 
+@pytest.mark.parametrize(
+    ("options", "jobs"),
+    [("", ["gemm", "lora"]), ("--job lora", ["lora"]), ("--only ^lora", ["lora"])],
+)
+def test_a_saved_file_is_reported_for_each_job_in_it(options, jobs, tmp_path, capsys):
+    cases = {
+        "gemm/even-8x64/segment_gemm": {"us": [9.0]},
+        "lora/llama8b-qkv-r16-b32/segment_gemm": {"us": [8.0]},
+        "lora/llama8b-qkv-r16-b32/sglang-v2": {"us": [12.0]},
+    }
+    saved = tmp_path / "results.json"
+    saved.write_text(json.dumps({"device": "a GPU", "torch": "2.11", "cases": cases}))
+    assert main(["bench", "--from", str(saved), *options.split()]) == 0
+    text = capsys.readouterr().out
+    assert [line.split()[0] for line in text.splitlines() if " on a GPU" in line] == jobs
+    assert "12.0 sglang-v2" in text and "1.50x" in text and "FlashInfer" not in text
+
+
 @pytest.mark.parametrize(("loser", "status"), [("segment_gemm", 1), ("torch-grouped", 0)])
 def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys):
     cases = {f"gemm/even-8x64/{name}": {"us": [9.0]} for name in ("segment_gemm", "torch-grouped")}
@@ -80,6 +98,7 @@ def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys)
         ("bench --from absent.json", "absent.json"),
         ("bench --json absent/results.json", "the folder absent does not exist"),
         ("bench --plot plot.txt", "extension must be one of"),
+        ("bench --job lora --device cpu --backend sm80", "no choice of backend"),
         ("demo --device cpu --backend sm90", "sm90"),
     ],
 )

@@ -128,21 +128,29 @@ def vllm_moe(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
     return Ready(partial(fused_moe.invoke_fused_moe_triton_kernel, *args), lambda: y[:, 0])
 
 
-def vllm_lora(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
-    """lora_shrink (fp32 output, as in vLLM) or lora_expand, where one side is a LoRA rank."""
-    from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op, utils
+def vllm_lora_metadata(weights: list[Tensor], token_slots: Tensor) -> tuple[Any, ...]:
+    """The batch's arguments of lora_shrink and lora_expand."""
+    from vllm.lora.ops.triton_ops import utils
     from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
 
-    slots, n, k = w.shape
+    # vLLM remembers strides by address, which goes stale when a freed address is used again.
+    addresses = {w.data_ptr() for w in weights}
+    for known in (utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT):
+        for key in [key for key in known if key[0] in addresses]:
+            del known[key]
+    metadata = LoRAKernelMeta.make(len(weights[0]), len(token_slots), token_slots.device)
+    metadata.prepare_tensors(token_slots)
+    return metadata.meta_args(len(token_slots), specialize_active_lora=True)
+
+
+def vllm_lora(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    """lora_shrink (fp32 output, as in vLLM) or lora_expand, where one side is a LoRA rank."""
+    from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op
+
+    _, n, k = w.shape
     if min(n, k) > 256:
         raise Unsupported("neither side is a LoRA rank")
-    # vLLM remembers strides by address, which goes stale when a freed address is used again.
-    for known in (utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT):
-        for key in [key for key in known if key[0] == w.data_ptr()]:
-            del known[key]
-    metadata = LoRAKernelMeta.make(slots, len(x), x.device)
-    metadata.prepare_tensors(_segment_of_row(indptr))
-    meta = metadata.meta_args(len(x), specialize_active_lora=True)
+    meta = vllm_lora_metadata([w], _segment_of_row(indptr))
     if n < k:
         low = poisoned(x, 1, len(x), n).float()
         return Ready(partial(lora_shrink_op.lora_shrink, x, [w], low, *meta, 1.0), lambda: low[0])

@@ -25,6 +25,7 @@ class Workload(Hashable, Protocol):
 class Problem(NamedTuple):
     copies: list[tuple[Any, ...]]  # a contender's arguments; only the weights differ
     reference: Tensor  # fp32, for copies[0]
+    reset: Callable[[], object] = lambda: None  # restores what earlier runs changed in place
 
 
 class Ready(NamedTuple):

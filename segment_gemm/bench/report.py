@@ -1,5 +1,6 @@
 """Reads benchmark results and writes them as Markdown."""
 
+import itertools
 import json
 import math
 import re
@@ -110,6 +111,8 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
 
 
 def _comparison(rows: Sequence[Row]) -> str:
+    headers = ["workload", "floor", OURS, "FlashInfer", "fastest peer"]
+    headers += ["vs FlashInfer", "vs fastest"]
     body = []
     for regime in dict.fromkeys(row.regime for row in rows):
         group = [row for row in rows if row.regime == regime]
@@ -122,8 +125,10 @@ def _comparison(rows: Sequence[Row]) -> str:
             body.append([_text(row.name), _us(row.floor_us), ours, flashinfer, fastest, *ratios])
         means = [f"**{_mean_speedup(group, prefix)}**" for prefix in (FLASHINFER, "")]
         body.append([f"**{regime}, geometric mean**", "", "", "", "", *means])
-    headers = ["workload", "floor", OURS, "FlashInfer", "fastest peer"]
-    return _table([*headers, "vs FlashInfer", "vs fastest"], body)
+    if not any(row.fastest_peer(FLASHINFER) for row in rows):
+        shown = ["FlashInfer" not in header for header in headers]
+        headers, *body = (list(itertools.compress(line, shown)) for line in (headers, *body))
+    return _table(headers, body)
 
 
 def _mean_speedup(rows: Sequence[Row], prefix: str) -> str:

@@ -85,7 +85,8 @@ def run_case(job: Job, case: Case, device: torch.device) -> Result:
     """Check one contender on one workload against fp32, and time it if it is right."""
     try:
         with measure.side_stream(device):
-            copies, reference = _problem(job.problem, case.workload, device)
+            copies, reference, reset = _problem(job.problem, case.workload, device)
+            reset()
             first = case.contender(*copies[0])
             first.run()
             result: Result = {"error": measure.worst_row_error(first.output(), reference)}

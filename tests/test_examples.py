@@ -1,5 +1,7 @@
-"""The examples run and check themselves, with no download."""
+"""The examples and benchmark scripts run and check themselves, with no download."""
 
+import contextlib
+import json
 import runpy
 from pathlib import Path
 
@@ -9,11 +11,11 @@ from safetensors.torch import save_file
 
 import segment_gemm as sg
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
 
 
-def example(name):
-    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+def example(name, folder="examples"):
+    return runpy.run_path(str(ROOT / folder / f"{name}.py"))
 
 
 @pytest.fixture
@@ -69,3 +71,82 @@ def test_weight_bank_names_the_cause_of_bad_input(source, suffix, cause, model, 
     with pytest.raises(SystemExit, match="2"):
         example("weight_bank")["main"]([str(model / source), "--suffix", suffix])
     assert cause in capsys.readouterr().err
+
+
+@pytest.fixture
+def chat_model(tmp_path):
+    """A random Llama with a tokenizer of single bytes."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+
+    vocab = {token: at for at, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}>"
+    GPT2Tokenizer(vocab, [], chat_template=template).save_pretrained(tmp_path / "model")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(vocab), num_hidden_layers=1, eos_token_id=0, **sizes)
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+@pytest.fixture
+def idle_pool(monkeypatch):
+    """Pools that load adapters and then never apply them."""
+    attach = sg.lora.attach
+
+    def attach_idle(*args, **kwargs):
+        pool = attach(*args, **kwargs)
+        pool.use = contextlib.nullcontext
+        return pool
+
+    monkeypatch.setattr(sg.lora, "attach", attach_idle)
+
+
+def test_lora_serving_saves_adapters_that_differ_and_equal_peft(chat_model, tmp_path, capsys):
+    assert example("lora_serving")["main"]([chat_model, "--save", str(tmp_path / "kept")]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-1].startswith("6 of 6 rows equal")
+    assert len({line.split(maxsplit=1)[1] for line in lines[-5:-2]}) == 3
+    saved = sorted(path.parent.name for path in tmp_path.glob("kept/*/adapter_model.safetensors"))
+    assert saved == ["json", "pirate"]
+
+
+@pytest.mark.usefixtures("idle_pool")
+def test_lora_serving_notices_adapters_that_do_nothing(chat_model, capsys):
+    assert example("lora_serving")["main"]([chat_model]) == 1
+    assert "2 of 6 rows equal" in capsys.readouterr().out
+
+
+def test_lora_decode_checks_and_times_every_contender(tmp_path):
+    saved = tmp_path / "decode.json"
+    main = example("lora_decode", "benchmarks")["main"]
+    assert main(["--tiny", "--layers", "2", "--json", str(saved)]) == 0
+    results = json.loads(saved.read_text())
+    graphs = {"base graph", "pool graph"} if torch.cuda.is_available() else set()
+    assert set(results["speeds"]) == {"base eager", "peft eager", "pool eager"} | graphs
+    assert results["checks"]["pool against peft"]["error"] < 0.05 < results["adapters' effect"]
+    rates = {name: speed["tokens_per_s"] for name, speed in results["speeds"].items()}
+    ratio = rates["pool eager"] / rates["peft eager"]
+    assert results["pool eager / peft eager"] == pytest.approx(ratio)
+    assert results["plan"] > 0
+
+
+@pytest.mark.usefixtures("idle_pool")
+def test_lora_decode_notices_adapters_that_do_nothing(capsys):
+    assert example("lora_decode", "benchmarks")["main"](["--tiny", "--layers", "1"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@torch.no_grad()
+def test_lora_decode_steps_equal_one_forward_pass_after_a_rewind():
+    script = example("lora_decode", "benchmarks")
+    model = script["build_model"](script["TINY"], 2, torch.device("cpu")).float()
+    prompts = []
+    hook = model.register_forward_pre_hook(lambda _, args: prompts.append(args[0]))
+    decoder = script["Decoder"](model)
+    hook.remove()
+    decoder.first_logits(decoder.step)
+    decoder.step_ms(decoder.step, 3)
+    text = torch.cat([*prompts, *decoder.checked_tokens], dim=1)
+    expected = model(text, logits_to_keep=len(decoder.checked_tokens)).logits
+    found = decoder.first_logits(decoder.step)
+    torch.testing.assert_close(found, expected.transpose(0, 1).flatten(0, 1), atol=1e-4, rtol=0)

@@ -15,6 +15,7 @@ from .planning import Plan, plan
 from .targets import Layout, Site
 
 MOST_NAMES = 2**16
+_UNEQUAL_MEDIA = "the rows are not known to hold equal amounts of images or audio"
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 
 
@@ -49,12 +50,13 @@ class Batch:
         self._placeholders = placeholders
         self._names = 0
         self._uniform = True
+        self._encoded_early: Site | None = None  # a media layer that ran before the text was seen
         # The number of names, the slot of each, then -1s. Captured graphs read it.
         self._table = torch.full((MOST_NAMES + 2,), -1, dtype=torch.int32, device=device)
 
     def select(self, slots: list[int], active: frozenset[int]) -> None:
         """One slot or -1 for each name. No names means the base model."""
-        self.forward = None
+        self.forward = self._encoded_early = None
         self.active, self._names, self._uniform = active, len(slots), len(set(slots)) <= 1
         self._table.fill_(-1)
         if slots:
@@ -80,6 +82,9 @@ class Batch:
                     "it should get one name per row, with None for the base model"
                 )
             ids = inputs[0] if inputs and not inputs[0].is_floating_point() else None
+            early, self._encoded_early = self._encoded_early, None
+            if early is not None and not self._equal_media(ids):
+                raise _unmatched(early, "inputs", self._names, _UNEQUAL_MEDIA)
             self.forward = Forward(rows, hasattr(module, "main_input_name"), ids)
         self.forward.depth += 1
         self.forward.shapes += [t.shape for t in inputs]
@@ -105,11 +110,7 @@ class Batch:
         if (rows == 1 and self._names <= 1) or (self._uniform and not capturing):
             rows = 1
         elif (doubt := self._doubt(forward, site, shape, rows, swapped, capturing)) is not None:
-            raise ValueError(
-                f"{site.path or 'the layer'} got tokens of shape {tuple(shape)} that cannot be "
-                f"matched to {self._names or rows} rows: {doubt}. Give every row the same adapter "
-                "and run eagerly, or leave this layer out of the adapter and of targets="
-            )
+            raise _unmatched(site, f"tokens of shape {tuple(shape)}", self._names or rows, doubt)
         if (found := forward.by_count.get((count, rows, capturing))) is None:
             by_row = self._replayable(rows) if capturing else self._current(rows)
             slots = by_row[:, None].expand(-1, count // len(by_row)).contiguous().view(-1)
@@ -144,8 +145,10 @@ class Batch:
         if not shape or shape[0] % rows or rows % names:
             return "the first axis is no multiple of that"
         if site.layout is Layout.MEDIA:
-            if capturing or not self._equal_media(forward):
-                return "the rows are not known to hold equal amounts of images or audio"
+            if self.forward is None and not capturing:  # `generate` may encode images first
+                self._encoded_early = site
+            elif capturing or not self._equal_media(forward.input_ids):
+                return _UNEQUAL_MEDIA
         elif len(shape) > 1:
             batch = rows if forward.trusted else names
             if shape[0] != batch and shape[1] == batch:
@@ -154,9 +157,16 @@ class Batch:
             return "they are not all the tokens of the batch, as in a loop over experts"
         return None
 
-    def _equal_media(self, forward: Forward) -> bool:
-        ids = forward.input_ids
+    def _equal_media(self, ids: Tensor | None) -> bool:
         if ids is None or ids.ndim != 2:
             return False
         counts = torch.stack([(ids == token).sum(1) for token in self._placeholders], 1)
         return bool(counts.any() and (counts == counts[0]).all())
+
+
+def _unmatched(site: Site, what: str, rows: int, doubt: str) -> ValueError:
+    return ValueError(
+        f"{site.path or 'the layer'} got {what} that cannot be matched to {rows} rows: {doubt}. "
+        "Give every row the same adapter and run eagerly, or leave this layer out of the adapter "
+        "and of targets="
+    )

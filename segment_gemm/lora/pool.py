@@ -120,10 +120,9 @@ def _attach(
         layer.site.module.register_forward_hook(layer, prepend=True, with_kwargs=True)
         for layer in layers
     ]
-    for module in model.modules():
-        if module is model or hasattr(module, "main_input_name"):
-            hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
-            hooks.append(module.register_forward_hook(batch.leave, always_call=True))
+    for module in targeting.entries(model):
+        hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
+        hooks.append(module.register_forward_hook(batch.leave, always_call=True))
     return _Attachment(memory, batch, layers, loader, hooks)
 
 

@@ -52,6 +52,17 @@ def placeholder_tokens(model: nn.Module) -> list[int]:
     return sorted({v for name in names if isinstance(v := getattr(config, name, None), int)})
 
 
+def entries(model: nn.Module) -> list[nn.Module]:
+    """The model and its Transformers sub-models: the modules that are called with whole rows."""
+    multimodal = bool(placeholder_tokens(model))
+    return [
+        module
+        for path, module in model.named_modules()
+        if not path
+        or (hasattr(module, "main_input_name") and not (multimodal and _MEDIA.search(path)))
+    ]
+
+
 def find(model: nn.Module) -> list[Site]:
     places = defaultdict(set)
     modules = dict(model.named_modules(remove_duplicate=False))

@@ -116,7 +116,7 @@ def _check(
     names = ("mat_a", "mat_b") if form == "ends" else ("x", "weights")
     shape = check_operands(x, weights, column_major, out, names)
     checks.count("batch_size", count)
-    checks.metadata(OFFSET_NAMES[form], offsets, count + (form == "indptr"), x.device)
+    checks.metadata(OFFSET_NAMES[form], offsets, count + int(form == "indptr"), x.device)
     if form == "ends":
         checks.shape("offs", offsets, (count,))
     if indices is not None:
@@ -152,7 +152,7 @@ def segment_gemm(
     if check:
         checks.not_capturing("check=True", x)
     if check or offsets.is_cpu:
-        name, offsets = OFFSET_NAMES[form], offsets[: count + (form == "indptr")]
+        name, offsets = OFFSET_NAMES[form], offsets[: count + int(form == "indptr")]
         checks.not_capturing(f"{name} on the CPU", x)
         checks.offsets(name, offsets.numpy(force=True), form == "lens", x.shape[0])
         offsets = checks.to_device(offsets, x.device)

@@ -88,6 +88,14 @@ def captured(call):
     return graph, result
 
 
+def scratch_of(call, *args, **options):
+    """The most GPU memory that `call` holds at once, in bytes."""
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.reset_peak_memory_stats()
+    call(*args, **options)
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
 def every_tile(device, itemsize):
     """All that the GEMM scheduler can choose on `device`."""
     shapes = [(4096, k) for k in (16, 32, 64, 128, 4096)] + [(n, 4096) for n in (16, 32, 64, 128)]

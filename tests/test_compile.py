@@ -9,6 +9,7 @@ from support import CARDS, H100, every_tile
 
 from segment_gemm import ahead, kernels
 from segment_gemm.kernels.operands import Operand
+from segment_gemm.lora import ahead as lora_ahead
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
@@ -84,3 +85,25 @@ def compile_padding():
 
 def test_padding_compiles():
     assert int(machine_code.in_compiler(compile_padding)) == 2 * len(CARDS)
+
+
+def compile_lora(capability):
+    card, count = CARDS[capability], 0
+    shapes = [((512, 128), 64, torch.bfloat16, True)]
+    if capability == 90:
+        shapes += [((512,), 16, torch.bfloat16, False), ((512,), 512, torch.half, True)]
+        shapes += [((512,), 16, torch.float32, False)]
+    for widths, rank, dtype, ranked in shapes:
+        for program in lora_ahead.programs(1024, widths, rank, dtype, 8, ranked, ranked, card):
+            codes = machine_code.check(program, f"rank {rank}, {dtype}")
+            for launch, ptx in zip(program.launches, codes, strict=True):
+                if "PRECISION" in launch.constants:
+                    assert ("mma" in ptx) == (dtype != torch.float32)
+                    assert not re.search(r"(ld|st)\.global\.b16", ptx), "not vectorised"
+                    count += 1
+    return count
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_lora_compiles(capability):
+    assert int(machine_code.in_compiler(compile_lora, capability)) >= 8

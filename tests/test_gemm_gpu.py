@@ -1,6 +1,5 @@
 """What only a GPU can show: graphs, streams, large tensors, and FlashInfer's own grid."""
 
-import gc
 import itertools
 import random
 import weakref
@@ -19,6 +18,7 @@ from support import (
     poisoned,
     randn,
     run,
+    scratch_of,
 )
 
 import segment_gemm as sg
@@ -134,7 +134,6 @@ def test_no_sync_and_nothing_kept(backend):
         torch.cuda.set_sync_debug_mode("default")
     references = [weakref.ref(tensor) for tensor in (x, w, lens, y)]
     del x, w, lens, y
-    gc.collect()
     assert all(reference() is None for reference in references)
 
 
@@ -212,6 +211,4 @@ def test_scratch_is_under_a_megabyte(backend):
     for load in workloads.GEMM:
         x = torch.empty(load.rows, load.d_in, dtype=torch.bfloat16, device="cuda")
         w, out = x.new_empty(load.groups, load.d_out, load.d_in), x.new_empty(load.rows, load.d_out)
-        torch.cuda.reset_peak_memory_stats()
-        run(backend, x, w, load.seg_lens(), out=out)
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**20
+        assert scratch_of(run, backend, x, w, load.seg_lens(), out=out) < 2**20

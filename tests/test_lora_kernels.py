@@ -16,6 +16,7 @@ from support import (
     large,
     poisoned,
     randn,
+    scratch_of,
 )
 
 import segment_gemm as sg
@@ -74,7 +75,7 @@ def test_a_plan_equals_its_twin(backend, rows, slots, extra):
 @each_backend
 @pytest.mark.parametrize(
     "rank,d_in,widths,dtype",
-    [(16, 520, (136, 8, 264), HALF), (1, 100, (1,), HALF), (5, 24, (13, 50), HALF), (72, 64, (40,), torch.float32)]
+    [(16, 520, (136, 8, 264), HALF), (1, 100, (1, 9), HALF), (5, 24, (13, 50), HALF), (72, 64, (40,), torch.float32)]
     + [(64, 4096, (4096, 1024), torch.float16), (32, 1024, (9000,), HALF), (512, 2048, (520, 64), HALF)] * GPU,
     ids=str,
 )
@@ -282,8 +283,7 @@ def test_nothing_compiles_after_warmup_and_scratch_follows_tokens_times_rank():
     for _ in range(200):
         rows = int(9000 ** rng.random())
         plan = sg.lora.plan(torch.randint(8, (rows,), device=DEVICE), 8)
-        torch.cuda.reset_peak_memory_stats()
-        sg.lora.add_delta(y[:rows], x[:rows], a, b, plan)
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 32 * rows * 32 + 512
+        used = scratch_of(sg.lora.add_delta, y[:rows], x[:rows], a, b, plan)
+        assert used <= 4 * scheduler.MOST_PARTS * rows * 2 * 16
         sg.lora.expand(y[:rows], sg.lora.shrink(x[:rows], a, plan), b, plan)
     assert len(kernels.compiler.compiled) == before

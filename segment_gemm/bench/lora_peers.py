@@ -2,7 +2,6 @@
 
 Written against vLLM 0.35.0 and SGLang 1.0.1.
 """
-# mypy: disable-error-code="import-not-found"
 
 import dataclasses
 import itertools

@@ -10,7 +10,7 @@ from .. import devices
 from ..scheduler import lora as scheduler
 from . import lora_expand, lora_shrink, sorting
 from .operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
-from .program import Program
+from .program import ALL_REGISTERS, Program
 
 MOST_BLOCKS = 65535  # on a grid's second or third axis; the kernels stride over what is left
 
@@ -85,7 +85,7 @@ def _shrink(
             rows,
             Hint(k),
             Hint(rank),
-            choice.span // (tile.k * tile.slices),
+            choice.steps,
             len(a),
             BLOCK_M=tile.m,
             BLOCK_N=tile.n,
@@ -96,6 +96,7 @@ def _shrink(
             PRECISION=devices.precision(x.dtype),
             warps=tile.warps,
             stages=tile.stages,
+            registers=None if program.device.reads_in_place and x.dtype.itemsize == 2 else ALL_REGISTERS,
         )
     return parts
 
@@ -122,7 +123,7 @@ def _expand(
     first = not program.launches
     program.launch(
         lora_expand.expand,
-        (sum(triton.cdiv(width, choice.span) for width in widths), blocks),
+        (sum(triton.cdiv(width, choice.steps * tile.n) for width in widths), blocks),
         matrix(y),
         low,
         tuple(bank(_stack(weights)) for weights in b),
@@ -133,20 +134,18 @@ def _expand(
         scales and Matrix(replace(scales, aligned=False), *_by_slice(scales).strides),
         rows,
         Hint(rank),
-        choice.span // tile.n,
+        choice.steps,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_R=tile.k,
         SWAP=tile.swap,
         DEEP=rank > tile.k,
         PARTS=choice.unrolled_parts if split else 1,
-        LOOP=choice.loop,
         ACCUMULATE=accumulate,
         FIRST=first,
-        PREFETCH=choice.prefetch and program.device.cuda and all(weights.strides[-1] == 1 for weights in b),
         PRECISION=devices.precision(b[0].dtype),
         warps=tile.warps,
-        registers=choice.registers,
+        registers=ALL_REGISTERS if ranks else None,
     )
 
 

@@ -11,7 +11,6 @@ from .operands import VECTOR, Matrix
 from .packing import coordinates_of
 
 _VECTOR = tl.constexpr(VECTOR)
-SECTOR = tl.constexpr(32)  # bytes that L2 fetches at a time
 
 
 class Low(NamedTuple):
@@ -41,13 +40,15 @@ def _pick(options: tl.tuple, which: tl.tensor) -> Any:
 def _load_ranked(
     ptrs: tl.tensor, mask: tl.tensor, r: tl.tensor, rank: tl.tensor, R: tl.tensor, RANKED: tl.constexpr
 ) -> tl.tensor:
-    """Zero past the rank, which may hold anything. Whole vectors are read, then trimmed."""
+    """Whole vectors up to the rank. What the last one holds past it is for `_trimmed` to drop."""
     if RANKED:
-        whole = (r < tl.cdiv(rank, _VECTOR) * _VECTOR) & (r < R)
-        values = tl.load(ptrs, mask & whole, 0.0)
-        return tl.where(r < rank, values, tl.zeros_like(values))
-    else:
-        return tl.load(ptrs, mask & (r < R), 0.0)
+        mask &= r < tl.cdiv(rank, _VECTOR) * _VECTOR
+    return tl.load(ptrs, mask & (r < R), 0.0)
+
+
+@triton.jit
+def _trimmed(tile: tl.tensor, r: tl.tensor, rank: tl.tensor, RANKED: tl.constexpr) -> tl.tensor:
+    return tl.where(r < rank, tile, tl.zeros_like(tile)) if RANKED else tile
 
 
 @triton.jit
@@ -72,21 +73,7 @@ def _low(
         for _ in range(1, h.parts):
             ptrs += h.stride_part
             total += _load_ranked(ptrs, live, r, rank, R, RANKED)
-    return total
-
-
-@triton.jit
-def _prefetch(
-    b_ptr: tl.tensor, stride_n: tl.tensor, lo: tl.tensor, hi: tl.tensor, rank: tl.tensor, BLOCK_R: tl.constexpr
-) -> None:
-    """Start columns [lo, hi) of B on their way to L2, while shrink is still running."""
-    EACH: tl.constexpr = SECTOR * 8 // b_ptr.dtype.element_ty.primitive_bitwidth
-    SECTORS: tl.constexpr = BLOCK_R // EACH
-    for base in range(lo * SECTORS, hi * SECTORS, 256):
-        at = base + tl.arange(0, 256)
-        n, r = tl.minimum(at // SECTORS, hi - 1), tl.minimum(at % SECTORS * EACH, rank - 1)
-        address = (b_ptr + n.to(tl.int64) * stride_n + r).to(tl.int64)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], tl.int32, False, 1)
+    return _trimmed(total, r, rank, RANKED)
 
 
 @triton.jit
@@ -109,10 +96,8 @@ def expand(
     SWAP: tl.constexpr,
     DEEP: tl.constexpr,
     PARTS: tl.constexpr,
-    LOOP: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     FIRST: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -154,26 +139,24 @@ def expand(
             b_ptr = b_base + slot * stride_slot
             b_ptrs = b_ptr + (lo + n).to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
             w = _load_ranked(b_ptrs, lo + n < hi, r_b, rank, R, RANKED)
-            if PREFETCH and LOOP:
-                _prefetch(b_ptr, stride_n, lo + BLOCK_N, hi, rank, BLOCK_R)
             wait_for_earlier_kernels(PDL)
             y_ptrs = y.ptr + rows * y.stride_row + (offset + lo + n).to(tl.int64) * y.stride_col
             old = tl.load(y_ptrs, live & (lo + n < hi), 0.0) if ACCUMULATE else 0.0
             h_rows = h.ptr + tl.cast(piece, tl.int64) * h.stride_slice + rows * h.stride_row
             low = _low(h, h_rows, live, r_h, rank, R, RANKED, PARTS).to(DTYPE)
-            for step in range(tl.cdiv(hi - lo, BLOCK_N) if LOOP else 1):
-                col = lo + step * BLOCK_N
+            for col in range(lo, hi, BLOCK_N):
                 # The next step's loads are issued before this step's product.
                 more = col + BLOCK_N + n < hi
                 b_next = b_ptrs + tl.cast(stride_n, tl.int64) * BLOCK_N
                 y_next = y_ptrs + tl.cast(y.stride_col, tl.int64) * BLOCK_N
                 w_next = _load_ranked(b_next, more, r_b, rank, R, RANKED)
                 old_next = tl.load(y_next, live & more, 0.0) if ACCUMULATE else 0.0
-                acc = _product(low, w, None, SWAP, PRECISION)
+                acc = _product(low, _trimmed(w, r_b, rank, RANKED), None, SWAP, PRECISION)
                 if DEEP:
                     for done in range(BLOCK_R, rank, BLOCK_R):
                         further = b_ptrs + tl.cast(stride_r, tl.int64) * done
                         w_more = _load_ranked(further, col + n < hi, r_b + done, rank, R, RANKED)
+                        w_more = _trimmed(w_more, r_b + done, rank, RANKED)
                         low_more = _low(h, h_rows, live, r_h + done, rank, R, RANKED, PARTS)
                         acc = _product(low_more.to(DTYPE), w_more, acc, SWAP, PRECISION)
                 acc = acc * scale + old

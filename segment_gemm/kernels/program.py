@@ -22,6 +22,7 @@ from .compiler import Address, compile_kernel, map_leaves
 from .operands import Descriptor, Operand
 
 KEPT_BINDINGS = 4096
+ALL_REGISTERS = 255  # told this, ptxas stops spilling a few values to reach a rounder count
 SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
 
 # Arguments by program and addresses. A server's steps come back to the same addresses.
@@ -163,17 +164,17 @@ def _pointed(template: Any, base: int, values: list[Any]) -> Any:
     return descriptor
 
 
+def _stand_in(arg: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(arg, Tensor):
+        tensors.append(arg)
+        return Operand.of(len(tensors) - 1, arg)
+    return [_stand_in(item, tensors) for item in arg] if isinstance(arg, list) else arg
+
+
 def run(build: Callable[..., None], *args: Any) -> Program:
     """Build and run a program. Tensors, alone or in lists, reach `build` as `Operand`s."""
     tensors: list[Tensor] = []
-
-    def stand_in(arg: Any) -> Any:
-        if isinstance(arg, Tensor):
-            tensors.append(arg)
-            return Operand.of(len(tensors) - 1, arg)
-        return [stand_in(item) for item in arg] if isinstance(arg, list) else arg
-
-    operands, device = stand_in(list(args)), tensors[0].device
+    operands, device = _stand_in(list(args), tensors), tensors[0].device
     program = Program(devices.facts(device), device.index)
     build(program, *operands)
     program.load()

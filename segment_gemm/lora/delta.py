@@ -233,7 +233,7 @@ def _check_expand(
     *options: object,
 ) -> Tensor:
     _check_rows("y", y, buffer, capacity)
-    split = isinstance(h, Tensor) and h.ndim == 4 and h.shape[0] <= scheduler.most_parts(y.shape[0], slots)
+    split = isinstance(h, Tensor) and h.ndim == 4 and h.shape[0] <= scheduler.MOST_PARTS
     checks.tensor("h", h, 3 + split, checks.FLOATS, y.device)
     checks.count("the rank of h", h.shape[-1], least=1)
     _check_b(y, h.shape[-3:], b, checks.FLOATS, scales, affine, slots)

@@ -14,6 +14,8 @@ THIN = 64  # a K or N up to this is one step or one tile
 LONG = 4096  # from this K up, blocks have to stay in step to share their operands in L2
 MANY_WAVES = 16  # from here the last wave's idle blocks cost less than drifting apart does
 
+SPECIALIZED = Tile("specialized", 128, 256, 64, 4, per_sm=1)
+
 REASONS = {
     "tiny": "a few rows by a thin weight: latency decides",
     "16": "a few rows in a segment: reading the weights decides",
@@ -96,7 +98,7 @@ def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
     if device.gluon and not problem.no_tma_store and n > 128:
         if k >= LONG:
             menu["huge"] = menu["large"]
-        menu["large"] = Tile("specialized", 128, 256, 64, 4, per_sm=1)
+        menu["large"] = SPECIALIZED
     return menu
 
 

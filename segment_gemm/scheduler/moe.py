@@ -1,0 +1,49 @@
+"""Chooses the tiles of an expert layer's two GEMMs, and how many tokens run at a time."""
+
+from dataclasses import replace
+
+from . import gemm
+from .paths import Device
+from .tiles import Tile, ceil_div, fit, power_of_two
+
+MOST_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs run in chunks
+UNSORTED = 64  # up to this many (token, expert) pairs, each block finds its own rows
+GRANULE = 16  # adjacent low-rank columns that belong to one adapter slot
+
+
+def chunk_tokens(tokens: int, bytes_per_token: int) -> int:
+    """Tokens in each of the fewest equal chunks that keep under the cap."""
+    most = max(MOST_SCRATCH // max(bytes_per_token, 1), 1)
+    return max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
+
+
+def sorts(pairs: int) -> bool:
+    return pairs > UNSORTED
+
+
+def _gathering(size: str, problem: gemm.Problem, device: Device) -> Tile:
+    """A pointer tile, which can gather its rows."""
+    if problem.itemsize == 4:
+        return Tile("pointer", 16 if size in ("16", "32") else 64, 64, 32, 3)
+    wide = device.reads_in_place and problem.n > 128
+    tile = {
+        "16": Tile("pointer", 16, 64, 128, 3 if problem.k <= 1024 else 4, swap=True),
+        "32": Tile("pointer", 32, 64, 128, 4, swap=True),
+        "64": Tile("pointer", 64, 128, 64, 4),
+        "large": Tile("pointer", 128, 256 if wide else 128, 64, 4 if wide else 3, warps=8),
+    }[size]
+    return fit(replace(tile, n=power_of_two(64, problem.n, tile.n)), device, problem.itemsize)
+
+
+def choose(problem: gemm.Problem, device: Device, path: str, plain: bool) -> Tile:
+    """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in."""
+    if not sorts(problem.rows):
+        return replace(_gathering("16", problem, device), inline=UNSORTED)
+    tile = gemm.choose(problem, device, path).tile
+    assert tile is not None
+    if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
+        return replace(tile, inline=0)
+    if tile.kernel == "tma" and tile.m == 128 and tile.n == 256 and device.gluon and not problem.no_tma_store:
+        return gemm.SPECIALIZED
+    sizes = gemm.size_class(problem.rows, problem.segments, problem.n, problem.k, device)
+    return _gathering(next(s for s in sizes if s not in ("tiny", "huge")), problem, device)

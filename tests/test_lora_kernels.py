@@ -49,7 +49,9 @@ def expected(y, x, a, b, slots, ranks=None, scales=None):
             rows = (ints(slots[: len(x)]) == slot).nonzero().flatten()
             rank = None if ranks is None else int(ranks.expand(len(a), -1)[i, slot])
             scale = 1 if scales is None else scales.expand(len(a), -1)[i, slot]
-            part[rows] += scale * (x[rows].float() @ a[i][slot, :rank].float().T @ b[i][slot, :, :rank].float().T)
+            part[rows] += scale * (
+                x[rows].float() @ a[i][slot, :rank].float().T @ b[i][slot, :, :rank].float().T
+            )
     return torch.cat(slices, 1)
 
 
@@ -61,22 +63,40 @@ def check_delta(backend, y, x, a, b, slots, capacity=None, **options):
 
 
 @pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize("rows,slots,extra", [(0, 1, 0), (50, 3, 9), (3000, 2, 1500)] + [(256, 64, 0), (90000, 4096, 7)] * GPU)
+@pytest.mark.parametrize(
+    "rows,slots,extra",
+    [(0, 1, 0), (50, 3, 9), (3000, 2, 1500)] + [(256, 64, 0), (90000, 4096, 7)] * GPU,
+)
 def test_a_plan_equals_its_twin(backend, rows, slots, extra):
     token_slots = torch.randint(-2, slots + 2, (rows, 2), device=DEVICE)[:, 1]
     token_slots[:1] = 2**32
-    plans = [sg.lora.plan(token_slots[:0], slots, capacity=rows + extra, backend=backend) for _ in range(2)]
+    plans = [
+        sg.lora.plan(token_slots[:0], slots, capacity=rows + extra, backend=backend)
+        for _ in range(2)
+    ]
     for plan, name in zip(plans, (backend, "torch"), strict=True):
         address = plan._buffer.fill_(-7).data_ptr()
-        assert sg.lora.plan(token_slots, slots, out=plan, backend=name)._buffer.data_ptr() == address
+        assert (
+            sg.lora.plan(token_slots, slots, out=plan, backend=name)._buffer.data_ptr() == address
+        )
     assert torch.equal(plans[0]._buffer, plans[1]._buffer)
 
 
 @each_backend
 @pytest.mark.parametrize(
     "rank,d_in,widths,dtype",
-    [(16, 520, (136, 8, 264), HALF), (1, 100, (1, 9), HALF), (5, 24, (13, 50), HALF), (72, 64, (40,), torch.float32)]
-    + [(64, 4096, (4096, 1024), torch.float16), (32, 1024, (9000,), HALF), (512, 2048, (520, 64), HALF)] * GPU,
+    [
+        (16, 520, (136, 8, 264), HALF),
+        (1, 100, (1, 9), HALF),
+        (5, 24, (13, 50), HALF),
+        (72, 64, (40,), torch.float32),
+    ]
+    + [
+        (64, 4096, (4096, 1024), torch.float16),
+        (32, 1024, (9000,), HALF),
+        (512, 2048, (520, 64), HALF),
+    ]
+    * GPU,
     ids=str,
 )
 def test_add_delta(backend, regime, rank, d_in, widths, dtype):
@@ -99,7 +119,9 @@ def test_mixed_ranks_never_use_what_lies_past_them(backend, regime, by_slice):
         for slot, rank in enumerate(ranks.expand(2, -1)[i].tolist()):
             a[i][slot, rank:] = b[i][slot, :, rank:] = torch.nan
     scales = torch.rand(ranks.shape, device=DEVICE) + 0.5
-    check_delta(backend, randn(12, 64), randn(12, 72), a, b, [0, 1, 2, 3] * 3, ranks=ranks, scales=scales)
+    check_delta(
+        backend, randn(12, 64), randn(12, 72), a, b, [0, 1, 2, 3] * 3, ranks=ranks, scales=scales
+    )
 
 
 @each_backend
@@ -109,7 +131,9 @@ def test_what_has_no_adapter_keeps_its_bits(backend):
     y = randn(6, 960)
     x[1:], y[1:, :2], y[0, 600] = torch.nan, -0.0, -0.0
     before, want = y.clone(), expected(y[:1], x[:1], a, b, slots, ranks)
-    sg.lora.add_delta(y, x, a, b, sg.lora.plan(ints(slots), 2, capacity=6), ranks=ranks, backend=backend)
+    sg.lora.add_delta(
+        y, x, a, b, sg.lora.plan(ints(slots), 2, capacity=6), ranks=ranks, backend=backend
+    )
     assert_rows(y[:1], want, roundings=2)
     same = y.view(torch.int16) == before.view(torch.int16)
     assert same[1:].all() and same[0, 576:768].all()
@@ -118,7 +142,9 @@ def test_what_has_no_adapter_keeps_its_bits(backend):
 @each_backend
 def test_a_call_may_have_fewer_rows_than_its_plan(backend):
     buffer, slots = poisoned(3, 4, 32), [2, 2, 1, 2] + [0] * 70 + [1]
-    check_delta(backend, buffer[1].normal_(), randn(4, 64), *adapters(3, 8, 64, (32,)), slots, capacity=900)
+    check_delta(
+        backend, buffer[1].normal_(), randn(4, 64), *adapters(3, 8, 64, (32,)), slots, capacity=900
+    )
     assert (buffer[::2] == POISON).all()
 
 
@@ -139,7 +165,9 @@ def test_the_two_halves(backend, regime):
     plan, options = sg.lora.plan(ints(slots), 2), {"ranks": ranks, "backend": backend}
     want = torch.zeros(2, 5, 16, device=DEVICE)
     for row, slot in ((0, 1), (2, 0), (3, 1), (4, 0)):
-        want[:, row, : ranks[slot]] = torch.stack(a)[:, slot, : ranks[slot]].float() @ x[row].float()
+        want[:, row, : ranks[slot]] = (
+            torch.stack(a)[:, slot, : ranks[slot]].float() @ x[row].float()
+        )
     h = sg.lora.shrink(x, a, plan, **options)
     assert h.dtype == torch.float32
     assert_rows(h, want)
@@ -161,7 +189,9 @@ def test_gain_and_bias(backend, regime):
     y, x, affine = randn(3, 160), randn(3, 64), randn(2, 2, 160, dtype=torch.float32)
     want = expected(y, x, a, b, slots)
     want[:2] = want[:2] * affine[[1, 0], 0] + affine[[1, 0], 1]
-    sg.lora.add_delta(y, x, a, b, sg.lora.plan(ints(slots), 2), affine=affine.split([24, 136], 2), backend=backend)
+    sg.lora.add_delta(
+        y, x, a, b, sg.lora.plan(ints(slots), 2), affine=affine.split([24, 136], 2), backend=backend
+    )
     assert_rows(y, want, roundings=2)
 
 
@@ -250,7 +280,10 @@ def test_more_than_two_to_the_31_outputs():
 @pytest.mark.parametrize("rows", [32, 1100])
 def test_a_thousand_runs_give_the_same_bits(rows):
     (a, b), x, base = adapters(8, 32, 8192, (1024,)), randn(rows, 8192), randn(rows, 1024)
-    slots, same = torch.randint(8, (rows,), device=DEVICE), torch.ones((), dtype=torch.bool, device=DEVICE)
+    slots, same = (
+        torch.randint(8, (rows,), device=DEVICE),
+        torch.ones((), dtype=torch.bool, device=DEVICE),
+    )
     first = sg.lora.add_delta(base.clone(), x, a, b, sg.lora.plan(slots, 8))
     for _ in range(1000):
         same &= (sg.lora.add_delta(base.clone(), x, a, b, sg.lora.plan(slots, 8)) == first).all()

@@ -27,7 +27,9 @@ def depend(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_integers(vector: Integers, at: tl.tensor, mask: tl.tensor, words: tl.tensor = 0) -> tl.tensor:
+def load_integers(
+    vector: Integers, at: tl.tensor, mask: tl.tensor, words: tl.tensor = 0
+) -> tl.tensor:
     """vector[at], `words` further on; 0 if masked. Saturated, so that no int64 wraps into range."""
     ptrs = vector.ptr + words + at.to(tl.int64) * vector.stride
     low = tl.load(ptrs, mask, 0)

@@ -29,11 +29,17 @@ class Planned(NamedTuple):
 
     def tiles(self, height: int) -> tuple[tuple[Operand, Operand], int]:
         """The table and the order, and how many blocks to spread the tiles over."""
-        parts = (self.buffer.narrow(0, *part) for part in (self.layout.tables[height], self.layout.order))
-        return (next(parts), next(parts)), min(scheduler.most_tiles(self.rows, self.slots, height), MOST_BLOCKS)
+        parts = (
+            self.buffer.narrow(0, *part) for part in (self.layout.tables[height], self.layout.order)
+        )
+        return (next(parts), next(parts)), min(
+            scheduler.most_tiles(self.rows, self.slots, height), MOST_BLOCKS
+        )
 
 
-def plan(program: Program, buffer: Operand, token_slots: Operand, capacity: int, slots: int) -> None:
+def plan(
+    program: Program, buffer: Operand, token_slots: Operand, capacity: int, slots: int
+) -> None:
     layout = scheduler.layout(capacity, slots)
     tables = [(buffer.narrow(0, *part), height) for height, part in layout.tables.items()]
     order, labels = buffer.narrow(0, *layout.order), buffer.narrow(0, *layout.slots)
@@ -42,7 +48,11 @@ def plan(program: Program, buffer: Operand, token_slots: Operand, capacity: int,
 
 def _by_slice(values: Operand) -> Operand:
     """[slices, slots] from that or from [slots]."""
-    return values if values.shape[1:] else replace(values, shape=(1, *values.shape), strides=(0, *values.strides))
+    return (
+        values
+        if values.shape[1:]
+        else replace(values, shape=(1, *values.shape), strides=(0, *values.strides))
+    )
 
 
 def _ranks(ranks: Operand | None, first: int = 0) -> lora_shrink.Ranks | None:
@@ -68,7 +78,9 @@ def _shrink(
 ) -> Operand:
     """Returns `parts`, which is scratch if none is given."""
     (rows, k), rank = x.shape, a[0].shape[-2]
-    choice = scheduler.shrink(rows, planned.slots, k, rank, len(a), x.dtype.itemsize, program.device)
+    choice = scheduler.shrink(
+        rows, planned.slots, k, rank, len(a), x.dtype.itemsize, program.device
+    )
     parts = parts or program.scratch(torch.float32, choice.parts, len(a), rows, rank)
     tile, banks = choice.tile, [bank(_stack(weights)) for weights in a]
     tables, blocks = planned.tiles(tile.m)
@@ -96,7 +108,9 @@ def _shrink(
             PRECISION=devices.precision(x.dtype),
             warps=tile.warps,
             stages=tile.stages,
-            registers=None if program.device.reads_in_place and x.dtype.itemsize == 2 else ALL_REGISTERS,
+            registers=None
+            if program.device.reads_in_place and x.dtype.itemsize == 2
+            else ALL_REGISTERS,
         )
     return parts
 
@@ -113,12 +127,16 @@ def _expand(
     accumulate: bool,
 ) -> None:
     rows, rank, widths = y.shape[0], h.shape[-1], [weights.shape[-2] for weights in b]
-    choice = scheduler.expand(rows, planned.slots, sum(widths), rank, b[0].dtype.itemsize, program.device)
+    choice = scheduler.expand(
+        rows, planned.slots, sum(widths), rank, b[0].dtype.itemsize, program.device
+    )
     tile, split = choice.tile, len(h.shape) == 4
     *outer, stride_row, stride_rank = (0,) * (not split) + h.strides
     # These strides grow with the rows, so they are specialised on only where that cannot show.
     outer = [Hint(stride) if stride_row % VECTOR == 0 else stride for stride in outer]
-    low = lora_expand.Low(h, outer[0], outer[1], Hint(stride_row), Hint(stride_rank), h.shape[0] if split else 1)
+    low = lora_expand.Low(
+        h, outer[0], outer[1], Hint(stride_row), Hint(stride_rank), h.shape[0] if split else 1
+    )
     tables, blocks = planned.tiles(tile.m)
     first = not program.launches
     program.launch(

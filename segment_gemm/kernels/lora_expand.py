@@ -38,7 +38,12 @@ def _pick(options: tl.tuple, which: tl.tensor) -> Any:
 
 @triton.jit
 def _load_ranked(
-    ptrs: tl.tensor, mask: tl.tensor, r: tl.tensor, rank: tl.tensor, R: tl.tensor, RANKED: tl.constexpr
+    ptrs: tl.tensor,
+    mask: tl.tensor,
+    r: tl.tensor,
+    rank: tl.tensor,
+    R: tl.tensor,
+    RANKED: tl.constexpr,
 ) -> tl.tensor:
     """Whole vectors up to the rank. What the last one holds past it is for `_trimmed` to drop."""
     if RANKED:
@@ -137,25 +142,29 @@ def expand(
             scale = tl.load(scales.ptr + piece * scales.stride_row + slot * scales.stride_col)
         if rank > 0:
             b_ptr = b_base + slot * stride_slot
-            b_ptrs = b_ptr + (lo + n).to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
-            w = _load_ranked(b_ptrs, lo + n < hi, r_b, rank, R, RANKED)
+            b_ptrs = b_ptr + n.to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
+            w = _load_ranked(b_ptrs + lo.to(tl.int64) * stride_n, n < hi - lo, r_b, rank, R, RANKED)
             wait_for_earlier_kernels(PDL)
-            y_ptrs = y.ptr + rows * y.stride_row + (offset + lo + n).to(tl.int64) * y.stride_col
-            old = tl.load(y_ptrs, live & (lo + n < hi), 0.0) if ACCUMULATE else 0.0
+            y_ptrs = y.ptr + rows * y.stride_row + (offset + n).to(tl.int64) * y.stride_col
+            old = (
+                tl.load(y_ptrs + lo.to(tl.int64) * y.stride_col, live & (n < hi - lo), 0.0)
+                if ACCUMULATE
+                else 0.0
+            )
             h_rows = h.ptr + tl.cast(piece, tl.int64) * h.stride_slice + rows * h.stride_row
             low = _low(h, h_rows, live, r_h, rank, R, RANKED, PARTS).to(DTYPE)
             for col in range(lo, hi, BLOCK_N):
                 # The next step's loads are issued before this step's product.
-                more = col + BLOCK_N + n < hi
-                b_next = b_ptrs + tl.cast(stride_n, tl.int64) * BLOCK_N
-                y_next = y_ptrs + tl.cast(y.stride_col, tl.int64) * BLOCK_N
+                at, inside, more = tl.cast(col, tl.int64), n < hi - col, n < hi - col - BLOCK_N
+                b_next = b_ptrs + (at + BLOCK_N) * stride_n
+                y_next = y_ptrs + (at + BLOCK_N) * y.stride_col
                 w_next = _load_ranked(b_next, more, r_b, rank, R, RANKED)
                 old_next = tl.load(y_next, live & more, 0.0) if ACCUMULATE else 0.0
                 acc = _product(low, _trimmed(w, r_b, rank, RANKED), None, SWAP, PRECISION)
                 if DEEP:
                     for done in range(BLOCK_R, rank, BLOCK_R):
-                        further = b_ptrs + tl.cast(stride_r, tl.int64) * done
-                        w_more = _load_ranked(further, col + n < hi, r_b + done, rank, R, RANKED)
+                        further = b_ptrs + (at * stride_n + tl.cast(stride_r, tl.int64) * done)
+                        w_more = _load_ranked(further, inside, r_b + done, rank, R, RANKED)
                         w_more = _trimmed(w_more, r_b + done, rank, RANKED)
                         low_more = _low(h, h_rows, live, r_h + done, rank, R, RANKED, PARTS)
                         acc = _product(low_more.to(DTYPE), w_more, acc, SWAP, PRECISION)
@@ -163,9 +172,9 @@ def expand(
                 if affine is not None:
                     base, stride_pair, stride_term, stride_col = _pick(affine, piece)
                     gains = base + slot * stride_pair + (col + n) * stride_col
-                    acc = acc * tl.load(gains, col + n < hi) + tl.load(gains + stride_term, col + n < hi)
-                tl.store(y_ptrs, acc.to(y.ptr.dtype.element_ty), live & (col + n < hi))
-                b_ptrs, y_ptrs, w, old = b_next, y_next, w_next, old_next
+                    acc = acc * tl.load(gains, inside) + tl.load(gains + stride_term, inside)
+                tl.store(y_ptrs + at * y.stride_col, acc.to(y.ptr.dtype.element_ty), live & inside)
+                w, old = w_next, old_next
         tile += tl.num_programs(1)
         entry = coordinates_of(table, tl.minimum(tile, count - 1))
     wait_for_earlier_kernels(PDL)  # a block with no work must not let the next call overtake shrink

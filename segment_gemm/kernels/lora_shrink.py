@@ -76,7 +76,10 @@ def shrink(
             total += tl.cdiv(rank_of(ranks, i, slot, R), GRAIN) * GRAIN
         for base in range(tl.program_id(0) * BLOCK_N, total, tl.num_programs(0) * BLOCK_N):
             n = base + tl.arange(0, BLOCK_N).to(tl.int64)
-            a_rows, target = a[0].ptr + slot.to(tl.int64) * a[0].stride_weight + n * a[0].stride_n, n
+            a_rows, target = (
+                a[0].ptr + slot.to(tl.int64) * a[0].stride_weight + n * a[0].stride_n,
+                n,
+            )
             for i in tl.static_range(1, len(a)):
                 r = n - starts[i]
                 mine = a[i].ptr + slot.to(tl.int64) * a[i].stride_weight + r * a[i].stride_n
@@ -127,5 +130,10 @@ def sum_parts(
     for part in range(parts):
         plane = (part * tl.num_programs(2) + piece).to(tl.int64) * T
         total += tl.load(parts_ptr + (plane + rows) * R + r, r < rank, 0.0)
-    outs = h.ptr + piece.to(tl.int64) * stride_slice + rows * h.stride_row + r.to(tl.int64) * h.stride_col
+    outs = (
+        h.ptr
+        + piece.to(tl.int64) * stride_slice
+        + rows * h.stride_row
+        + r.to(tl.int64) * h.stride_col
+    )
     tl.store(outs, total, (rows < T) & (r < R) & ((rank > 0) | (fill != 0)))

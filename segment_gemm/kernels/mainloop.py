@@ -19,6 +19,7 @@ def pointer_product(
     SWAP: tl.constexpr,
     SLICES: tl.constexpr = 1,
     PRECISION: tl.constexpr = "ieee",
+    initial: tl.tensor = None,
 ) -> tl.tensor:
     """[m, n] from vectors of pointers to the m rows of x and the n rows of w, `depth` long.
 
@@ -27,15 +28,18 @@ def pointer_product(
     """
     x, w = (x_rows, x_live, stride_xk), (w_rows, w_live, stride_wk)
     if SWAP:
-        return _accumulate(w, x, depth, BLOCK_K, SLICES, PRECISION).T
+        return _accumulate(
+            w, x, None if initial is None else initial.T, depth, BLOCK_K, SLICES, PRECISION
+        ).T
     else:
-        return _accumulate(x, w, depth, BLOCK_K, SLICES, PRECISION)
+        return _accumulate(x, w, initial, depth, BLOCK_K, SLICES, PRECISION)
 
 
 @triton.jit
 def _accumulate(
     left: tl.tuple,
     right: tl.tuple,
+    acc: tl.tensor,
     depth: tl.tensor,
     BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
@@ -51,7 +55,8 @@ def _accumulate(
         across, down = start + across, start + down
     a_ptrs = left[0][:, None] + across.to(tl.int64) * left[2]
     b_ptrs = right[0][None, :] + down.to(tl.int64) * right[2]
-    acc = tl.zeros((SLICES, M, N) if SLICES > 1 else (M, N), tl.float32)
+    if acc is None:
+        acc = tl.zeros((SLICES, M, N) if SLICES > 1 else (M, N), tl.float32)
     for done in range(0, depth, SLICES * BLOCK_K):
         a = tl.load(a_ptrs, left[1][:, None] & (across < depth - done), 0.0)
         b = tl.load(b_ptrs, right[1][None, :] & (down < depth - done), 0.0)

@@ -40,6 +40,18 @@ class Operand:
         aligned = self.aligned and shift % 16 == 0
         return Operand(self.slot, self.dtype, (*shape,), (*strides,), aligned, self.offset + shift)
 
+    def is_row_major(self) -> bool:
+        return self.strides[-1] <= self.strides[-2]
+
+    def as_stored(self) -> "Operand":
+        """With the last two axes in memory order."""
+        return self if self.is_row_major() else self.transposed()
+
+    def is_vectorizable(self) -> bool:
+        """Every row is contiguous and starts at a multiple of VECTOR elements."""
+        *outer, inner = self.strides
+        return self.aligned and inner == 1 and all(stride % VECTOR == 0 for stride in outer)
+
     def transposed(self) -> "Operand":
         """With the last two axes exchanged."""
         (*shape, rows, cols), (*strides, down, across) = self.shape, self.strides

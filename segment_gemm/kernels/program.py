@@ -44,14 +44,19 @@ class Program:
     def __init__(self, device: Device, index: int | None = None) -> None:
         self.device, self.index = device, index
         self.launches: list[Launch] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self._used = 0
         self._binders: list[Callable[[list[int]], Any]] = []
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Operand:
         """Uninitialised memory that lasts for one call."""
-        operand = replace(Operand.dense(SCRATCH, dtype, *shape), offset=self.scratch_bytes)
-        self.scratch_bytes += (max(math.prod(shape), 1) * dtype.itemsize + 127) // 128 * 128
+        operand = replace(Operand.dense(SCRATCH, dtype, *shape), offset=self._used)
+        self._used += (max(math.prod(shape), 1) * dtype.itemsize + 127) // 128 * 128
+        self.scratch_bytes = max(self.scratch_bytes, self._used)
         return operand
+
+    def reuse_scratch(self) -> None:
+        """Later launches no longer need what earlier ones left in the scratch."""
+        self._used = 0
 
     def launch(
         self,

@@ -84,11 +84,6 @@ def pointer_gemm(
         tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < rows)[:, None] & (n < N))
 
 
-def _vectorizable(operand: Operand) -> bool:
-    *outer, inner = operand.strides
-    return operand.aligned and inner == 1 and all(stride % VECTOR == 0 for stride in outer)
-
-
 def launch(
     program: Program,
     out: Operand,
@@ -97,11 +92,11 @@ def launch(
     segments: Segments,
     tile: Tile,
     blocks: int,
-    k_major: bool,
 ) -> None:
+    k_major = w.is_row_major()
     operands = matrix(x), bank(w), matrix(out)
     tiles = segments if tile.inline else packing.pack(program, segments, tile.m, operands, k_major)
-    stored = x, w if k_major else w.transposed(), out
+    stored = x, w.as_stored(), out
     program.launch(
         pointer_gemm,
         (blocks,),
@@ -116,7 +111,7 @@ def launch(
         SLICES=tile.slices,
         INLINE=tile.inline,
         K_MAJOR=k_major,
-        ALIGNED=sum(_vectorizable(operand) << bit for bit, operand in enumerate(stored)),
+        ALIGNED=sum(operand.is_vectorizable() << bit for bit, operand in enumerate(stored)),
         PRECISION=devices.precision(x.dtype),
         warps=tile.warps,
         stages=tile.stages,

@@ -65,20 +65,20 @@ def launch(
     out: Operand,
     x: Operand,
     w: Operand,
-    segments: Segments,
+    tiles: Segments | Operand,
     tile: Tile,
     blocks: int,
-    k_major: bool,
-    tma_store: bool,
 ) -> None:
-    tma_store = tma_store and not tile.swap  # a swapped tile has too few rows to repay it
+    k_major = w.is_row_major()
+    # A swapped tile has too few rows to repay a descriptor.
+    tma_store = not tile.swap and not tma.why_not_stored("out", out)
     program.launch(
         tma_gemm,
         (blocks,),
         tma.ragged(x, tile.m, tile.k),
-        tma.weights(w, tile.n, tile.k, k_major),
+        tma.weights(w, tile.n, tile.k),
         tma.ragged(out, tile.m, tile.n) if tma_store else matrix(out),
-        segments if tile.inline else packing.pack(program, segments, tile.m),
+        tiles,
         Hint(w.shape[1]),
         w.shape[2],
         BLOCK_M=tile.m,

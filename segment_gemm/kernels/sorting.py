@@ -91,7 +91,9 @@ def _write_tiles(
     field = at % COORDINATES
     entry = tl.where(field < 2, start + field * size, tl.where(field == 2, bucket, first))
     for done in range(0, mine * COORDINATES, 64 * COORDINATES):
-        tl.store(table + (1 + first) * COORDINATES + done + at, entry, done + at < mine * COORDINATES)
+        tl.store(
+            table + (1 + first) * COORDINATES + done + at, entry, done + at < mine * COORDINATES
+        )
     if bucket == tl.num_programs(0) - 1:
         tl.store(table, first + mine)
         tl.store(table + 1, 0)
@@ -122,7 +124,9 @@ def place_keys(
         earlier = tl.sum(tl.load(counts_ptr + chunks * BINS + bucket, chunks < chunk, 0))
         for base in range(0, tl.num_programs(1), 8):
             for i in tl.static_range(8):  # independent loads, so that they share one latency
-                counts += tl.load(counts_ptr + (base + i) * BINS + bins, base + i < tl.num_programs(1), 0)
+                counts += tl.load(
+                    counts_ptr + (base + i) * BINS + bins, base + i < tl.num_programs(1), 0
+                )
     start = tl.sum(tl.where(bins < bucket, counts, 0))
     place = start + earlier
     for base in range(chunk * span, tl.minimum(chunk * span + span, num_labels), STEP):

@@ -44,6 +44,11 @@ def why_not(name: str, operand: Operand, store: bool = False) -> str:
     return ""
 
 
+def why_not_stored(name: str, operand: Operand) -> str:
+    """The same for a result, which the TMA kernels stage in 16-bit buffers."""
+    return why_not(name, operand, store=True) or f"{name} is fp32" * (operand.dtype.itemsize > 2)
+
+
 def swizzle(box: Sequence[int], itemsize: int) -> int:
     """The widest shared-memory swizzle, in bytes, that a legal `box` allows; 0 for none."""
     if any(side > MOST_BOX or side & (side - 1) for side in box):
@@ -66,9 +71,9 @@ def _descriptor(
     return Descriptor(operand, lambda base: GluonDescriptor(base, *fields, layout))
 
 
-def weights(w: Operand, n: int, k: int, k_major: bool, gluon: bool = False) -> Descriptor:
+def weights(w: Operand, n: int, k: int, gluon: bool = False) -> Descriptor:
     """Tiles of n by k from `w` [weight, N, K], described in memory order."""
-    stored, box = (w, (1, n, k)) if k_major else (w.transposed(), (1, k, n))
+    stored, box = w.as_stored(), (1, n, k) if w.is_row_major() else (1, k, n)
     return _descriptor(stored, stored.shape, stored.strides, box, gluon)
 
 

@@ -57,7 +57,10 @@ def programs(
     scales = dense(0, torch.float32, slots) if scaled else None
     for rows in (1, 4096):
         x, y = dense(0, dtype, rows, d_in), dense(0, dtype, rows, sum(d_outs))
-        h, plan = dense(0, torch.float32, len(a), rows, rank), dense(0, torch.int32, layout(rows, slots).size)
+        h, plan = (
+            dense(0, torch.float32, len(a), rows, rank),
+            dense(0, torch.int32, layout(rows, slots).size),
+        )
         for call, *args in (
             (build.plan, plan, dense(0, torch.int32, rows), rows, slots),
             (build.add_delta, y, x, a, b, plan, ranks, scales, [], rows, slots),

@@ -132,7 +132,12 @@ def _check_slices(
 
 
 def _check_per_slot(
-    name: str, values: Tensor | None, dtypes: tuple[torch.dtype, ...], like: Tensor, slices: int, slots: int
+    name: str,
+    values: Tensor | None,
+    dtypes: tuple[torch.dtype, ...],
+    like: Tensor,
+    slices: int,
+    slots: int,
 ) -> None:
     if values is not None:
         by_slice = isinstance(values, Tensor) and values.ndim == 2
@@ -143,7 +148,9 @@ def _check_per_slot(
             )
 
 
-def _check_a(x: Tensor, a: list[Tensor], buffer: Tensor, ranks: Tensor | None, capacity: int, slots: int) -> int:
+def _check_a(
+    x: Tensor, a: list[Tensor], buffer: Tensor, ranks: Tensor | None, capacity: int, slots: int
+) -> int:
     """Returns R."""
     _check_rows("x", x, buffer, capacity)
     sizes = _check_slices("a", a, (x.dtype,), x, slots)

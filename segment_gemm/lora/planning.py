@@ -61,7 +61,8 @@ def _check(buffer: Tensor, token_slots: Tensor, *options: object) -> Tensor:
 
 
 @ops.define(
-    "lora_plan(Tensor(a!) plan, Tensor token_slots, SymInt capacity, SymInt slots, str backend)", _check
+    "lora_plan(Tensor(a!) plan, Tensor token_slots, SymInt capacity, SymInt slots, str backend)",
+    _check,
 )
 def _plan(buffer: Tensor, token_slots: Tensor, capacity: int, slots: int, backend: str) -> object:
     if token_slots.device != buffer.device:

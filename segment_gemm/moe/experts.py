@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import checks, devices, kernels, ops
 from ..reference import moe as reference
 from ..reference.sorting import buckets_of
-from ..scheduler.moe import chunk_tokens
+from ..scheduler.moe import chunks
 
 MOST_EXPERTS = 4096
 MOST_TOP_K = 128
@@ -125,13 +125,14 @@ def run_experts(
     checks.writable("out", out, ())
     (tokens, top_k), inner = topk_ids.shape, w2.shape[2]
     widest = max(2 * w13.shape[1], w13.shape[1] + inner + 3 * x.shape[1])
-    step = chunk_tokens(tokens, top_k * widest * x.element_size())
-    for start in range(0, tokens, step):
-        part = slice(start, start + step)
+    for start, length in chunks(tokens, top_k * widest * x.element_size()):
+        part = slice(start, start + length)
         ids, weights, target = topk_ids[part], topk_weights[part], out[part]
         up, down = ([lora[0][part], lora[1], *lora[at : at + 2]] if lora else [] for at in (2, 4))
         early, late = (weights, None) if weight_on_input else (None, weights)
-        h = _project(None, x[part], w13, ids, early, None, w13_bias, expert_map, up, slots, 0, backend)
+        h = _project(
+            None, x[part], w13, ids, early, None, w13_bias, expert_map, up, slots, 0, backend
+        )
         if callable(activation):
             h = activation(h)
         else:
@@ -144,7 +145,9 @@ def run_experts(
         else:
             rows = _project(None, *args, None, w2_bias, expert_map, down, slots, 1, backend)
             experts = buckets_of(ids, w2.shape[0], expert_map)
-            target.copy_(reference.combine(after_down(rows, experts.clamp(min=0)), experts, late, top_k))
+            target.copy_(
+                reference.combine(after_down(rows, experts.clamp(min=0)), experts, late, top_k)
+            )
     return out
 
 
@@ -174,7 +177,9 @@ def _check(
     inner = checks.count("the intermediate size", w2.shape[2], least=1)
     checks.shape("w2", w2, (experts, hidden, inner))
     if activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; it should be a function or one of {ACTIVATIONS}")
+        raise ValueError(
+            f"activation is {activation!r}; it should be a function or one of {ACTIVATIONS}"
+        )
     gated = w13.shape[1] != inner or activation == "gpt_oss"
     checks.shape("w13", w13, (experts, 2 * inner if gated else inner, hidden))
     checks.tensor("topk_ids", ids, 2, checks.INTEGERS, device)
@@ -216,15 +221,20 @@ def _fused(*args: Any) -> object:
     activation, interleaved, alpha, limit, weight_on_input, slots, backend = args[10:]
     gate = activation, layout_of(w13, w2, interleaved), alpha, limit
     if (path := devices.path(backend, x.device)) != "torch":
-        return kernels.program.run(kernels.moe.fused, *args[:10], gate, weight_on_input, slots, path)
-    step = chunk_tokens(len(x), ids.shape[1] * (w13.shape[1] + x.shape[1]) * 8)
-    for start in range(0, len(x), step):
-        part = slice(start, start + step)
+        return kernels.program.run(
+            kernels.moe.fused, *args[:10], gate, weight_on_input, slots, path
+        )
+    for start, length in chunks(len(x), ids.shape[1] * (w13.shape[1] + x.shape[1]) * 8):
+        part = slice(start, start + length)
         experts = buckets_of(ids[part], len(w2), expert_map)
         up, down = ([lora[0][part], lora[1], *lora[at : at + 2]] if lora else [] for at in (2, 4))
         early, late = (weights[part], None) if weight_on_input else (None, weights[part])
-        h = reference.finish(reference.project(x[part], w13, experts, up, slots, 0), experts, early, w13_bias)
-        rows = reference.project(reference.activate(h, *gate).to(x.dtype), w2, experts, down, slots, 1)
+        h = reference.finish(
+            reference.project(x[part], w13, experts, up, slots, 0), experts, early, w13_bias
+        )
+        rows = reference.project(
+            reference.activate(h, *gate).to(x.dtype), w2, experts, down, slots, 1
+        )
         rows = reference.finish(rows.to(x.dtype).float(), experts, None, w2_bias)
         out[part] = reference.combine(rows, experts, late, ids.shape[1])
     return None
@@ -249,6 +259,8 @@ def _project(*args: Any) -> object:
     if (path := devices.path(backend, x.device)) != "torch":
         return kernels.program.run(kernels.moe.project, *args[:-1], path)
     experts = buckets_of(ids, len(w), expert_map)
-    rows = reference.finish(reference.project(x, w, experts, lora, slots, which), experts, early, bias)
+    rows = reference.finish(
+        reference.project(x, w, experts, lora, slots, which), experts, early, bias
+    )
     out.copy_(reference.combine(rows, experts, late, ids.numel() // len(out)))
     return None

@@ -12,7 +12,9 @@ from .gemm import product
 
 def plan(buffer: Tensor, token_slots: Tensor, capacity: int, slots: int) -> None:
     parts, keys = layout(capacity, slots), sorting.buckets_of(token_slots, slots)
-    tables = [(buffer.narrow(0, *part).view(-1, 4), height) for height, part in parts.tables.items()]
+    tables = [
+        (buffer.narrow(0, *part).view(-1, 4), height) for height, part in parts.tables.items()
+    ]
     sorting.sort(keys, slots, buffer.narrow(0, *parts.order), tables)
     buffer.narrow(0, *parts.slots).fill_(-1)[: len(keys)] = keys
 

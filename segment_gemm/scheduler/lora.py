@@ -72,7 +72,7 @@ def shrink(
 ) -> Shrink:
     tile = _shrink_tile(rows, slots, rank * slices)[0]
     if itemsize == 4:
-        tile = Tile("pointer", max(tile.m, 16), min(tile.n, 64), 32, 3)
+        tile = Tile("pointer", max(tile.m, 16), min(tile.n, 32), 32, 3, warps=tile.warps)
     elif tile.m == 64 and not device.reads_in_place:
         tile = replace(tile, k=64)
     tile, count = fit(tile, device, itemsize), parts(rows, slots, k, rank, slices)
@@ -81,14 +81,17 @@ def shrink(
 
 
 def expand(rows: int, slots: int, width: int, rank: int, itemsize: int, device: Device) -> Expand:
-    decode, depth = is_decode(rows, slots), power_of_two(16, rank, 64)
+    decode, depth = is_decode(rows, slots), power_of_two(16, rank, 64) if rank <= 64 else 32
     if itemsize == 4:
         tile, per_sm = Tile("pointer", 16 if decode else 64, 64, 16, 1), 4
-    elif not decode and depth <= 32:
+    elif not decode and rank <= 32:
         tile, per_sm = Tile("pointer", 64, 128, depth, 1, warps=8), 6
     elif not decode:
-        tile, per_sm = Tile("pointer", 64, 128 if rank <= depth and device.reads_in_place else 64, depth, 1), 4
-    elif depth <= 32:
+        tile, per_sm = (
+            Tile("pointer", 64, 128 if rank <= depth and device.reads_in_place else 64, depth, 1),
+            4,
+        )
+    elif rank <= 32:
         tile, per_sm = Tile("pointer", 8, 128, depth, 1, warps=2, swap=True), 8
     else:
         tile, per_sm = Tile("pointer", 16, 128, depth, 1), 4

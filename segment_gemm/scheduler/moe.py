@@ -11,10 +11,13 @@ UNSORTED = 64  # up to this many (token, expert) pairs, each block finds its own
 GRANULE = 16  # adjacent low-rank columns that belong to one adapter slot
 
 
-def chunk_tokens(tokens: int, bytes_per_token: int) -> int:
-    """Tokens in each of the fewest equal chunks that keep under the cap."""
+def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
+    """(start, length) of the fewest equal chunks that keep under the cap."""
     most = max(MOST_SCRATCH // max(bytes_per_token, 1), 1)
-    return max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
+    if tokens <= most:  # on its own, so that torch.compile need not fix the count
+        return [(0, tokens)] if tokens else []
+    size = ceil_div(tokens, ceil_div(tokens, most))
+    return [(start, min(size, tokens - start)) for start in range(0, tokens, size)]
 
 
 def sorts(pairs: int) -> bool:
@@ -43,7 +46,13 @@ def choose(problem: gemm.Problem, device: Device, path: str, plain: bool) -> Til
     assert tile is not None
     if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
         return replace(tile, inline=0)
-    if tile.kernel == "tma" and tile.m == 128 and tile.n == 256 and device.gluon and not problem.no_tma_store:
+    if (
+        tile.kernel == "tma"
+        and tile.m == 128
+        and tile.n == 256
+        and device.gluon
+        and not problem.no_tma_store
+    ):
         return gemm.SPECIALIZED
     sizes = gemm.size_class(problem.rows, problem.segments, problem.n, problem.k, device)
     return _gathering(next(s for s in sizes if s not in ("tiny", "huge")), problem, device)

@@ -1,0 +1,200 @@
+"""The pointer kernels of an expert layer: a GEMM over (token, expert) pairs, and their sum.
+
+Between kernels, a pair's row is its place in sorted order or, with no sort, its own number.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..scheduler import moe as scheduler
+from .common import depend, load_integers
+from .fusions import Epilogue, finish, gate_and_up
+from .mainloop import pointer_product
+from .operands import Bank, Matrix
+from .packing import coordinates_of
+from .segments import place
+from .sorting import Keys, bucket_of
+
+GRANULE = tl.constexpr(scheduler.GRANULE)
+LOW_STEP = tl.constexpr(64)  # low-rank columns are computed and used in whole steps of this
+
+
+class Sorted(NamedTuple):
+    table: Any
+    order: Any
+
+
+class Low(NamedTuple):
+    """LoRA as extra K steps: `rows` [pair, C] by `b` [expert, N, C], over the columns in use."""
+
+    rows: Any
+    b: Any
+    columns_ptr: Any
+    width: Any
+
+
+class Mask(NamedTuple):
+    """Makes a GEMM the first half of LoRA: each pair keeps only its own slot's columns."""
+
+    token_slots: Any
+    top_k: Any
+    slots: Any
+    columns_ptr: Any
+
+
+@triton.jit
+def columns_in_use(columns_ptr: tl.tensor, width: tl.tensor) -> tl.tensor:
+    used = tl.minimum(tl.maximum(tl.load(columns_ptr), 0), width)
+    return tl.minimum((used + LOW_STEP - 1) // LOW_STEP * LOW_STEP, width)
+
+
+@triton.jit
+def _unsorted_tile(keys: Keys, pair: tl.tensor, BLOCK_M: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+    """An expert's pairs in order form tiles, each run by the block of its first pair."""
+    at = tl.arange(0, WIDTH)
+    buckets = bucket_of(keys, at)
+    expert = bucket_of(keys, pair)
+    same = buckets == expert
+    nth = tl.cumsum(same.to(tl.int32), 0) - 1
+    mine = tl.sum((same & (at < pair)).to(tl.int32))
+    hit = same[None, :] & (nth[None, :] == mine + tl.arange(0, BLOCK_M)[:, None])
+    return (expert >= 0) & (mine % BLOCK_M == 0), expert, tl.max(tl.where(hit, at[None, :], -1), 1)
+
+
+@triton.jit
+def expert_gemm(
+    out: Matrix,
+    x: Matrix,
+    w: Bank,
+    route: tl.tuple,
+    share: tl.tensor,
+    epilogue: Epilogue,
+    low: Low,
+    mask: Mask,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    INLINE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    FAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out[row of a pair] = epilogue(w[its expert] @ x[pair // share]), N columns wide.
+
+    `route` is `Sorted` or, with INLINE (their number's limit), the `Keys`. With no `share`, x has
+    the pairs in the same rows as `out`.
+    """
+    COLUMNS: tl.constexpr = BLOCK_N if LAYOUT == "plain" else BLOCK_N // 2
+    depend(PDL)
+    tile, col_tiles = tl.program_id(0), tl.cdiv(N, COLUMNS)
+    if INLINE:
+        active, expert, pairs = _unsorted_tile(route, tile // col_tiles, BLOCK_M, INLINE)
+        col, live = tile % col_tiles, pairs >= 0
+        pairs = tl.maximum(pairs, 0)
+        rows = pairs
+    else:
+        active = tile < tl.load(route.table) * col_tiles
+        start, end, expert, first = coordinates_of(route.table, tile // col_tiles)
+    if active:
+        if not INLINE:
+            row, col = place(tile, first, end - start, col_tiles, BLOCK_M)
+            rows = start + row + tl.arange(0, BLOCK_M)
+            live = rows < end
+            pairs = tl.load(route.order + rows, live, 0)
+        if mask is None or col * COLUMNS < columns_in_use(mask.columns_ptr, N):
+            i = tl.arange(0, BLOCK_N)
+            if LAYOUT == "halves":
+                j = col * COLUMNS + i % COLUMNS
+                w_rows, w_live = j + i // COLUMNS * N, j < N
+            else:
+                w_rows = col * BLOCK_N + i
+                w_live = w_rows < N * (BLOCK_N // COLUMNS)
+            w_rows, weight, places = w_rows.to(tl.int64), expert.to(tl.int64), rows.to(tl.int64)
+            sources = places if share is None else (pairs // share).to(tl.int64)
+            acc = pointer_product(
+                x.ptr + sources * x.stride_row,
+                live,
+                x.stride_col,
+                w.ptr + weight * w.stride_weight + w_rows * w.stride_n,
+                w_live,
+                w.stride_k,
+                K,
+                BLOCK_K,
+                SWAP,
+                PRECISION=PRECISION,
+            )
+            if low is not None:
+                acc = pointer_product(
+                    low.rows.ptr + places * low.rows.stride_row,
+                    live,
+                    low.rows.stride_col,
+                    low.b.ptr + weight * low.b.stride_weight + w_rows * low.b.stride_n,
+                    w_live,
+                    low.b.stride_k,
+                    columns_in_use(low.columns_ptr, low.width) // GRANULE * GRANULE,
+                    BLOCK_K,
+                    SWAP,
+                    PRECISION=PRECISION,
+                    initial=acc,
+                )
+            n = col * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            if ACTIVATION != "none":
+                gate, up = gate_and_up(acc, LAYOUT)
+                acc = finish(
+                    gate, up, pairs[:, None], n, N, expert, epilogue, ACTIVATION, LAYOUT, FAST
+                )
+            if mask is not None:
+                slot = load_integers(mask.token_slots, pairs // mask.top_k, live)
+                acc = tl.where(slot[:, None] == n // GRANULE % mask.slots, acc, 0.0)
+            outs = out.ptr + places[:, None] * out.stride_row + n * out.stride_col
+            tl.store(outs, acc.to(out.ptr.dtype.element_ty), live[:, None] & (n < N))
+
+
+@triton.jit
+def combine(
+    out: Matrix,
+    rows: Matrix,
+    places_ptr: tl.tensor,
+    keys: Keys,
+    weights: Matrix,
+    bias: Matrix,
+    N: tl.tensor,
+    TERMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out[i] = the sum of weight * (row + bias) over pairs [i, i + 1) * TERMS, first to last."""
+    depend(PDL)
+    blocks = tl.cdiv(N, BLOCK)
+    i, n = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    found = ()  # type: tuple[Any, ...]
+    for term in tl.static_range(TERMS):  # every place first, so that the rows load together
+        pair = i * TERMS + term
+        if places_ptr is None:
+            found += (tl.where(bucket_of(keys, pair) >= 0, pair, -1),)
+        else:
+            found += (tl.load(places_ptr + pair),)
+    loaded = ()  # type: tuple[Any, ...]
+    for term in tl.static_range(TERMS):
+        source = rows.ptr + found[term].to(tl.int64) * rows.stride_row + n * rows.stride_col
+        loaded += (tl.load(source, (n < N) & (found[term] >= 0), 0.0),)
+    for term in tl.static_range(TERMS):
+        pair, used, row = i * TERMS + term, found[term] >= 0, loaded[term].to(tl.float32)
+        if bias is not None:
+            expert = bucket_of(keys, pair).to(tl.int64)
+            biases = bias.ptr + expert * bias.stride_row + n.to(tl.int64) * bias.stride_col
+            row += tl.load(biases, (n < N) & used, 0.0).to(tl.float32)
+        if weights is not None:  # a skipped pair's weight may be NaN
+            at = i.to(tl.int64) * weights.stride_row + term * tl.cast(weights.stride_col, tl.int64)
+            row *= tl.where(used, tl.load(weights.ptr + at).to(tl.float32), 0.0)
+        total += row
+    outs = out.ptr + i.to(tl.int64) * out.stride_row + n.to(tl.int64) * out.stride_col
+    tl.store(outs, total.to(out.ptr.dtype.element_ty), n < N)

@@ -1,0 +1,225 @@
+"""Turns an expert layer into launches: sort, up GEMM, down GEMM, weighted sum."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from .. import devices, kernels
+from ..scheduler import moe as scheduler
+from ..scheduler.lora import most_tiles
+from ..scheduler.tiles import Tile, power_of_two
+from . import experts, gemm, sm90, sorting
+from .fusions import Epilogue, Gather
+from .operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
+from .program import Program
+
+
+class Adapter(NamedTuple):
+    token_slots: Operand
+    columns: Operand  # one integer
+    a: Operand
+    b: Operand
+    slots: int
+
+
+class Step(NamedTuple):
+    """One GEMM over the pairs. See `experts.expert_gemm`."""
+
+    out: Operand
+    x: Operand
+    w: Operand
+    share: int | None = None
+    epilogue: Epilogue | None = None
+    activation: str = "none"  # with no epilogue; one that only scales has "identity"
+    layout: str = "plain"
+    low: tuple[Operand, Adapter] | None = None
+    mask: Adapter | None = None
+
+
+def _loose(operand: Operand | None) -> Matrix | None:
+    """A matrix read one element at a time, so that no layout needs code of its own."""
+    return operand and Matrix(replace(operand, aligned=False), *operand.strides)
+
+
+def _adapter(lora: list[Operand], at: int, which: int, slots: int) -> Adapter | None:
+    return (
+        Adapter(lora[0], lora[1].narrow(0, which, 1), lora[at], lora[at + 1], slots)
+        if lora
+        else None
+    )
+
+
+def _with_adapter(program: Program, step: Step, adapter: Adapter | None) -> list[Step]:
+    if adapter is None:
+        return [step]
+    low = program.scratch(step.x.dtype, step.out.shape[0], adapter.a.shape[1])
+    return [
+        Step(low, step.x, adapter.a, step.share, mask=adapter),
+        step._replace(low=(low, adapter)),
+    ]
+
+
+def _tile(program: Program, step: Step, path: str) -> Tile:
+    problem = gemm.problem_of(step.out, step.x, step.w, step.w.shape[0])
+    ragged = step.share and (step.x.shape[1] % VECTOR or not step.x.is_vectorizable())
+    if step.mask or ragged or (step.low and not step.w.is_row_major()):
+        problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
+    plain = not (step.share or step.epilogue or step.low)
+    return scheduler.choose(problem, program.device, path, plain)
+
+
+def _pointer_gemm(
+    program: Program, step: Step, tile: Tile, route: Any, top_k: int, blocks: int
+) -> None:
+    low = mask = None
+    if step.low:
+        rows, adapter = step.low
+        low = experts.Low(matrix(rows), bank(adapter.b), adapter.columns, rows.shape[1])
+    if step.mask:
+        mask = experts.Mask(
+            integers(step.mask.token_slots), top_k, step.mask.slots, step.mask.columns
+        )
+    program.launch(
+        experts.expert_gemm,
+        (blocks,),
+        matrix(step.out),
+        matrix(step.x),
+        bank(step.w),
+        route,
+        step.share,
+        step.epilogue,
+        low,
+        mask,
+        Hint(step.out.shape[1]),
+        Hint(step.x.shape[1]),
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
+        SWAP=tile.swap,
+        INLINE=tile.inline,
+        ACTIVATION=step.activation,
+        LAYOUT=step.layout,
+        FAST=program.device.cuda and step.out.dtype == torch.bfloat16,
+        PRECISION=devices.precision(step.x.dtype),
+        warps=tile.warps,
+        stages=tile.stages,
+    )
+
+
+def _run(
+    program: Program,
+    out: Operand,
+    steps: list[Step],
+    keys: sorting.Keys,
+    weights: Operand | None,
+    bias: Operand | None,
+    path: str,
+) -> None:
+    """Sort the pairs, run the steps, and sum the last one's rows into `out`."""
+    pairs, tiles = keys.count, [_tile(program, step, path) for step in steps]
+    bounds = [pairs if tile.inline else most_tiles(pairs, keys.buckets, tile.m) for tile in tiles]
+    routes: list[Any] = [keys] * len(steps)
+    places = None
+    if scheduler.sorts(pairs):
+        order, places = (program.scratch(torch.int32, pairs) for _ in range(2))
+        # A table for each step: the specialised kernel counts its claims in the header.
+        tables = [
+            (program.scratch(torch.int32, 1 + most, 4), tile.m)
+            for most, tile in zip(bounds, tiles, strict=True)
+        ]
+        sorting.sort(program, keys, order, places, tables, places=True)
+        routes = [experts.Sorted(table, order) for table, _ in tables]
+    for step, tile, most, route in zip(steps, tiles, bounds, routes, strict=True):
+        blocks = gemm.grid_of(
+            program, tile, most, step.out.shape[1] * (1 if step.layout == "plain" else 2)
+        )
+        if tile.kernel == "pointer":
+            _pointer_gemm(program, step, tile, route, int(keys.width), blocks)
+        elif tile.kernel == "tma":
+            sm90.launch(program, step.out, step.x, step.w, route.table, tile, blocks)
+        else:
+            kernels.sm90_specialized.launch(
+                program,
+                step.out,
+                step.x,
+                step.w,
+                route.table,
+                tile,
+                gather=Gather(*matrix(step.x)[:2], route.order, step.share) if step.share else None,
+                epilogue=step.epilogue,
+                gate=(step.activation, step.layout),
+                low=step.low and (step.low[0], step.low[1].b, step.low[1].columns),
+            )
+    count, width = out.shape
+    block = power_of_two(256, width, 1024)
+    args = matrix(out), matrix(steps[-1].out), places, keys, _loose(weights), bias and matrix(bias)
+    grid = (count * triton.cdiv(width, block),)
+    program.launch(experts.combine, grid, *args, Hint(width), TERMS=pairs // count, BLOCK=block)
+
+
+def fused(
+    program: Program,
+    out: Operand,
+    x: Operand,
+    w13: Operand,
+    w2: Operand,
+    ids: Operand,
+    weights: Operand,
+    w13_bias: Operand | None,
+    w2_bias: Operand | None,
+    expert_map: Operand | None,
+    lora: list[Operand],
+    gate: tuple[str, str, float, float],
+    weight_on_input: bool,
+    slots: int,
+    path: str,
+) -> None:
+    (tokens, top_k), (count, hidden, inner) = ids.shape, w2.shape
+    low = 2 * lora[2].shape[1] if lora else 0
+    per_token = top_k * (hidden + inner + low) * x.dtype.itemsize
+    for start, length in scheduler.chunks(tokens if hidden else 0, per_token):
+        program.reuse_scratch()
+        part = 0, start, length
+        pairs, routing = length * top_k, weights.narrow(*part)
+        early, late = (routing, None) if weight_on_input else (None, routing)
+        h, rows = program.scratch(x.dtype, pairs, inner), program.scratch(x.dtype, pairs, hidden)
+        epilogue = Epilogue(_loose(early), top_k, _loose(w13_bias), *gate[2:])
+        chunk = lora and [lora[0].narrow(*part), *lora[1:]]
+        up = Step(h, x.narrow(*part), w13, top_k, epilogue, *gate[:2])
+        steps = _with_adapter(program, up, _adapter(chunk, 2, 0, slots))
+        steps += _with_adapter(program, Step(rows, h, w2), _adapter(chunk, 4, 1, slots))
+        keys = sorting.keys_of(ids.narrow(*part), count, expert_map)
+        _run(program, out.narrow(*part), steps, keys, late, w2_bias, path)
+
+
+def project(
+    program: Program,
+    out: Operand,
+    x: Operand,
+    w: Operand,
+    ids: Operand,
+    early: Operand | None,
+    late: Operand | None,
+    bias: Operand | None,
+    expert_map: Operand | None,
+    lora: list[Operand],
+    slots: int,
+    which: int,
+    path: str,
+) -> None:
+    """One projection alone, for a gate or a norm that the caller runs between two of them."""
+    keys = sorting.keys_of(ids, w.shape[0], expert_map)
+    epilogue = early and Epilogue(_loose(early), ids.shape[1], None, 0.0, 0.0)
+    rows = program.scratch(x.dtype, keys.count, w.shape[1])
+    step = Step(rows, x, w, keys.count // x.shape[0], epilogue, "identity" if early else "none")
+    _run(
+        program,
+        out,
+        _with_adapter(program, step, _adapter(lora, 2, which, slots)),
+        keys,
+        late,
+        bias,
+        path,
+    )

@@ -1,0 +1,95 @@
+"""The shared memory and the barriers that connect a Gluon kernel's producer to its consumers.
+
+`queue` names the next tile, and `stages` holds its operands. A ring's slot has a `full` barrier
+that the producer completes, and an `empty` one that both consumers complete.
+"""
+
+from typing import Any, NamedTuple
+
+from .gluon_compat import barrier, gl, gluon, hopper, mbarrier
+
+
+class Ring(NamedTuple):
+    full: Any
+    empty: Any
+
+
+class Shared(NamedTuple):
+    x: Any  # two boxes for each stage, one for each consumer
+    w: Any  # two boxes for each stage, also read as one wide tile
+    out: Any  # two boxes for each consumer
+    tiles: Any  # four integers for each slot of the queue
+    queue: Ring
+    stages: Ring
+
+
+@gluon.jit
+def _ring(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
+    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(full.index(slot), count=ARRIVALS)
+        mbarrier.init(empty.index(slot), count=2)
+    return Ring(full, empty)
+
+
+@gluon.jit
+def _boxes(desc: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> Any:
+    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)
+
+
+@gluon.jit
+def allocate(
+    x_desc: hopper.tma.tensor_descriptor,
+    w_desc: hopper.tma.tensor_descriptor,
+    out_desc: hopper.tma.tensor_descriptor,
+    STAGES: gl.constexpr,
+    ARRIVALS: gl.constexpr,
+) -> Shared:
+    """ARRIVALS is how many the producer makes on a stage's `full` barrier."""
+    return Shared(
+        _boxes(x_desc, 2 * STAGES),
+        _boxes(w_desc, 2 * STAGES),
+        _boxes(out_desc, 4),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        _ring(STAGES, 1),
+        _ring(STAGES, ARRIVALS),
+    )
+
+
+@gluon.jit
+def when_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    SLOTS: gl.constexpr = ring.full.shape[0]
+    mbarrier.wait(ring.empty.index(turn % SLOTS), (turn // SLOTS & 1) ^ 1)
+    return turn % SLOTS
+
+
+@gluon.jit
+def when_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    SLOTS: gl.constexpr = ring.full.shape[0]
+    mbarrier.wait(ring.full.index(turn % SLOTS), turn // SLOTS & 1)
+    return turn % SLOTS
+
+
+@gluon.jit
+def announce(
+    shared: Shared, turn: gl.tensor, a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor
+) -> None:
+    slot = when_empty(shared.queue, turn)
+    i = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    shared.tiles.index(slot).store(gl.where(i < 2, gl.where(i == 0, a, b), gl.where(i == 2, c, d)))
+    barrier()  # the fields are written before one thread says so
+    mbarrier.arrive(shared.queue.full.index(slot))
+
+
+@gluon.jit
+def announced(shared: Shared, turn: gl.tensor) -> Any:
+    slot = when_full(shared.queue, turn)
+    layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    values, i = shared.tiles.index(slot).load(layout), gl.arange(0, 4, layout)
+    fields = ()  # type: tuple[Any, ...]
+    for field in gl.static_range(4):
+        fields += (gl.sum(gl.where(i == field, values, 0), 0),)
+    barrier()  # every warp has read the fields before one thread frees the slot
+    mbarrier.arrive(shared.queue.empty.index(slot))
+    return fields

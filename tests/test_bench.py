@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 
-from segment_gemm.bench import gemm_peers, lora, lora_peers, plot, report, runner
+from segment_gemm.bench import gemm_peers, lora, lora_peers, moe, moe_peers, plot, report, runner
 from segment_gemm.bench.gemm import JOB
 from segment_gemm.bench.job import Unsupported
-from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LORA, LORA_CPU
+from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LORA, LORA_CPU, MOE_CPU
 
 CPU = torch.device("cpu")
 H100 = "NVIDIA H100 80GB HBM3"
@@ -100,6 +100,27 @@ def test_lora_floor_reads_each_weight_once_and_both_reads_and_writes_y():
     saved = {"device": H100, "cases": {"lora/llama8b-o-r16-b1/segment_gemm": {"us": [4]}}}
     (row,) = report.rows(saved, lora.JOB)
     assert row.floor_us == pytest.approx(2 * (2 * 16 * 4096 + 3 * 4096) / 3.16e6)
+
+
+def test_moe_contenders_pass_and_one_that_mixes_up_weights_fails():
+    def reverses(x, w13, w2, ids, weights):
+        return moe_peers.torch_grouped(x, w13, w2, ids, weights.flip(1))
+
+    cases = runner.select(moe.JOB, CPU, "auto", re.compile(""))
+    assert len(cases) == 2 * len(MOE_CPU)
+    for each in cases:
+        result = runner.run_case(moe.JOB, each, CPU)
+        assert "failed" not in result and result["us"][0] > 0, each.name
+    result = runner.run_case(moe.JOB, runner.Case("moe/a/b", MOE_CPU[0], reverses), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
+    times = {"segment_gemm": 30, "vllm": 45, "deepgemm-core": 20}
+    cases = {f"moe/qwen3-30b-t1/{name}": {"us": [us]} for name, us in times.items()}
+    (row,) = report.rows({"device": H100, "cases": cases}, moe.JOB)
+    assert row.floor_us == pytest.approx(2 * (8 * 3 * 2048 * 768 + 2 * 2048) / 3.16e6)
+    assert (row.fastest_peer(), row.speedup()) == ("vllm", 1.5)
 
 
 def test_a_crash_costs_one_case():

@@ -116,6 +116,16 @@ def test_lora_serving_notices_adapters_that_do_nothing(chat_model, capsys):
     assert "2 of 6 rows equal" in capsys.readouterr().out
 
 
+def test_moe_layer_equals_transformers_both_ways(capsys):
+    assert example("moe_layer")["main"]() == 0
+    assert capsys.readouterr().out.count("largest difference") == 2
+
+
+def test_moe_layer_notices_a_wrong_result(monkeypatch):
+    monkeypatch.setattr("segment_gemm.moe.MoE.forward", lambda _, x: torch.zeros_like(x))
+    assert example("moe_layer")["main"]() == 1
+
+
 def test_lora_decode_checks_and_times_every_contender(tmp_path):
     saved = tmp_path / "decode.json"
     main = example("lora_decode", "benchmarks")["main"]

@@ -12,17 +12,12 @@ from torch import Tensor
 import segment_gemm as sg
 from segment_gemm.bench import gemm_peers as peers
 from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
-from segment_gemm.bench.measure import weight_copies
+from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.workloads import GEMM, GEMM_CPU, Gemm
 
 
 def problem(load: Gemm, device: torch.device) -> Problem:
-    generator = torch.Generator(device).manual_seed(0)
-
-    def random(*shape: int, std: float = 1.0) -> Tensor:
-        empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
-        return empty.normal_(std=std, generator=generator)
-
+    random = seeded_normal(device)
     lens = load.seg_lens()
     indptr = torch.tensor([0, *itertools.accumulate(lens)], device=device)
     x = random(load.rows, load.d_in)

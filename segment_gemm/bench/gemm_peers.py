@@ -22,7 +22,7 @@ def poisoned(like: Tensor, *shape: int) -> Tensor:
     return like.new_full(shape, float("nan"))
 
 
-def _returning(compute: Callable[[], Tensor]) -> Ready:
+def returning(compute: Callable[[], Tensor]) -> Ready:
     """For a peer that allocates its own result."""
     last: list[Tensor] = []
 
@@ -61,7 +61,7 @@ def flashinfer_gemm(x: Tensor, w: Tensor, indptr: Tensor, backend: str) -> Ready
 
 
 def torch_grouped(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
-    return _returning(partial(torch.nn.functional.grouped_mm, x, w.mT, offs=indptr[1:].int()))
+    return returning(partial(torch.nn.functional.grouped_mm, x, w.mT, offs=indptr[1:].int()))
 
 
 def mm_loop(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
@@ -105,7 +105,7 @@ def triton_kernels_ogs(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
 
     lens = indptr.diff().int()
     routing = RoutingData(None, lens, len(w), 1, compute_expt_data_torch(lens, len(w), len(x)))
-    return _returning(partial(matmul_ogs, x, w.mT, None, routing))
+    return returning(partial(matmul_ogs, x, w.mT, None, routing))
 
 
 def vllm_moe(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:

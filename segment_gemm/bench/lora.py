@@ -14,16 +14,12 @@ from torch import Tensor
 import segment_gemm as sg
 from segment_gemm.bench import lora_peers as peers
 from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
-from segment_gemm.bench.measure import weight_copies
+from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.workloads import LORA, LORA_CPU, Lora
 
 
 def problem(load: Lora, device: torch.device) -> Problem:
-    generator = torch.Generator(device).manual_seed(0)
-
-    def random(*shape: int, std: float = 1.0) -> Tensor:
-        empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
-        return empty.normal_(std=std, generator=generator)
+    random = seeded_normal(device)
 
     def weights(d_in: int, d_out: int) -> Tensor:
         return random(load.adapters, d_out, d_in, std=d_in**-0.5)

@@ -18,6 +18,17 @@ REPLAYS = 11
 Run = Callable[[], object]
 
 
+def seeded_normal(device: torch.device) -> Callable[..., Tensor]:
+    """A source of bf16 tensors that is the same in every run."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int, std: float = 1.0) -> Tensor:
+        empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        return empty.normal_(std=std, generator=generator)
+
+    return random
+
+
 def weight_copies(weight_bytes: int, device: torch.device) -> int:
     """How many copies of the weights keep them out of the GPU's cache, as in a real model."""
     return math.ceil(ROTATED_BYTES / weight_bytes) if device.type == "cuda" else 1

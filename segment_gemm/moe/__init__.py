@@ -2,5 +2,6 @@
 
 from .ahead import warmup
 from .experts import fused_experts
+from .layer import MoE
 
-__all__ = ["fused_experts", "warmup"]
+__all__ = ["MoE", "fused_experts", "warmup"]

@@ -1,0 +1,283 @@
+"""Reads one MoE layer of a Hugging Face safetensors checkpoint, a matrix at a time."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+FAMILIES = ("deepseek_v2", "deepseek_v3", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
+ROUTING = ("top_k", "scoring", "renormalize", "routed_scale", "num_groups", "activation")
+UNQUANTISED = "pass a bf16, fp16 or fp32 checkpoint, such as one dequantised and saved again"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Piece(NamedTuple):
+    """Where a tensor of the checkpoint belongs."""
+
+    name: str
+    target: Tensor
+    stacked: bool = False  # its first axis is the expert
+    transposed: bool = False
+    interleaved: bool = False
+
+
+class Layer:
+    """One layer's tensors, by their names after the layer's prefix. Opening reads only headers."""
+
+    def __init__(
+        self, source: str | os.PathLike[str], layer: int | str, revision: str | None
+    ) -> None:
+        path, repo = Path(source).expanduser(), None
+        if not path.exists():
+            if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+                raise ValueError(f"there is no file or folder {path}")
+            path = _download(repo := source, revision, [CONFIG, INDEX])
+        folder = path if path.is_dir() else path.parent
+        self.config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        if self.config.get("quantization_config"):
+            raise ValueError(f"{source} is quantised ({CONFIG} says so); {UNQUANTISED}")
+        if path.is_dir():
+            path /= INDEX if (path / INDEX).exists() else SINGLE
+        if path.suffix == ".json":
+            shards = _read_index(path)
+        else:
+            if repo:
+                _download(repo, folder.name, [SINGLE])
+            with _opened(path) as file:
+                shards = dict.fromkeys(file.keys(), path.name)
+        self.prefix = _prefix(shards, layer)
+        shards = {key: shard for key, shard in shards.items() if key.startswith(self.prefix)}
+        needed = sorted(set(shards.values()))
+        if repo:
+            _download(repo, folder.name, needed)
+        self.entries: dict[str, Entry] = {}
+        for shard in needed:
+            self._read_header(folder / shard, [key for key in shards if shards[key] == shard])
+
+        self.router = self._first("gate.weight", "router.weight").removesuffix("weight")
+        self.experts, self.hidden = self._shape(f"{self.router}weight", 2)
+        self.down = self._first(
+            "experts.down_proj", "experts.0.down_proj.weight", "experts.0.w2.weight"
+        )
+        self.fused = self.down == "experts.down_proj"
+        self.shared = "shared_expert" + "s" * ("shared_experts.down_proj.weight" in self.entries)
+
+    def _read_header(self, path: Path, keys: list[str]) -> None:
+        with _opened(path) as file:
+            for key in keys:
+                view = file.get_slice(key)
+                if (dtype := view.get_dtype()) not in DTYPES:
+                    raise ValueError(f"{key} has dtype {dtype}; {UNQUANTISED}")
+                entry = Entry(path, tuple(view.get_shape()), DTYPES[dtype])
+                self.entries[key.removeprefix(self.prefix)] = entry
+
+    def _first(self, *names: str) -> str:
+        for name in names:
+            if name in self.entries:
+                return name
+        raise ValueError(f"the checkpoint has no {' or '.join(self.prefix + n for n in names)}")
+
+    def _shape(self, name: str, ndim: int) -> tuple[int, ...]:
+        if len(shape := self.entries[self._first(name)].shape) != ndim:
+            raise ValueError(f"{self.prefix}{name} has shape {shape}; it should be {ndim}-D")
+        return shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.entries[self.down].dtype
+
+    @property
+    def transposed(self) -> bool:
+        """Either matrix may be square, but not both, so together their shapes tell."""
+        if not self.fused:
+            return False
+        up, down = self._shape("experts.gate_up_proj", 3), self._shape(self.down, 3)
+        return up[1] == down[2] == self.hidden
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """`MoE`'s arguments and `interleaved`: from the tensors, the configuration and `given`."""
+        has, family = self.entries.__contains__, self.config.get("model_type")
+        down = self._shape(self.down, 3 if self.fused else 2)
+        shared_down = f"{self.shared}.down_proj.weight"
+        sizes = {
+            "hidden_size": self.hidden,
+            "intermediate_size": down[-2 if self.transposed else -1],
+            "num_experts": self.experts,
+            "gated": self.fused or has("experts.0.gate_proj.weight") or has("experts.0.w3.weight"),
+            "expert_bias": has("experts.down_proj_bias"),
+            "router_bias": has(f"{self.router}bias"),
+            "correction_bias": has(f"{self.router}e_score_correction_bias"),
+            "shared_intermediate_size": self._shape(shared_down, 2)[1] if has(shared_down) else 0,
+            "shared_gate": has("shared_expert_gate.weight"),
+        }
+        if fixed := sorted(given.keys() & sizes.keys()):
+            raise TypeError(f"the checkpoint's tensors decide {', '.join(fixed)}; leave it out")
+        options = (_family_options(self.config) if family in FAMILIES else {}) | given
+        needed = ROUTING + ("interleaved",) * self.fused
+        if missing := ", ".join(f"{name}=" for name in needed if options.get(name) is None):
+            cause = f"the routing of model_type {family!r} is untested (tested: {FAMILIES})"
+            if family in FAMILIES:
+                cause = f"{CONFIG} does not settle every option"
+            raise ValueError(f"{cause if self.config else f'there is no {CONFIG}'}; pass {missing}")
+        return options | sizes
+
+    def pieces(self, module: Any, interleaved: bool) -> list[Piece]:
+        """Every tensor's place in the `MoE`. Raises unless the two match, one to one."""
+        router, shared = module.router, module.shared_expert
+        whole = {
+            f"{self.router}weight": router.weight,
+            f"{self.router}bias": router.bias,
+            f"{self.router}e_score_correction_bias": router.correction_bias,
+        }
+        stacked = []
+        if self.fused:
+            stacked = [
+                Piece("experts.gate_up_proj", module.w13, True, self.transposed, interleaved),
+                Piece("experts.down_proj", module.w2, True, self.transposed),
+                Piece("experts.gate_up_proj_bias", module.w13_bias, True, False, interleaved),
+                Piece("experts.down_proj_bias", module.w2_bias, True),
+            ]
+        else:
+            for at, matrices in enumerate(zip(module.w13, module.w2, strict=True)):
+                whole |= _projections(f"experts.{at}", *matrices, numbered="w2" in self.down)
+        if shared is not None:
+            whole |= _projections(self.shared, shared.w13.weight, shared.w2.weight)
+            whole["shared_expert_gate.weight"] = shared.gate and shared.gate.weight
+        pieces = [p for p in (*map(Piece, whole, whole.values()), *stacked) if p.target is not None]
+        for piece in pieces:
+            wanted = tuple((piece.target.mT if piece.transposed else piece.target).shape)
+            if (shape := self.entries[self._first(piece.name)].shape) != wanted:
+                raise ValueError(
+                    f"{self.prefix}{piece.name} has shape {shape}; it should be {wanted}"
+                )
+        unused = self.entries.keys() - {piece.name for piece in pieces}
+        if f"{self.shared}.down_proj.weight" in unused:  # a shared expert of width 0
+            unused = {name for name in unused if not name.startswith("shared_expert")}
+        if unused:
+            raise ValueError(
+                f"MoE has no place for {self.prefix}{min(unused)} ({len(unused)} such tensors); "
+                "call fused_experts from the model's own layer instead"
+            )
+        return pieces
+
+    def copy(self, piece: Piece) -> None:
+        """Pages of a mapped file count as memory until it is closed, so each matrix opens it."""
+        for at in range(self.experts) if piece.stacked else [slice(None)]:
+            with _opened(self.entries[piece.name].path) as file:
+                value, target = file.get_slice(self.prefix + piece.name)[at], piece.target[at]
+                value = value.T if piece.transposed else value
+                if piece.interleaved:
+                    value = value.unflatten(0, (-1, 2)).transpose(0, 1)
+                target.view(value.shape).copy_(value)
+
+
+def _projections(stem: str, w13: Tensor, w2: Tensor, numbered: bool = False) -> dict[str, Tensor]:
+    names = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+    matrices = *w13.split(w2.shape[1]), w2
+    pairs = zip(names[-len(matrices) :], matrices, strict=True)
+    return {f"{stem}.{name}.weight": matrix for name, matrix in pairs}
+
+
+def _family_options(config: dict[str, Any]) -> dict[str, Any]:
+    """None stands for what the configuration leaves open."""
+    family, get = config["model_type"], config.get
+    options = {
+        "top_k": get("num_experts_per_tok"),
+        "scoring": "softmax",
+        "renormalize": family in ("mixtral", "gpt_oss") or get("norm_topk_prob"),
+        "routed_scale": 1.0,
+        "num_groups": 1,
+        "activation": ACTIVATIONS.get(str(get("hidden_act")), get("hidden_act")),
+        "interleaved": family == "gpt_oss",
+    }
+    if family == "gpt_oss":
+        options |= {"activation": "gpt_oss", "limit": get("swiglu_limit", 7.0)}
+    if family.startswith("deepseek"):
+        v3 = family == "deepseek_v3"
+        method = get("topk_method", "noaux_tc" if v3 else None)
+        options["scoring"] = get("scoring_func", "sigmoid" if v3 else "softmax")
+        options |= {"routed_scale": get("routed_scaling_factor"), "fp32_router": True}
+        if method == ("noaux_tc" if v3 else "group_limited_greedy"):
+            options |= {"num_groups": get("n_group"), "top_groups": get("topk_group")}
+            options["group_score"] = "top2" if v3 else "max"
+        elif v3 or method != "greedy":
+            options["num_groups"] = None
+        if not v3 and options["renormalize"]:  # Transformers ignores this setting
+            options["renormalize"] = None
+    return options
+
+
+def _prefix(keys: Iterable[str], layer: int | str) -> str:
+    blocks = {m[1] for key in keys if (m := re.match(r"(|.*?\.)experts\.", key))}
+    if isinstance(layer, str):
+        found = [block for block in blocks if block.rstrip(".") == layer.rstrip(".")]
+    else:
+        found = [block for block in blocks if f".{layer}." in f".{block}"]
+    if len(found) == 1:
+        return found[0]
+    names = [b.rstrip(".") for b in sorted(found or blocks, key=lambda b: (len(b), b))]
+    if found:
+        raise ValueError(f"layer {layer} is ambiguous; pass one of {names} as layer")
+    some = names if len(names) <= 4 else [*names[:2], "...", names[-1]]
+    raise ValueError(f"layer {layer!r} has no experts; the layers that do are {some or 'none'}")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}; the checkpoint should be whole, as safetensors")
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is damaged, a Git LFS pointer or not safetensors ({error}); fetch it again"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} holds a {type(value).__name__}; it should hold an object")
+    return value
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shards = _read_json(path).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError(f"{path} has no weight_map; pass the checkpoint's folder or its {INDEX}")
+    for key, shard in shards.items():
+        if not isinstance(shard, str) or os.path.basename(shard) != shard:
+            raise ValueError(f"{path} puts {key} in {shard!r}; it should name a file beside it")
+    return shards
+
+
+def _download(repo: str, revision: str | None, names: list[str]) -> Path:
+    """The folder of the files, whose name is their commit."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
+    except Exception as error:  # the client's errors and its HTTP library's share no base class
+        raise ValueError(
+            f"there is no folder {repo}, and the Hub gave no checkpoint of that id: {error}"
+        ) from error

@@ -1,0 +1,186 @@
+"""A whole MoE layer as a module: router, experts and an optional shared expert."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .. import checks, devices
+from ..reference.moe import activate
+from ..scheduler.paths import BACKENDS
+from . import checkpoint
+from .experts import ACTIVATIONS, MOST_TOP_K, fused_experts
+from .routing import Router, Rule
+
+
+class SharedExpert(nn.Module):
+    """The dense expert that every token uses, scaled by sigmoid(gate(x)) if it has a gate."""
+
+    def __init__(self, hidden: int, inner: int, gated: bool, scaled: bool, **like: Any) -> None:
+        super().__init__()
+        self.layout = "halves" if gated else "plain"
+        self.w13 = nn.Linear(hidden, inner * (2 if gated else 1), bias=False, **like)
+        self.w2 = nn.Linear(inner, hidden, bias=False, **like)
+        self.gate = nn.Linear(hidden, 1, bias=False, **like) if scaled else None
+
+    def forward(self, x: Tensor, activation: str, alpha: float, limit: float) -> Tensor:
+        y = self.w2(activate(self.w13(x), activation, self.layout, alpha, limit))
+        return y if self.gate is None else y * self.gate(x).sigmoid()
+
+
+class MoE(nn.Module):
+    """A mixture-of-experts layer for inference, from [..., hidden_size] to the same shape.
+
+    Args:
+        intermediate_size: of one expert.
+        num_experts, top_k: at most 4,096 and 128.
+        scoring: "softmax" over all experts, or "sigmoid".
+        renormalize: make a token's weights sum to 1. With "softmax", that is a softmax over the
+            chosen logits.
+        routed_scale: multiplies the weights, after that.
+        num_groups, top_groups: split the experts into equal runs, and choose from a token's
+            `top_groups` best runs only.
+        group_score: rank a group by the sum of its two best scores ("top2") or by one ("max").
+        correction_bias: add an fp32 bias to the scores to choose experts, but not to weigh them.
+        router_bias: add a bias to the logits.
+        fp32_router: compute the logits in fp32.
+        activation, alpha, limit: as in `fused_experts`, by name.
+        gated: False for experts with an up projection but no gate.
+        expert_bias: give both projections of the routed experts a bias.
+        shared_intermediate_size: the width of the shared expert; 0 for none.
+        shared_gate: scale the shared expert by a learned sigmoid of the input.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        routed_scale: float = 1.0,
+        num_groups: int = 1,
+        top_groups: int | None = None,
+        group_score: str = "top2",
+        correction_bias: bool = False,
+        router_bias: bool = False,
+        fp32_router: bool = False,
+        activation: str = "silu",
+        alpha: float = 1.702,
+        limit: float = 7.0,
+        gated: bool = True,
+        expert_bias: bool = False,
+        shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        hidden = checks.count("hidden_size", hidden_size, least=1)
+        inner = checks.count("intermediate_size", intermediate_size, least=1)
+        shared = checks.count("shared_intermediate_size", shared_intermediate_size)
+        top_k = checks.count("top_k", top_k, 1, MOST_TOP_K)
+        groups = num_groups, top_groups, group_score
+        rule = Rule(num_experts, top_k, scoring, renormalize, routed_scale, *groups)
+        checks.floating("dtype", dtype or torch.get_default_dtype())
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation is {activation!r}; it should be one of {ACTIVATIONS}")
+        if backend not in BACKENDS:
+            raise ValueError(f"backend is {backend!r}; it should be one of {BACKENDS}")
+        if activation == "gpt_oss" and not gated:
+            raise ValueError("activation 'gpt_oss' is a gate; it needs gated=True")
+        if shared_gate and not shared:
+            raise ValueError("shared_gate scales a shared expert; pass shared_intermediate_size")
+
+        like: dict[str, Any] = {"device": device, "dtype": dtype}
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, **like))
+
+        self.activation, self.alpha, self.limit = activation, float(alpha), float(limit)
+        self.backend = backend
+        self.router = Router(
+            hidden, rule, bias=router_bias, corrected=correction_bias, fp32=fp32_router, **like
+        )
+        rows = 2 * inner if gated else inner
+        self.w13, self.w2 = parameter(rows, hidden), parameter(hidden, inner)
+        self.w13_bias = parameter(rows) if expert_bias else None
+        self.w2_bias = parameter(hidden) if expert_bias else None
+        self.shared_expert = (
+            SharedExpert(hidden, shared, gated, shared_gate, **like) if shared else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw each expert as `nn.Linear` draws its own parameters."""
+        for weight, bias in ((self.w13, self.w13_bias), (self.w2, self.w2_bias)):
+            bound = weight.shape[2] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        layer: int | str,
+        *,
+        revision: str | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> "MoE":
+        """Load one layer of a Hugging Face safetensors checkpoint, without a second copy of it.
+
+        Args:
+            source: a folder, a safetensors file, an index of shards, or a Hub id. Only the shards
+                that hold the layer are opened or downloaded.
+            layer: its number, or its module's name, such as "model.layers.3.mlp".
+            device: by default the current GPU, or the CPU where there is none.
+            dtype: by default that of the checkpoint's experts.
+            options: the constructor's, to add to or override config.json; and `interleaved`, for
+                fused tensors whose gate is on the even rows.
+        """
+        found = checkpoint.Layer(source, layer, revision)
+        options = found.options(options)
+        interleaved = options.pop("interleaved", False)
+        module = cls(**options, device="meta", dtype=dtype or found.dtype)
+        with torch.no_grad():
+            found.pieces(module, interleaved)  # to refuse a mismatch before taking the memory
+            module.to_empty(device=devices.resolve(device))
+            pieces = found.pieces(module, interleaved)
+            for piece in tqdm(pieces, found.prefix, leave=False, disable=None, delay=2):
+                found.copy(piece)
+        return module.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.w2.shape[1]
+        checks.tensor("x", x, getattr(x, "ndim", 0), (self.w2.dtype,))
+        if x.device != self.w2.device:
+            raise ValueError(f"x is on {x.device}; it should be on the layer's {self.w2.device}")
+        if x.shape[-1:] != (hidden,):
+            raise ValueError(f"x has shape {tuple(x.shape)}; it should be [..., {hidden}]")
+        rows = x.reshape(-1, hidden)
+        y = fused_experts(
+            rows,
+            self.w13,
+            self.w2,
+            *self.router.choose(self.router(rows), self.backend),
+            activation=self.activation,
+            w13_bias=self.w13_bias,
+            w2_bias=self.w2_bias,
+            alpha=self.alpha,
+            limit=self.limit,
+            backend=self.backend,
+        )
+        if self.shared_expert is not None:
+            y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
+        return y.view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.activation}"

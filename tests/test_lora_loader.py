@@ -203,7 +203,7 @@ def refused(base, message, **options):
         ({"enable_lora": [True, False]}, "MergedLinear"),
         ({"use_qalora": True}, "QA-LoRA"),
         ({"trainable_token_indices": [0]}, "rows of the embedding"),
-        ({"target_parameters": ["down_proj"]}, "experts"),
+        ({"target_parameters": "down_proj"}, "a list of names"),
         ({"use_tomorrows_trick": True}, "use_tomorrows_trick .* unknown"),
         ({"lora_parameters": {"rank": 4}}, "MLX"),
         ({"lora_alpha": "12"}, "lora_alpha is '12'"),

@@ -1,5 +1,6 @@
 """Turns an adapter's tensors into the contents of a slot. Every tensor is used, or it raises."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from . import keys
+from . import keys, stacked
 from .config import MERGE
+from .expert_files import ExpertFile, module_path
+from .experts import Experts
 from .files import Source
 from .keys import Role
 from .layers import Embedding, Head, Layer, Linear
@@ -27,6 +30,7 @@ class _Entry:
     path: str = ""  # as the file spells it, which is what alpha_pattern matches
     factors: dict[Role, str] = field(default_factory=dict)
     copies: list[tuple[str, keys.Key]] = field(default_factory=list)
+    on_experts: list[tuple[str, keys.Key]] = field(default_factory=list)
 
 
 class Loader:
@@ -53,6 +57,13 @@ class Loader:
         entries, repeats = self._entries(source)
         self._check_targets(entries)
         ranks = [self._check_shapes(source, module, entry) for module, entry in entries.items()]
+        experts = {
+            module: ExpertFile(source, self._sites[module], entry.on_experts)
+            for module, entry in entries.items()
+            if entry.on_experts
+        }
+        ranks += [file.rank for file in experts.values()]
+        repeats += [pair for file in experts.values() for pair in file.repeats]
         if (rank := max(ranks, default=0)) > self._max_rank:
             way = f"attach with max_rank={rank}" if rank <= MOST_RANK else MERGE
             raise ValueError(f"it has rank {rank}, over the pool's {self._max_rank}; {way}")
@@ -64,7 +75,9 @@ class Loader:
         for module, entry in entries.items():
             changed = self._changed(source, module, entry)
             layer = self._layers.get(module)
-            if isinstance(layer, Embedding) and entry.factors:
+            if isinstance(layer, Experts) and entry.on_experts:
+                _experts(contents, source, layer, experts[module])
+            elif isinstance(layer, Embedding) and entry.factors:
                 _embedding(contents, source, layer, entry)
             elif isinstance(layer, Linear) and (entry.factors or changed):
                 _linear(contents, source, layer, entry, changed)
@@ -76,12 +89,22 @@ class Loader:
         """The keys by module, and the pairs of keys that mean the same tensor."""
         entries: dict[nn.Module, _Entry] = defaultdict(_Entry)
         repeats = []
+        find = functools.cache(self._modules.get)  # thousands of keys may share a renamed path
         for name in source.shapes:
             if (key := keys.parse(name)) is None:
                 continue
-            if is_expert(key.path):
-                raise ValueError(f"{name} is on an expert, and those are not served; {MERGE}")
-            if (module := self._modules.get(key.path)) is None:
+            owner = find(module_path(key.path))
+            if owner is not None and stacked.is_stacked(owner) and not key.attribute:
+                entries[owner].path = module_path(key.path)
+                entries[owner].on_experts.append((name, key))
+                continue
+            if is_expert(key.path) and not key.attribute:
+                raise ValueError(
+                    f"{name} is on an expert, and this {type(self._model).__name__} has no experts "
+                    "there that Transformers can run with experts_implementation="
+                    f'"{stacked.BACKEND}"; check the base model, or {MERGE}'
+                )
+            if (module := find(key.path)) is None:
                 raise ValueError(
                     f"{name} is for {key.path!r}, which this {type(self._model).__name__} lacks; "
                     "attach to the model that the adapter was trained on"
@@ -90,7 +113,7 @@ class Loader:
             if key.attribute:
                 entry.copies.append((name, key))
             elif (first := entry.factors.setdefault(key.role, name)) == name:
-                entry.path = key.path
+                entry.path = _pattern_path(source, key.path, module, self._sites.get(module))
             else:
                 _expect(source, name, source.shapes[first], f"like {first}")
                 repeats.append((first, name))
@@ -99,13 +122,16 @@ class Loader:
     def _check_targets(self, entries: dict[nn.Module, _Entry]) -> None:
         missing = []
         for module, entry in entries.items():
-            if not entry.factors:
+            if not entry.factors and not entry.on_experts:
                 continue
             if (site := self._sites.get(module)) is None:
                 raise ValueError(
                     f"{entry.path} is a {type(module).__name__}, and only linear and token "
-                    f"embedding layers are served; {MERGE}"
+                    f"embedding layers, stacked experts and linear routers are served; {MERGE}"
                 )
+            if site.obstacle is not None:
+                then = "" if module in self._layers else ", then attach"
+                raise ValueError(f"it changes {site.path}, but {site.obstacle}{then}")
             if site.aliased:
                 raise ValueError(
                     f"the model holds {entry.path} in several places, and PEFT adapts only some; "
@@ -120,9 +146,10 @@ class Loader:
 
     def _ask_for(self, sites: Sequence[Site], more: Sequence[str]) -> NoReturn:
         targets = list(dict.fromkeys([*self._targets, *more]))
+        again = " again, now that the experts run on segment_gemm," * (targets == self._targets)
         raise ValueError(
             f"it changes {sites[0].path}, for which the pool has no room; "
-            f"attach with targets={targets}"
+            f"attach{again} with targets={targets}"
         )
 
     def _check_shapes(self, source: Source, module: nn.Module, entry: _Entry) -> int:
@@ -147,6 +174,8 @@ class Loader:
             needed, optional = [Role.EMBEDDING_A, Role.EMBEDDING_B], []
         else:
             needed, optional = [Role.A, Role.B], [Role.B_BIAS]
+            if source.config.dora and site.experts is not None:
+                raise ValueError(f"DoRA on the router {entry.path} is not served; {MERGE}")
             if source.config.dora:
                 needed, optional = [*needed, Role.MAGNITUDE], []
         for role, name in factors.items():
@@ -183,7 +212,8 @@ class Loader:
 
     def _check_replaceable(self, name: str, key: keys.Key, module: nn.Module) -> None:
         site, layer = self._sites.get(module), self._layers.get(module)
-        if site is not None and not site.aliased and not isinstance(module, nn.Embedding):
+        plain = site is not None and site.experts is None and not site.aliased
+        if site is not None and plain and not isinstance(module, nn.Embedding):
             if key.attribute == "bias":
                 if layer is None:
                     self._ask_for([site], site.groups[:1])
@@ -206,6 +236,18 @@ class Loader:
     def _tied(self, module: nn.Module) -> bool:
         parameters = self._model.named_parameters(remove_duplicate=False)
         return sum(parameter is module.weight for _, parameter in parameters) > 1
+
+
+def _pattern_path(source: Source, path: str, module: nn.Module, site: Site | None) -> str:
+    """What alpha_pattern matches: the weight's own path, if target_parameters chose it."""
+    if not source.config.targets_parameter(f"{path}.weight"):
+        return path
+    if site is not None and site.experts is None and not isinstance(module, nn.Linear):
+        raise ValueError(
+            f"target_parameters on the weight of {path}, a {type(module).__name__}, "
+            f"is not served; {MERGE}"
+        )
+    return f"{path}.weight"
 
 
 def _expect(source: Source, name: str, shape: tuple[int, ...], why: str) -> None:
@@ -242,6 +284,13 @@ def _cast(value: Tensor, layer: Layer) -> Tensor:
             f"its weights for {layer.site.path} overflow {layer.dtype}; run the model in bfloat16"
         )
     return value
+
+
+def _experts(contents: Contents, source: Source, layer: Experts, file: ExpertFile) -> None:
+    for projection, pair in file.factors(functools.partial(_tensor, source)).items():
+        for side, factor in enumerate(pair):
+            contents.factors[layer.wide, 2 * projection + side] = _cast(factor, layer)
+    contents.ranks[layer.row], contents.scales[layer.row] = file.rank, 1.0
 
 
 def _embedding(contents: Contents, source: Source, layer: Embedding, entry: _Entry) -> None:

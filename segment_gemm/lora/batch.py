@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +20,15 @@ _UNEQUAL_MEDIA = "the rows are not known to hold equal amounts of images or audi
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 
 
-class Tokens(NamedTuple):
+@dataclass(eq=False)
+class Tokens:
     slots: Tensor  # of each token; -1 for no adapter
-    plan: Plan
+    num_slots: int
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Made on first use: experts need none."""
+        return plan(self.slots, self.num_slots)
 
 
 @dataclass
@@ -114,7 +121,7 @@ class Batch:
         if (found := forward.by_count.get((count, rows, capturing))) is None:
             by_row = self._replayable(rows) if capturing else self._current(rows)
             slots = by_row[:, None].expand(-1, count // len(by_row)).contiguous().view(-1)
-            found = Tokens(slots, plan(slots, self._num_slots))
+            found = Tokens(slots, self._num_slots)
         forward.by_shape[key] = forward.by_count[count, rows, capturing] = found
         forward.shapes.append(shape)
         return found

@@ -13,11 +13,12 @@ _INERT = frozenset(
     """astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
     eva_config exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform
     loftq_config lora_bias lora_dropout lora_ga_config megatron_core merge_weights modules_to_save
-    monteclora_config peft_version qalora_group_size r rank_pattern revision runtime_config
-    target_modules task_type velora_config""".split()
+    monteclora_config qalora_group_size revision runtime_config target_modules task_type
+    velora_config""".split()
 )
 _READ = frozenset(
-    ["alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "use_dora", "use_rslora"]
+    """alpha_pattern init_lora_weights lora_alpha peft_type peft_version r rank_pattern
+    target_parameters use_dora use_rslora""".split()
 )
 _REFUSED = {
     "alora_invocation_tokens": "an aLoRA adapter starts in the middle of a row; run it with PEFT",
@@ -26,7 +27,6 @@ _REFUSED = {
     "kasa_config": f"KaSA changes the base weights; {MERGE}",
     "layer_replication": f"it adds layers to the base model; {MERGE}",
     "megatron_config": f"its factors are sharded for Megatron; {MERGE}",
-    "target_parameters": f"adapters on experts and bare parameters are not served; {MERGE}",
     "trainable_token_indices": f"it replaces rows of the embedding; {MERGE}",
     "use_bdlora": f"its factors are block-diagonal; {MERGE}",
     "use_qalora": "QA-LoRA pools the layer's input; run it with PEFT",
@@ -41,6 +41,20 @@ class Config:
     alpha_pattern: tuple[tuple[re.Pattern[str], float], ...]
     rslora: bool
     dora: bool
+    parameters: tuple[str, ...]  # target_parameters
+    version: str | None  # of PEFT
+    rank: object
+    rank_pattern: object
+
+    def targets_parameter(self, path: str) -> bool:
+        return any(f".{path}".endswith(f".{target}") for target in self.parameters)
+
+    def stated_ranks(self, path: str) -> list[int]:
+        """Those that the config may mean for `path`. Some releases reorder the patterns."""
+        if not isinstance(self.rank, int):
+            return []
+        patterns = _patterns("rank_pattern", self.rank_pattern or {})
+        return [*(int(rank) for pattern, rank in patterns if pattern.match(path)), self.rank]
 
     def scale(self, path: str, rank: int) -> float:
         """For the module that the file calls `path`. The rank comes from its tensors."""
@@ -61,9 +75,13 @@ def parse(raw: object) -> Config:
     _check_init(raw.get("init_lora_weights"))
     return Config(
         _number("lora_alpha", raw.get("lora_alpha", _PEFT_DEFAULT_ALPHA)),
-        _patterns(raw.get("alpha_pattern") or {}),
+        _patterns("alpha_pattern", raw.get("alpha_pattern") or {}),
         _flag(raw, "use_rslora"),
         _flag(raw, "use_dora"),
+        _parameters(raw.get("target_parameters") or ()),
+        str(raw["peft_version"]) if raw.get("peft_version") else None,
+        raw.get("r"),
+        raw.get("rank_pattern"),
     )
 
 
@@ -107,16 +125,22 @@ def _flag(raw: Mapping[str, Any], key: str) -> bool:
     return bool(value)
 
 
-def _patterns(raw: object) -> tuple[tuple[re.Pattern[str], float], ...]:
+def _parameters(raw: object) -> tuple[str, ...]:
+    if not isinstance(raw, list | tuple | set) or not all(isinstance(name, str) for name in raw):
+        raise ValueError(f"target_parameters is {raw!r:.80}; it should be a list of names")
+    return tuple(raw)
+
+
+def _patterns(name: str, raw: object) -> tuple[tuple[re.Pattern[str], float], ...]:
     if not isinstance(raw, Mapping):
-        raise ValueError(f"alpha_pattern is {raw!r:.80}; it should map module names to numbers")
+        raise ValueError(f"{name} is {raw!r:.80}; it should map module names to numbers")
     patterns = []
-    for key, alpha in raw.items():
+    for key, value in raw.items():
         try:
             pattern = re.compile(rf"(.*\.)?({key})$")
         except re.error as error:
             raise ValueError(
-                f"alpha_pattern has the key {key!r}; it should be a regex ({error.msg})"
+                f"{name} has the key {key!r}; it should be a regex ({error.msg})"
             ) from error
-        patterns.append((pattern, _number(f"alpha_pattern[{key!r}]", alpha)))
+        patterns.append((pattern, _number(f"{name}[{key!r}]", value)))
     return tuple(patterns)

@@ -41,6 +41,10 @@ class Layer:
     def bind(self, memory: Memory) -> None:
         self.ranks, self.scales = memory.ranks[self.row], memory.scales[self.row]
 
+    def hook(self) -> Any:
+        """Starts to act on the module. The result's `remove()` ends that."""
+        return self.site.module.register_forward_hook(self, prepend=True, with_kwargs=True)
+
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape[:-1]
 

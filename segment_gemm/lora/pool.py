@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from tabulate import tabulate
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from .. import checks
 from . import files
 from . import targets as targeting
 from .adapter import MOST_RANK, Loader
 from .batch import MOST_NAMES, Batch
+from .experts import Experts, Router
 from .layers import Embedding, Family, Head, Layer, Linear, families
 from .memory import Image, Memory
 from .planning import MOST_SLOTS
@@ -49,7 +49,7 @@ class _Attachment:
     batch: Batch
     layers: list[Layer]
     loader: Loader
-    hooks: list[RemovableHandle]
+    hooks: list[Any]  # each has remove()
 
 
 def attach(
@@ -71,11 +71,16 @@ def attach(
     slots = checks.count("slots", slots, 1, MOST_SLOTS)
     max_rank = checks.count("max_rank", max_rank, 1, MOST_RANK)
     max_head_bytes = checks.count("max_head_bytes", max_head_bytes, 0, 2**62)
-    if any(isinstance(hook, Layer) for m in model.modules() for hook in m._forward_hooks.values()):
+    if any(map(_has_layer, model.modules())):
         raise ValueError("the model already has a pool; use that one, or detach() it first")
     with torch.inference_mode(False):  # the slots are written later, in any mode
         attachment = _attach(model, slots, max_rank, targeting.names(targets), max_head_bytes)
     return Pool(attachment, max_rank)
+
+
+def _has_layer(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.forward)
+    return any(isinstance(getattr(hook, "__self__", hook), Layer) for hook in hooks)
 
 
 def _attach(
@@ -98,7 +103,10 @@ def _attach(
     batch = Batch(slots, device, targeting.placeholder_tokens(model))
     rank = -(-max_rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
 
-    def make(site: targeting.Site) -> Linear | Embedding:
+    def make(site: targeting.Site) -> Layer:
+        if site.experts is not None:
+            part = Experts if site.module is site.experts else Router
+            return part(site, dtypes[site.path], memory, batch, rank)
         if isinstance(site.module, nn.Embedding):
             return Embedding(site, dtypes[site.path], memory, batch, rank)
         kind = Head if heads_fit and site.path in heads else Linear
@@ -116,10 +124,7 @@ def _attach(
                 member.family = family
 
     loader = Loader(model, every_site, layers, targets, max_rank, None if heads_fit else head_bytes)
-    hooks = [
-        layer.site.module.register_forward_hook(layer, prepend=True, with_kwargs=True)
-        for layer in layers
-    ]
+    hooks = [layer.hook() for layer in layers]
     for module in targeting.entries(model):
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
@@ -212,7 +217,7 @@ class Pool:
             )
         checks.count("the number of names", len(names), 1, MOST_NAMES)
         with self._lock:
-            batch = self._attached("use").batch
+            attached = self._attached("use")
             rows = [None if name is None else self._named(name) for name in names]
             use = _Use(rows, threading.get_ident())
             if self._uses and self._uses[-1].thread != use.thread:
@@ -223,12 +228,12 @@ class Pool:
             self._bring_in([adapter for adapter in dict.fromkeys(rows) if adapter is not None])
             self._uses.append(use)
         try:
-            self._select(batch)
+            self._select(attached)
             yield
         finally:
             with self._lock:
                 self._uses.remove(use)
-                self._select(batch)
+                self._select(attached)
 
     def detach(self) -> None:
         """Removes the hooks and frees the slots. Graphs captured with the pool must not be run."""
@@ -327,14 +332,15 @@ class Pool:
             adapter.slot = None
             del self._resident[adapter]
 
-    def _select(self, batch: Batch) -> None:
+    def _select(self, attached: _Attachment) -> None:
         """Shows the layers the innermost open `use`."""
         rows = self._uses[-1].rows if self._uses else []
         slots = [
             -1 if adapter is None or adapter.slot is None else adapter.slot for adapter in rows
         ]
-        touched = (adapter.image.rows for adapter in set(rows) if adapter is not None)
-        batch.select(slots, frozenset().union(*touched))
+        images = {a.slot: a.image for a in set(rows) if a is not None and a.slot is not None}
+        attached.batch.select(slots, frozenset().union(*(image.rows for image in images.values())))
+        attached.memory.show(images.items())
 
 
 def _size(nbytes: int) -> str:

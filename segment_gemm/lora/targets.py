@@ -3,17 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import FLOATS
+from . import routers, stacked
 
 GROUPS = ("linear", "experts", "embedding", "head")
 _TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "classification_head", "head")
 _EXPERT = re.compile(r"(^|\.)(experts|expert_\d+)(\.|$)")
+_ROUTERS = ("gate", "router")
 _MEDIA = re.compile(r"vision|visual|image|video|audio|multi_?modal|connector|projector|perceiver")
 _SEQUENCE_FIRST_MODELS = ("xlnet", "fsmt")
 _WIDTHS = (("in_features", "out_features"), ("infeatures", "outfeatures"), ("nx", "nf"))
@@ -39,6 +42,13 @@ class Site:
     outputs: int
     layout: Layout
     aliased: bool  # the model also holds it in another place
+    experts: nn.Module | None = None  # the stacked experts that it is, or is the router of
+    dtype: torch.dtype | None = None  # of its output, where the weight does not tell
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it can have no slots as the model is now."""
+        return None if self.experts is None else stacked.obstacle(self.experts)
 
 
 def is_expert(path: str) -> bool:
@@ -77,6 +87,7 @@ def find(model: nn.Module) -> list[Site]:
     sites = []
     for path, module in model.named_modules():
         parent = modules[path.rpartition(".")[0]]
+        experts = module if stacked.is_stacked(module) else _routed(path, modules)
         if isinstance(module, nn.Embedding):
             widths = _embedding_widths(module)
             of_tokens = tokens is None or module.weight is getattr(tokens, "weight", None)
@@ -84,14 +95,45 @@ def find(model: nn.Module) -> list[Site]:
         else:
             widths = None if isinstance(parent, nn.MultiheadAttention) else _linear_widths(module)
             groups = _linear_groups(path, module is head)
-        if widths is None or is_expert(path):
+        if (widths is None or is_expert(path)) and experts is None:
             continue
         if _sequence_first(model, parent):
             layout = Layout.SEQUENCE_FIRST
         else:
             layout = Layout.MEDIA if multimodal and _MEDIA.search(path) else Layout.ROWS
-        sites.append(Site(path, module, parent, groups, *widths, layout, len(places[module]) > 1))
+        inputs, outputs = widths or (0, 0)
+        site = Site(path, module, parent, groups, inputs, outputs, layout, len(places[module]) > 1)
+        if experts is None:
+            sites.append(site)
+        elif (of_mixture := _in_mixture(site, experts)) is not None:
+            sites.append(of_mixture)
     return sites
+
+
+def _routed(path: str, modules: dict[str, nn.Module]) -> nn.Module | None:
+    """The stacked experts whose router is at `path`, or holds it."""
+    parts = path.split(".")
+    for at, name in enumerate(parts):
+        if name in _ROUTERS:
+            siblings = modules[".".join(parts[:at])].children()
+            return next(filter(stacked.is_stacked, siblings), None)
+    return None
+
+
+def _in_mixture(site: Site, experts: Any) -> Site | None:
+    """The site of the experts, of their router, or of a plain linear layer in that."""
+    if site.module is experts:
+        dtype = getattr(getattr(experts, stacked.DOWN, None), "dtype", None)
+        return replace(site, groups=("experts",), experts=experts, dtype=dtype)
+    if site.inputs:
+        return replace(site, groups=(*site.groups, "experts"))
+    if (dtype := routers.logits_dtype(site.module)) is None:
+        return None
+    weight: Any = site.module.weight
+    outputs, inputs = weight.shape
+    return replace(
+        site, groups=("experts",), inputs=inputs, outputs=outputs, experts=experts, dtype=dtype
+    )
 
 
 def names(targets: str | Iterable[str] | None) -> list[str]:
@@ -123,7 +165,9 @@ def select(sites: Sequence[Site], targets: Sequence[str]) -> list[Site]:
     chosen = [site for site in sites if any(picks(target, site) for target in targets)]
     if not chosen:
         raise ValueError(f"the model has no layer that targets={list(targets)} selects")
-    return chosen
+    if not (usable := [site for site in chosen if site.obstacle is None]):
+        raise ValueError(f"{chosen[0].path} cannot take adapters: {chosen[0].obstacle}")
+    return usable
 
 
 def device_of(model: nn.Module, sites: Sequence[Site]) -> torch.device:
@@ -139,6 +183,8 @@ def device_of(model: nn.Module, sites: Sequence[Site]) -> torch.device:
 
 def dtype_of(model: nn.Module, site: Site) -> torch.dtype:
     """The dtype of the layer's activations. A quantised layer's is taken from the model."""
+    if site.dtype in FLOATS:
+        return site.dtype
     weight = getattr(site.module, "weight", None)
     if isinstance(weight, Tensor) and weight.dtype == torch.float64:
         raise ValueError(f"{site.path} has dtype float64; it should be one of {FLOATS}")

@@ -99,7 +99,7 @@ def force(monkeypatch):
 
     def forced(size):
         monkeypatch.setattr(gemm_scheduler, "size_class", lambda *args: [size, "64", "16"])
-        monkeypatch.setattr(scheduler, "sorts", lambda pairs: size != "unsorted")
+        monkeypatch.setattr(scheduler, "sorts", lambda *args: size != "unsorted")
         return {"unsorted": 32 if GPU else 4, "large": 9000 if GPU else 5}.get(
             size, 300 if GPU else 5
         )

@@ -122,7 +122,7 @@ def _run(
     bounds = [pairs if tile.inline else most_tiles(pairs, keys.buckets, tile.m) for tile in tiles]
     routes: list[Any] = [keys] * len(steps)
     places = None
-    if scheduler.sorts(pairs):
+    if scheduler.sorts(pairs, keys.buckets):
         order, places = (program.scratch(torch.int32, pairs) for _ in range(2))
         # A table for each step: the specialised kernel counts its claims in the header.
         tables = [

@@ -68,7 +68,7 @@ def shrink(
 def shrink_parts(
     x: Tensor, a: Slices, plan: Plan, *, ranks: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
-    """`shrink` less its last launch: partial sums [parts, slices, T, R] that only `expand` reads."""
+    """`shrink` less its last launch: partial sums [parts, slices, T, R], for `expand` alone."""
     buffer, sizes = _opened(plan)
     return _shrink(None, x, _listed(a), buffer, ranks, *sizes, True, True, backend)
 

@@ -136,7 +136,8 @@ def size_class(rows: int, segments: int, n: int, k: int, device: Device) -> list
     if mean <= 16 or rows <= 32:
         return ["32", "16"]
     waves = blocks(rows, segments, n, 128, 256) / device.sms
-    if mean <= 64 or waves < 0.5:
+    # The specialised kernel spends little on a half-empty tile, given enough of them to even out.
+    if mean <= (48 if device.gluon and waves >= 4 else 64) or waves < 0.5:
         idle = blocks(rows, segments, n, 64, 128) < device.sms / 3
         return ["32"] * idle + ["64"]
     return ["huge"] * (waves >= MANY_WAVES and mean >= 256) + ["large", "64"]

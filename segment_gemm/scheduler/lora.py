@@ -91,10 +91,10 @@ def expand(rows: int, slots: int, width: int, rank: int, itemsize: int, device: 
             Tile("pointer", 64, 128 if rank <= depth and device.reads_in_place else 64, depth, 1),
             4,
         )
-    elif rank <= 32:
+    elif rank <= 32 and width >= 16384:  # long runs of small steps, which many small blocks hide
         tile, per_sm = Tile("pointer", 8, 128, depth, 1, warps=2, swap=True), 8
     else:
-        tile, per_sm = Tile("pointer", 16, 128, depth, 1), 4
+        tile, per_sm = Tile("pointer", 8, 128, depth, 1, swap=True), 4
     # A block sums and converts its rows of h once, so it should have several steps to use them.
     steps = round(blocks(rows, slots, width, tile.m, tile.n) / (per_sm * device.sms))
     return Expand(tile, max(steps, 1 if decode else 2), MOST_PARTS * decode)

@@ -15,13 +15,14 @@ def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
     """(start, length) of the fewest equal chunks that keep under the cap."""
     most = max(MOST_SCRATCH // max(bytes_per_token, 1), 1)
     if tokens <= most:  # on its own, so that torch.compile need not fix the count
-        return [(0, tokens)] if tokens else []
+        return [(0, tokens)] if tokens > 0 else []
     size = ceil_div(tokens, ceil_div(tokens, most))
     return [(start, min(size, tokens - start)) for start in range(0, tokens, size)]
 
 
-def sorts(pairs: int) -> bool:
-    return pairs > UNSORTED
+def sorts(pairs: int, experts: int) -> bool:
+    """With no sort each pair has blocks of its own, which pays only while few pairs share an expert."""
+    return pairs > min(UNSORTED, max(experts // 2, 4))
 
 
 def _gathering(size: str, problem: gemm.Problem, device: Device) -> Tile:
@@ -40,7 +41,7 @@ def _gathering(size: str, problem: gemm.Problem, device: Device) -> Tile:
 
 def choose(problem: gemm.Problem, device: Device, path: str, plain: bool) -> Tile:
     """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in."""
-    if not sorts(problem.rows):
+    if not sorts(problem.rows, problem.segments):
         return replace(_gathering("16", problem, device), inline=UNSORTED)
     tile = gemm.choose(problem, device, path).tile
     assert tile is not None

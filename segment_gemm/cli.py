@@ -94,7 +94,7 @@ def _bench(args: argparse.Namespace) -> int:
         from segment_gemm.bench import plot
 
         plot.check_format(args.plot)
-    jobs = [JOBS[args.job or "gemm"]]
+    jobs = [JOBS[name] for name in dict.fromkeys(args.job or ["gemm"])]
     if args.saved:
         results = report.load(args.saved)
         cases = results["cases"]
@@ -103,18 +103,18 @@ def _bench(args: argparse.Namespace) -> int:
             held = {name.partition("/")[0] for name in results["cases"]}
             jobs = [job for job in JOBS.values() if job.name in held] or jobs
     else:
-        (job,) = jobs
         device = _device(args.device)
-        selected = runner.select(job, device, args.backend, args.only)
+        selected = runner.select(jobs, device, args.backend, args.only)
+        jobs = [job for job in jobs if any(case.job is job for case in selected)]
         on_gpu = device.type == "cuda"
         results = {
             "device": torch.cuda.get_device_name(device) if on_gpu else report.CPU,
             "torch": str(torch.__version__),
-            "versions": _versions() | (runner.library_versions(job) if on_gpu else {}),
+            "versions": _versions() | (runner.library_versions(jobs) if on_gpu else {}),
             "backend": args.backend,
             "cases": {},
         }
-        for cases in runner.run(job, selected, device, args.passes):
+        for cases in runner.run(selected, device, args.passes):
             results["cases"] = cases
             if args.json:  # after every case, so that an interrupted run keeps what it measured
                 args.json.write_text(json.dumps(results, indent=1) + "\n")
@@ -133,9 +133,9 @@ def _regex(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 up, not {text!r}")
     return int(text)
 
 
@@ -153,9 +153,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
 
     add = bench.add_argument
-    add("--job", choices=list(JOBS), help="default: gemm, or with --from every job in the file")
+    jobs = f"any of {', '.join(JOBS)}; default: gemm, or with --from every job in the file"
+    add("--job", choices=list(JOBS), nargs="+", action="extend", metavar="JOB", help=jobs)
     add("--only", type=_regex, default="", metavar="REGEX", help="filter job/workload/contender")
-    add("--passes", type=_positive, default=1, metavar="N", help="time every case N times")
+    add("--passes", type=_whole, default=1, metavar="N", help="time N times; 0 only checks")
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (the `bench` extra)")
     add = bench.add_mutually_exclusive_group().add_argument
     add("--json", type=Path, metavar="FILE", help="save the raw results")

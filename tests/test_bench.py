@@ -4,13 +4,26 @@ import json
 import os
 import re
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from segment_gemm.bench import gemm_peers, lora, lora_peers, moe, moe_peers, plot, report, runner
+from segment_gemm.bench import (
+    JOBS,
+    gemm_peers,
+    lora,
+    lora_peers,
+    moe,
+    moe_peers,
+    plot,
+    report,
+    runner,
+)
 from segment_gemm.bench.gemm import JOB
 from segment_gemm.bench.job import Unsupported
+from segment_gemm.bench.operands import in_fp32
 from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LORA, LORA_CPU, MOE_CPU
 
 CPU = torch.device("cpu")
@@ -18,7 +31,7 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 
 def case(contender):
-    return runner.Case(f"gemm/small/{contender.__name__}", GEMM_CPU[-1], contender)
+    return runner.Case(JOB, f"gemm/small/{contender.__name__}", GEMM_CPU[-1], contender)
 
 
 def results(cases, device=H100):
@@ -52,7 +65,7 @@ def test_one_bad_row_fails_the_check_and_is_not_timed(value):
         ready = gemm_peers.mm_loop(x, w, indptr)
         return ready._replace(output=lambda: ready.output().index_fill(0, torch.tensor(7), value))
 
-    result = runner.run_case(JOB, case(spoils_a_row), CPU)
+    result = runner.run_case(case(spoils_a_row), CPU)
     assert result["failed"].startswith("wrong result")
     assert "us" not in result
 
@@ -68,9 +81,9 @@ def test_missing_unsupported_and_broken_peers_are_told_apart(monkeypatch):
         return gemm_peers.deepgemm(x, w, indptr, masked=False)
 
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
-    assert runner.run_case(JOB, case(missing), CPU) == {"missing": "deep_gemm is not installed"}
-    assert runner.run_case(JOB, case(declines), CPU) == {"unsupported": "too thin"}
-    assert runner.run_case(JOB, case(raises), CPU)["failed"] == "RuntimeError: out of luck"
+    assert runner.run_case(case(missing), CPU) == {"missing": "deep_gemm is not installed"}
+    assert runner.run_case(case(declines), CPU) == {"unsupported": "too thin"}
+    assert runner.run_case(case(raises), CPU)["failed"] == "RuntimeError: out of luck"
 
 
 @pytest.mark.parametrize("load", LORA + LORA_CPU, ids=lambda load: load.name)
@@ -81,10 +94,10 @@ def test_lora_workloads_give_every_request_an_adapter(load):
 
 
 def test_lora_contenders_each_start_from_the_base_output():
-    cases = runner.select(lora.JOB, CPU, "auto", re.compile(""))
+    cases = runner.select([lora.JOB], CPU, "auto", re.compile(""))
     assert len(cases) == 3 * len(LORA_CPU)
     for each in cases:
-        result = runner.run_case(lora.JOB, each, CPU)
+        result = runner.run_case(each, CPU)
         assert "failed" not in result and result["us"][0] > 0, each.name
 
 
@@ -92,7 +105,7 @@ def test_a_lora_contender_that_mixes_up_adapters_fails():
     def reverses(x, a, b, y, slots):
         return lora_peers.mm_loop(x, a, b, y, slots.flip(0))
 
-    result = runner.run_case(lora.JOB, runner.Case("lora/a/b", LORA_CPU[0], reverses), CPU)
+    result = runner.run_case(runner.Case(lora.JOB, "lora/a/b", LORA_CPU[0], reverses), CPU)
     assert result["failed"].startswith("wrong result")
 
 
@@ -106,12 +119,12 @@ def test_moe_contenders_pass_and_one_that_mixes_up_weights_fails():
     def reverses(x, w13, w2, ids, weights):
         return moe_peers.torch_grouped(x, w13, w2, ids, weights.flip(1))
 
-    cases = runner.select(moe.JOB, CPU, "auto", re.compile(""))
+    cases = runner.select([moe.JOB], CPU, "auto", re.compile(""))
     assert len(cases) == 2 * len(MOE_CPU)
     for each in cases:
-        result = runner.run_case(moe.JOB, each, CPU)
+        result = runner.run_case(each, CPU)
         assert "failed" not in result and result["us"][0] > 0, each.name
-    result = runner.run_case(moe.JOB, runner.Case("moe/a/b", MOE_CPU[0], reverses), CPU)
+    result = runner.run_case(runner.Case(moe.JOB, "moe/a/b", MOE_CPU[0], reverses), CPU)
     assert result["failed"].startswith("wrong result")
 
 
@@ -123,8 +136,72 @@ def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
     assert (row.fastest_peer(), row.speedup()) == ("vllm", 1.5)
 
 
+@pytest.mark.parametrize("name", ["gemm-fp8", "masked", "masked-fp8", "list", "moe-fp8"])
+def test_the_contenders_of_the_other_jobs_pass(name):
+    for each in runner.select([JOBS[name]], CPU, "auto", re.compile("")):
+        result = runner.run_case(each, CPU, timed=False)
+        assert list(result) == ["error"], (each.name, result)
+
+
+@pytest.mark.parametrize("name", ["gemm-fp8", "masked-fp8", "moe-fp8"])
+def test_an_fp8_contender_that_mixes_up_scales_fails(name):
+    ours, *_ = runner.select([JOBS[name]], CPU, "auto", re.compile(""))
+    mixed = ours._replace(contender=lambda *args: ours.contender(*args[:-1], args[-1].flip(1)))
+    assert runner.run_case(mixed, CPU)["failed"].startswith("wrong result")
+
+
+def test_a_peer_without_block_scales_is_checked_on_the_bare_values():
+    def in_bf16(x, w, indptr):
+        return gemm_peers.mm_loop(x.bfloat16(), w.bfloat16(), indptr)
+
+    ours, *_ = runner.select([JOBS["gemm-fp8"]], CPU, "auto", re.compile("decode"))
+    peer = ours._replace(contender=partial(gemm_peers.unscaled, in_bf16))
+    assert runner.run_case(peer, CPU, timed=False)["error"] < 0.005
+
+
+@pytest.mark.parametrize("name", ["gemm", "gemm-fp8", "masked", "masked-fp8"])
+def test_deepgemm_is_given_its_padded_layouts(name, monkeypatch):
+    def matrix(operand, index):
+        values, scale = operand if isinstance(operand, tuple) else (operand, None)
+        return in_fp32(values[index], None if scale is None else scale[index])
+
+    def masked(a, b, y, counts, expected):
+        for e, count in enumerate(counts):
+            y[e, :count] = matrix(a, e)[:count] @ matrix(b, e).T
+
+    def contiguous(a, b, y, groups):
+        for tile in range(0, len(y), 128):
+            rows = slice(tile, tile + 128)
+            y[rows] = matrix(a, rows) @ matrix(b, groups[tile]).T
+
+    kernels = {
+        f"m_grouped_{dtype}_gemm_nt_{kernel.__name__}": kernel
+        for dtype in ("bf16", "fp8")
+        for kernel in (masked, contiguous)
+    }
+    library = SimpleNamespace(
+        set_pdl=lambda on: None,
+        get_mk_alignment_for_contiguous_layout=lambda: 128,
+        get_mn_major_tma_aligned_tensor=lambda scale: scale,
+        **kernels,
+    )
+    monkeypatch.setitem(sys.modules, "deep_gemm", library)
+    for each in runner.select([JOBS[name]], torch.device("cuda"), "auto", re.compile("x64/deep")):
+        small = each._replace(workload=each.job.cpu_workloads[0])
+        result = runner.run_case(small, CPU, timed=False)
+        assert list(result) == ["error"], (each.name, result)
+
+
+def test_the_fp8_floor_has_one_byte_operands_and_the_fp8_rate():
+    names = "even-16x512", "even-8x64"
+    cases = {f"gemm-fp8/{name}/segment_gemm": {"us": [1]} for name in names}
+    compute, memory = report.rows({"device": H100, "cases": cases}, JOBS["gemm-fp8"])
+    assert compute.floor_us == pytest.approx(2 * 8192 * 4096**2 / 1431e6)
+    assert memory.floor_us == pytest.approx((8 * 4096**2 + 3 * 512 * 4096) / 3.16e6)
+
+
 def test_a_crash_costs_one_case():
-    *_, found = runner.run(JOB, [case(crashes), case(gemm_peers.mm_loop)], CPU)
+    *_, found = runner.run([case(crashes), case(gemm_peers.mm_loop)], CPU)
     assert "died" in found["gemm/small/crashes"]["failed"]
     assert found["gemm/small/mm_loop"]["us"][0] > 0
 

@@ -33,7 +33,7 @@ def test_demo_prints_path_error_and_time(device, capsys):
 
 
 def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr(sg.SegmentGEMMWrapper, "run", lambda *args: None)
+    monkeypatch.setattr(sg.SegmentGEMMWrapper, "run", lambda *args, **options: None)
     assert main(["demo", "--device", "cpu"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
@@ -53,6 +53,16 @@ def test_bench_on_the_cpu_says_so_and_its_file_gives_the_same_report(tmp_path, c
     assert main(["bench", "--from", str(saved), "--plot", str(picture)]) == 0
     assert capsys.readouterr().out == table
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_several_jobs_share_one_file_and_no_passes_only_checks(tmp_path, capsys):
+    saved = tmp_path / "results.json"
+    options = "--device cpu --job gemm lora --job moe --only decode/seg|t4/seg --passes 0 --json"
+    assert main(["bench", *options.split(), str(saved)]) == 0
+    assert capsys.readouterr().out.count("passed the check: 1. None was timed") == 2
+    cases = json.loads(saved.read_text())["cases"]
+    assert list(cases) == ["gemm/small-decode/segment_gemm", "moe/small-t4/segment_gemm"]
+    assert all(list(case) == ["error"] for case in cases.values())
 
 
 @pytest.mark.gpu
@@ -105,14 +115,14 @@ def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys)
 def test_bad_input_names_its_cause(arguments, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     plain_cpu = scheduler.Device("cpu")  # as it is outside Triton's interpreter
-    monkeypatch.setattr(devices, "path", lambda backend, _: scheduler.path_for(backend, plain_cpu))
+    monkeypatch.setattr(devices, "path", lambda backend, *_: scheduler.path_for(backend, plain_cpu))
     assert main(arguments.split()) == 2
     assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [("bench --only (", "not a regular expression"), ("bench --passes 0", "from 1 up")],
+    [("bench --only (", "not a regular expression"), ("bench --passes -1", "from 0 up")],
 )
 def test_bad_option_values_are_refused(arguments, cause, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -1,5 +1,17 @@
 """The benchmark behind `segment-gemm bench`. A new job is one module and one entry in `JOBS`."""
 
-from segment_gemm.bench import gemm, lora, moe
+from segment_gemm.bench import gemm, lora, masked, moe, weight_list
 
-JOBS = {job.name: job for job in (gemm.JOB, lora.JOB, moe.JOB)}
+JOBS = {
+    job.name: job
+    for job in (
+        gemm.JOB,
+        gemm.FP8_JOB,
+        masked.JOB,
+        masked.FP8_JOB,
+        weight_list.JOB,
+        lora.JOB,
+        moe.JOB,
+        moe.FP8_JOB,
+    )
+}

@@ -15,11 +15,20 @@ import torch
 from torch import Tensor
 
 from segment_gemm.bench.job import Contender, Ready, Unsupported
+from segment_gemm.bench.operands import BLOCK, Padding, product
+
+FAST_ACCUMULATION_TOLERANCE = 0.03  # for FP8 sums that stay in the tensor cores along all of K
 
 
 def poisoned(like: Tensor, *shape: int) -> Tensor:
     """An output in which any element left unwritten fails the check."""
-    return like.new_full(shape, float("nan"))
+    dtype = torch.bfloat16 if like.element_size() == 1 else like.dtype
+    return like.new_full(shape, float("nan"), dtype=dtype)
+
+
+def counted_rows(y: Tensor, counts: Tensor) -> Tensor:
+    """The real rows of a masked result [E, M, N], segment after segment."""
+    return y[torch.arange(y.shape[1], device=y.device) < counts[:, None]]
 
 
 def returning(compute: Callable[[], Tensor]) -> Ready:
@@ -64,6 +73,19 @@ def torch_grouped(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
     return returning(partial(torch.nn.functional.grouped_mm, x, w.mT, offs=indptr[1:].int()))
 
 
+def torch_scaled_grouped(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
+    """It takes a scale for each row and each output channel. All are 1."""
+    scales = [torch.ones(shape, device=x.device) for shape in (x.shape[:1], w.shape[:2])]
+    options = {"offs": indptr[1:].int(), "out_dtype": torch.bfloat16, "use_fast_accum": True}
+    return returning(partial(torch._scaled_grouped_mm, x, w.mT, *scales, **options))
+
+
+def unscaled(peer: Contender, x: Tensor, w: Tensor, indptr: Tensor, *scales: Tensor) -> Ready:
+    """For a peer with no block scales: it is checked against the product of the bare values."""
+    reference = partial(product, x, w, indptr)
+    return peer(x, w, indptr)._replace(reference=reference, tolerance=FAST_ACCUMULATION_TOLERANCE)
+
+
 def mm_loop(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
     """One dense GEMM per segment. Needs the lengths on the host, so a graph fixes them."""
     y, spans = poisoned(x, len(x), w.shape[1]), enumerate(itertools.pairwise(indptr.tolist()))
@@ -71,31 +93,56 @@ def mm_loop(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
     return Ready(lambda: [torch.mm(a, b, out=c) for a, b, c in calls], lambda: y)
 
 
-def deepgemm(x: Tensor, w: Tensor, indptr: Tensor, masked: bool) -> Ready:
-    """The kernel alone, on input already padded to its layout, leaving padded output."""
+def _deepgemm_call(
+    layout: str, x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None
+) -> Callable[..., object]:
+    """DeepGEMM's kernel for `layout`, with its two operands bound."""
     import deep_gemm
 
     deep_gemm.set_pdl(True)  # as vLLM does
-    segments, n, k = w.shape
-    if k % 64:
-        raise Unsupported("d_in is not a multiple of 64")
-    lens, align = indptr.diff(), deep_gemm.get_mk_alignment_for_contiguous_layout()
-    room = (lens + align - 1) // align * align
+    if w.shape[2] % (multiple := BLOCK // w.element_size()):
+        raise Unsupported(f"d_in is not a multiple of {multiple}")
+    if x_scale is None:
+        return partial(getattr(deep_gemm, f"m_grouped_bf16_gemm_nt_{layout}"), x, w)
+    operands = (x, deep_gemm.get_mn_major_tma_aligned_tensor(x_scale)), (w, w_scale)
+    return partial(getattr(deep_gemm, f"m_grouped_fp8_gemm_nt_{layout}"), *operands)
+
+
+def deepgemm_masked(
+    x: Tensor,
+    w: Tensor,
+    counts: Tensor,
+    expected: int,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
+) -> Ready:
+    call, y = (
+        _deepgemm_call("masked", x, w, x_scale, w_scale),
+        poisoned(x, *x.shape[:2], w.shape[1]),
+    )
+    return Ready(partial(call, y, counts, expected), partial(counted_rows, y, counts))
+
+
+def deepgemm(
+    x: Tensor,
+    w: Tensor,
+    indptr: Tensor,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    *,
+    masked: bool,
+) -> Ready:
+    """The kernel alone, on input already padded to its layout, leaving padded output."""
+    import deep_gemm
+
+    padding = Padding(indptr, deep_gemm.get_mk_alignment_for_contiguous_layout(), masked)
+    padded, scales = padding.pad(x), (padding.pad_scales(x_scale), w_scale)
     if masked:
-        room = room.max().expand_as(room)
-    segment, shift = _segment_of_row(indptr), room.cumsum(0) - room - indptr[:-1]
-    places = torch.arange(len(x), device=x.device) + shift[segment]
-    rows = (segments, int(room[0])) if masked else (int(room.sum()),)
-    padded, y = x.new_zeros((*rows, k)), poisoned(x, *rows, n)
-    padded.view(-1, k)[places] = x
-    if masked:
-        expected = -(-len(x) // segments)
-        run = partial(deep_gemm.m_grouped_bf16_gemm_nt_masked, padded, w, y, lens.int(), expected)
-    else:
-        groups = torch.full(rows, -1, dtype=torch.int32, device=x.device)
-        groups[places] = segment
-        run = partial(deep_gemm.m_grouped_bf16_gemm_nt_contiguous, padded, w, y, groups)
-    return Ready(run, lambda: y.view(-1, n)[places])
+        return deepgemm_masked(padded, w, indptr.diff().int(), -(-len(x) // len(w)), *scales)
+    call, y = _deepgemm_call("contiguous", padded, w, *scales), poisoned(x, len(padded), w.shape[1])
+    groups = torch.full(padding.rows, -1, dtype=torch.int32, device=x.device)
+    groups[padding.places] = padding.segments.int()
+    return Ready(partial(call, y, groups), lambda: y[padding.places])
 
 
 def triton_kernels_ogs(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
@@ -168,5 +215,10 @@ ON_GPU: dict[str, Contender] = {
     "triton-kernels": triton_kernels_ogs,
     "vllm-moe-kernel": vllm_moe,
     "vllm-lora-kernel": vllm_lora,
+}
+FP8_ON_GPU: dict[str, Contender] = {
+    "flashinfer-sm90": partial(unscaled, ON_GPU["flashinfer-sm90"]),
+    "torch-grouped": partial(unscaled, torch_scaled_grouped),
+    **{name: ON_GPU[name] for name in ("deepgemm-contiguous", "deepgemm-masked")},
 }
 ON_CPU: dict[str, Contender] = {"torch-grouped": torch_grouped, "mm-loop": mm_loop}

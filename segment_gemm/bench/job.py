@@ -1,11 +1,13 @@
 """What a job gives the benchmark: workloads, their tensors, and contenders to run on them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from segment_gemm.bench.measure import TOLERANCE
 
 OURS = "segment_gemm"
 
@@ -16,6 +18,9 @@ class Workload(Hashable, Protocol):
 
     @property
     def regime(self) -> str: ...
+
+    @property
+    def itemsize(self) -> int: ...
 
     def flops(self) -> int: ...
 
@@ -31,6 +36,8 @@ class Problem(NamedTuple):
 class Ready(NamedTuple):
     run: Callable[[], object]  # the only part that is timed
     output: Callable[[], Tensor]  # the last run's result, in the job's layout
+    tolerance: float = TOLERANCE
+    reference: Callable[[], Tensor] | None = None  # for a peer that can do only a simpler job
 
 
 class Unsupported(Exception):
@@ -50,3 +57,10 @@ class Job:
     libraries: tuple[str, ...]  # optional modules that the peers import
     problem: Callable[[Any, torch.device], Problem]
     contenders: Callable[[torch.device, str], dict[str, Contender]]  # by device and our backend
+
+    def in_fp8(self, **changes: Any) -> "Job":
+        """The same job on FP8 operands."""
+        for field in ("workloads", "cpu_workloads"):
+            loads = changes.get(field, getattr(self, field))
+            changes[field] = [replace(load, itemsize=1) for load in loads]
+        return replace(self, name=f"{self.name}-fp8", **changes)

@@ -16,8 +16,8 @@ from segment_gemm.bench.job import OURS, Job
 
 CPU = "CPU"
 FLASHINFER = "flashinfer"
-# Measured rates a microsecond: bytes in a plain read, and bf16 operations in dense cuBLAS.
-CEILINGS = {"NVIDIA H100 80GB HBM3": (3.16e6, 790e6)}
+# Measured rates a microsecond: bytes in a plain read, and dense cuBLAS's operations by item size.
+CEILINGS = {"NVIDIA H100 80GB HBM3": (3.16e6, {2: 790e6, 1: 1431e6})}
 LOWER_BOUNDS = ("deepgemm-core",)  # time only a part of their job, so they are not peers
 _NOT_TIMED = ("failed", "missing", "unsupported")
 
@@ -86,7 +86,9 @@ def rows(results: dict[str, Any], job: Job) -> list[Row]:
     rates, known = CEILINGS.get(results["device"]), []
     for load in (*job.workloads, *job.cpu_workloads):
         if load.name in found:
-            floor = max(load.bytes_moved() / rates[0], load.flops() / rates[1]) if rates else None
+            floor = None
+            if rates:
+                floor = max(load.bytes_moved() / rates[0], load.flops() / rates[1][load.itemsize])
             known.append(Row(load.name, load.regime, floor, found.pop(load.name)))
     return known + [Row(name, "other", None, cases) for name, cases in found.items()]
 
@@ -98,6 +100,10 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
     caption = f"{_text(title)}. Median microseconds a call."
     if results["device"] == CPU:
         caption += " These are small shapes on the PyTorch path: no GPU kernel or GPU peer ran."
+    if not any(row.times() for row in rows):
+        passed = sum(set(_NOT_TIMED).isdisjoint(r) for row in rows for r in row.results.values())
+        caption = f"{_text(title)}. Cases that passed the check: {passed}. None was timed."
+        return "\n\n".join([caption, "\n".join(_not_timed(rows))]).strip()
     if any(row.floor_us for row in rows):
         caption += " The floor is the longer of moving each byte once and of dense cuBLAS's math."
     parts = [caption, _comparison(rows)]

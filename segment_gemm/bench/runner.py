@@ -23,14 +23,18 @@ Result = dict[str, Any]
 
 
 class Case(NamedTuple):
+    job: Job
     name: str  # job/workload/contender
     workload: Workload
     contender: Contender
 
 
-def select(job: Job, device: torch.device, backend: str, only: re.Pattern[str]) -> list[Case]:
+def select(
+    jobs: Sequence[Job], device: torch.device, backend: str, only: re.Pattern[str]
+) -> list[Case]:
     cases = [
-        Case(f"{job.name}/{load.name}/{name}", load, contender)
+        Case(job, f"{job.name}/{load.name}/{name}", load, contender)
+        for job in jobs
         for load in (job.workloads if device.type == "cuda" else job.cpu_workloads)
         for name, contender in job.contenders(device, backend).items()
     ]
@@ -42,9 +46,9 @@ def select(job: Job, device: torch.device, backend: str, only: re.Pattern[str]) 
     )
 
 
-def library_versions(job: Job) -> dict[str, str]:
+def library_versions(jobs: Sequence[Job]) -> dict[str, str]:
     versions = {}
-    for name in job.libraries:
+    for name in dict.fromkeys(name for job in jobs for name in job.libraries):
         try:
             versions[name] = str(getattr(importlib.import_module(name), "__version__", "unknown"))
         except Exception as error:  # a broken peer must not stop the others from being measured
@@ -53,11 +57,14 @@ def library_versions(job: Job) -> dict[str, str]:
 
 
 def run(
-    job: Job, cases: Sequence[Case], device: torch.device, passes: int = 1
+    cases: Sequence[Case], device: torch.device, passes: int = 1
 ) -> Iterator[dict[str, Result]]:
-    """Yield all the results so far after each case. Passes alternate direction, to cancel drift."""
+    """Yield all the results so far after each case. Passes alternate direction, to cancel drift.
+
+    With no passes, each case is checked and none is timed.
+    """
     results: dict[str, Result] = {}
-    order = [case for index in range(passes) for case in cases[:: -1 if index % 2 else 1]]
+    order = [case for index in range(passes or 1) for case in cases[:: -1 if index % 2 else 1]]
     worker = _worker()
     try:
         for case in (progress := tqdm(order, unit="case", leave=False)):
@@ -66,7 +73,7 @@ def run(
                 continue
             progress.set_description(case.name)
             try:
-                result = worker.submit(run_case, job, case, device).result()
+                result = worker.submit(run_case, case, device, passes > 0).result()
             except BrokenProcessPool:
                 result = {"failed": "the worker process died"}
             if "failed" in result and not _usable(worker, device):
@@ -81,17 +88,22 @@ def run(
         worker.shutdown()
 
 
-def run_case(job: Job, case: Case, device: torch.device) -> Result:
+def run_case(case: Case, device: torch.device, timed: bool = True) -> Result:
     """Check one contender on one workload against fp32, and time it if it is right."""
+    job = case.job
     try:
         with measure.side_stream(device):
             copies, reference, reset = _problem(job.problem, case.workload, device)
             reset()
             first = case.contender(*copies[0])
             first.run()
+            if first.reference:
+                reference = first.reference()
             result: Result = {"error": measure.worst_row_error(first.output(), reference)}
-            if result["error"] > measure.TOLERANCE:
+            if result["error"] > first.tolerance:
                 return result | {"failed": f"wrong result: a row is off by {result['error']:.2g}"}
+            if not timed:
+                return result
             runs = [first.run] + [case.contender(*operands).run for operands in copies[1:]]
             result |= {"copies": len(copies), "us": [measure.call_us(runs, device)]}
             if device.type == "cuda":

@@ -1,0 +1,76 @@
+"""Random weights and activations, in bf16 or block-scaled FP8, and their product in fp32."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+
+
+def with_scales(
+    random: Callable[..., Tensor], itemsize: int, *shape: int, std: float = 1.0
+) -> tuple[Tensor, Tensor | None]:
+    """Activations [rows, K] or weights [E, N, K]. FP8 ones get a random scale for each block.
+
+    The scales of activations are column-major, as DeepGEMM wants them.
+    """
+    if itemsize > 1:
+        return random(*shape, std=std), None
+    values, blocks = random(*shape).to(torch.float8_e4m3fn), [-(-size // BLOCK) for size in shape]
+    if len(shape) == 2:
+        spread = random(blocks[1], shape[0]).T
+    else:
+        spread = random(shape[0], *blocks[1:])
+    return values, std * (0.5 + spread.float().sigmoid())
+
+
+def in_fp32(values: Tensor, scale: Tensor | None) -> Tensor:
+    """A matrix times its scales, which are for blocks of 1x128 or 128x128."""
+    if scale is None:
+        return values.float()
+    if len(scale) != len(values):
+        scale = scale.repeat_interleave(BLOCK, 0)[: len(values)]
+    return values.float() * scale.repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
+
+
+def each_in_fp32(w: Tensor, scales: Tensor | None) -> Iterator[Tensor]:
+    for index, matrix in enumerate(w):
+        yield in_fp32(matrix, None if scales is None else scales[index])
+
+
+def product(
+    x: Tensor,
+    w: Tensor,
+    indptr: Tensor,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+) -> Tensor:
+    segments = in_fp32(x, x_scale).split(indptr.diff().tolist())
+    pairs = zip(segments, each_in_fp32(w, w_scale), strict=True)
+    return torch.cat([rows @ matrix.T for rows, matrix in pairs])
+
+
+class Padding:
+    """Where rows go when segments are padded to a multiple; if `masked`, all to one length."""
+
+    def __init__(self, indptr: Tensor, multiple: int, masked: bool) -> None:
+        lens = indptr.diff()
+        room = (lens + multiple - 1) // multiple * multiple
+        if masked:
+            room = room.max().expand_as(room)
+        self.segments, shift = torch.repeat_interleave(lens), room.cumsum(0) - room - indptr[:-1]
+        self.places = torch.arange(len(self.segments), device=lens.device) + shift[self.segments]
+        self.rows = (len(lens), int(room[0])) if masked else (int(room.sum()),)
+
+    def pad(self, x: Tensor) -> Tensor:
+        padded = x.new_zeros((*self.rows, x.shape[1]))
+        padded.view(torch.uint8).flatten(0, -2)[self.places] = x.view(torch.uint8)
+        return padded
+
+    def pad_scales(self, scale: Tensor | None) -> Tensor | None:
+        if scale is None:
+            return None
+        padded = scale.new_ones((*self.rows, scale.shape[1]))
+        padded.flatten(0, -2)[self.places] = scale
+        return padded.mT.contiguous().mT

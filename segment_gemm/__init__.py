@@ -2,8 +2,11 @@
 
 from . import gemm, lora, moe
 from .ahead import explain, warmup
+from .fp8 import quantize_fp8
 from .gemm import grouped_mm, pad_segments
+from .grouped import grouped_gemm
 from .integrations import register_transformers, transformers_layers
+from .masked import masked_gemm
 from .wrapper import SegmentGEMMWrapper
 
 __version__ = "0.1.0"
@@ -11,10 +14,13 @@ __all__ = [
     "SegmentGEMMWrapper",
     "explain",
     "gemm",
+    "grouped_gemm",
     "grouped_mm",
     "lora",
+    "masked_gemm",
     "moe",
     "pad_segments",
+    "quantize_fp8",
     "register_transformers",
     "transformers_layers",
     "warmup",

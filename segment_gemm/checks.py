@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INTEGERS = (torch.int32, torch.int64)
 MOST = 2**30  # rows, segments, weights, K or N: the limit of a ragged TMA descriptor
+MOST_LISTED = 4096  # tensors in a list
 
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -40,6 +42,24 @@ def floating(name: str, dtype: object) -> None:
 def shape(name: str, value: Tensor, wanted: tuple[int, ...]) -> None:
     if value.shape != wanted:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it should be {wanted}")
+
+
+def partners(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """The dtypes that an operand of `dtype` can be multiplied with."""
+    return FP8 if dtype in FP8 else (dtype,)
+
+
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype in FP8 else dtype
+
+
+def output(out: Tensor | None, x: Tensor, wanted: tuple[int, ...]) -> Tensor:
+    """`out`, checked, or a new tensor for a product of `x`."""
+    if out is None:
+        return x.new_empty(wanted, dtype=result_dtype(x.dtype))
+    tensor("out", out, len(wanted), FLOATS, x.device)
+    shape("out", out, wanted)
+    return out
 
 
 def count(name: str, value: int, least: int = 0, most: int = MOST) -> int:

@@ -31,8 +31,8 @@ def facts(device: torch.device) -> Device:
 
 
 @functools.cache
-def path(backend: str, device: torch.device) -> str:
-    return path_for(backend, facts(device))
+def path(backend: str, device: torch.device, fp8: bool = False) -> str:
+    return path_for(backend, facts(device), fp8)
 
 
 def resolve(device: torch.device | str | int | None) -> torch.device:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import checks, devices, kernels, ops
 from .reference import gemm as reference
-from .wrapper import SegmentGEMMWrapper, check_operands, segment_gemm
+from .wrapper import SegmentGEMMWrapper, bank_shape, check_operands, listed, segment_gemm
 
 __all__ = ["SegmentGEMMWrapper", "grouped_mm", "pad_segments"]
 
@@ -18,13 +18,14 @@ def grouped_mm(
     `mat_a` is [rows, K], `mat_b` [E, K, N] with any strides, and `offs` [E] holds the groups'
     ends. Rows past the last end are zero.
     """
-    out = None
-    if out_dtype is not None or not isinstance(mat_b, Tensor) or mat_b.ndim != 3:
-        shape = check_operands(mat_a, mat_b, False, None, ("mat_a", "mat_b"))
+    out, weights = None, listed(mat_b, "mat_b")
+    if out_dtype is not None:
         checks.floating("out_dtype", out_dtype)
-        out = mat_a.new_empty(shape, dtype=out_dtype)
-    options = "ends", mat_b.shape[0], False, True, "auto", False
-    return segment_gemm(out, mat_a, mat_b, offs, None, *options)
+        out = mat_a.new_empty(
+            check_operands(mat_a, weights, False, ("mat_a", "mat_b")), dtype=out_dtype
+        )
+    options = "ends", bank_shape(weights)[0], False, True, "auto", False
+    return segment_gemm(out, mat_a, weights, offs, None, None, None, *options)
 
 
 def pad_segments(seg_indptr: Tensor, multiple: int, num_rows: int) -> tuple[Tensor, Tensor]:

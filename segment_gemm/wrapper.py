@@ -1,12 +1,16 @@
 """`SegmentGEMMWrapper`: validates a segment GEMM and runs it on the scheduler's path."""
 
-from torch import Tensor
+from collections.abc import Sequence
 
-from . import checks, devices, kernels, ops
+from torch import Tensor, nn
+
+from . import checks, devices, fp8, kernels, ops
 from .reference import gemm as reference
 from .scheduler import BACKENDS
 
 OFFSET_NAMES = {"indptr": "seg_indptr", "lens": "seg_lens", "ends": "offs"}
+
+Weights = Tensor | Sequence[Tensor] | nn.ParameterList | nn.ModuleList
 
 
 class SegmentGEMMWrapper:
@@ -31,7 +35,7 @@ class SegmentGEMMWrapper:
     def run(
         self,
         x: Tensor,
-        weights: Tensor,
+        weights: Weights,
         batch_size: int,
         weight_column_major: bool,
         out: Tensor | None = None,
@@ -46,100 +50,121 @@ class SegmentGEMMWrapper:
         """y[indptr[i]:indptr[i + 1]] = x[indptr[i]:indptr[i + 1]] @ W[weight_indices[i]]
 
         Args:
-            x: [rows, K], in fp16, bf16 or fp32.
-            weights: [E, N, K] if `weight_column_major`, else [E, K, N]; of x's dtype.
+            x: [rows, K], in fp16, bf16, fp32 or FP8.
+            weights: [E, N, K] if `weight_column_major`, else [E, K, N]; of x's dtype. Or a
+                list of the E matrices, or of modules that hold them as `weight`.
             batch_size: the number of segments. Longer metadata is cut to it.
             out: [rows, N], overwritten and returned. Rows in no segment are left as they
                 were; in a new output they are zero.
             seg_lens, seg_indptr: the segments' lengths, or their `batch_size` + 1 offsets,
                 which win if both are given. int32 or int64, on x's device or the CPU.
             weight_indices: each segment's weight, by default its own number. -1 gives zeros.
-            x_scale, w_scale: reserved for FP8 operands; they must be None.
+            x_scale, w_scale: fp32 multipliers of FP8 operands, 1 if missing. For x, [], [rows, 1]
+                or [rows, ceil(K / 128)]. For the weights, [E], or 3-D in their own axis order,
+                for each output channel or each 128x128 block. A new output is then bf16.
             check: also validate metadata that is on the GPU, which costs a sync. Without it,
                 bad offsets are clamped and a bad weight index gives rows of NaN.
         """
-        if x_scale is not None or w_scale is not None:
-            raise ValueError("x_scale and w_scale are for FP8 operands; they should be None")
         offsets, form = (seg_lens, "lens") if seg_indptr is None else (seg_indptr, "indptr")
         if offsets is None:
             raise ValueError("seg_lens and seg_indptr are both None; pass one of them")
         if type(batch_size) is not int:
             batch_size = checks.count("batch_size", batch_size)
         options = form, batch_size, bool(weight_column_major), out is None, self.backend, check
-        return segment_gemm(out, x, weights, offsets, weight_indices, *options)
+        return segment_gemm(
+            out, x, listed(weights), offsets, weight_indices, x_scale, w_scale, *options
+        )
 
     forward = run
 
 
+def listed(weights: Weights, name: str = "weights") -> list[Tensor]:
+    """One 3-D bank in a list, or each 2-D weight."""
+    if not isinstance(weights, list | tuple | nn.ParameterList | nn.ModuleList):
+        if not isinstance(weights, Tensor) or weights.ndim != 3:
+            checks.tensor(name, weights, 3, checks.FLOATS + checks.FP8)
+        return [weights]  # type: ignore[list-item]
+    checks.count(f"the length of {name}", len(weights), 1, checks.MOST_LISTED)
+    found = [w if isinstance(w, Tensor) else getattr(w, "weight", w) for w in weights]
+    checks.tensor(f"{name}[0]", found[0], 2, checks.FLOATS + checks.FP8)
+    return found
+
+
+def bank_shape(weights: list[Tensor]) -> tuple[int, ...]:
+    return tuple(weights[0].shape) if weights[0].ndim == 3 else (len(weights), *weights[0].shape)
+
+
 def check_operands(
-    x: Tensor,
-    weights: Tensor,
-    column_major: bool,
-    out: Tensor | None,
-    names: tuple[str, str] = ("x", "weights"),
+    x: Tensor, weights: list[Tensor], column_major: bool, names: tuple[str, str] = ("x", "weights")
 ) -> tuple[int, int]:
     """Return the result's shape."""
-    checks.tensor(names[0], x, 2, checks.FLOATS)
-    device = x.device
-    checks.tensor(names[1], weights, 3, (x.dtype,), device)
-    (rows, k), (experts, n, depth) = x.shape, weights.shape
-    if not column_major:
-        n, depth = depth, n
+    checks.tensor(names[0], x, 2, checks.FLOATS + checks.FP8)
+    first, dtypes = weights[0], checks.partners(x.dtype)
+    checks.tensor(names[1], first, first.ndim, dtypes, x.device)
+    for i, w in enumerate(weights[1:], 1):
+        checks.tensor(f"{names[1]}[{i}]", w, 2, (first.dtype,), x.device)
+        checks.shape(f"{names[1]}[{i}]", w, tuple(first.shape))
+    (rows, k), stored = x.shape, bank_shape(weights)
+    n, depth = stored[1:] if column_major else stored[:0:-1]
     if depth != k:
         layout = f"[E, N, {k}] (column-major)" if column_major else f"[E, {k}, N]"
         raise ValueError(
-            f"{names[1]} has shape {tuple(weights.shape)}; for {names[0]} of shape "
-            f"{tuple(x.shape)} it should be {layout}"
+            f"{names[1]} has shape {stored}; for {names[0]} of shape {tuple(x.shape)} it should "
+            f"be {layout}"
         )
-    if rows > checks.MOST or k > checks.MOST or n > checks.MOST or experts > checks.MOST:
+    if any(size > checks.MOST for size in (rows, *stored)):
         raise ValueError(
-            f"{names[0]} and {names[1]} have shapes {tuple(x.shape)} and {tuple(weights.shape)}; "
+            f"{names[0]} and {names[1]} have shapes {tuple(x.shape)} and {stored}; "
             f"no axis should be longer than {checks.MOST}"
         )
-    if out is not None:
-        checks.tensor("out", out, 2, checks.FLOATS, device)
-        checks.shape("out", out, (rows, n))
     return rows, n
 
 
 def _check(
     out: Tensor | None,
     x: Tensor,
-    weights: Tensor,
+    weights: list[Tensor],
     offsets: Tensor,
     indices: Tensor | None,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
     form: str,
     count: int,
     column_major: bool,
     *options: object,
 ) -> Tensor:
     names = ("mat_a", "mat_b") if form == "ends" else ("x", "weights")
-    shape = check_operands(x, weights, column_major, out, names)
+    shape, stored = check_operands(x, weights, column_major, names), bank_shape(weights)
+    fp8.check_x_scale(x_scale, x)
+    fp8.check_w_scale("w_scale", w_scale, x, stored, column_major)
     checks.count("batch_size", count)
     checks.metadata(OFFSET_NAMES[form], offsets, count + int(form == "indptr"), x.device)
     if form == "ends":
         checks.shape("offs", offsets, (count,))
     if indices is not None:
         checks.metadata("weight_indices", indices, count, x.device)
-    elif count > weights.shape[0]:
+    elif count > stored[0]:
         raise ValueError(
             f"batch_size is {count}; without weight_indices it should be at most the "
-            f"{weights.shape[0]} weights"
+            f"{stored[0]} weights"
         )
-    return x.new_empty(shape) if out is None else out
+    return checks.output(out, x, shape)
 
 
 @ops.define(
-    "segment_gemm(Tensor(a!) out, Tensor x, Tensor weights, Tensor offsets, Tensor? indices, "
-    "str form, SymInt count, bool column_major, bool fill, str backend, bool check)",
+    "segment_gemm(Tensor(a!) out, Tensor x, Tensor[] weights, Tensor offsets, Tensor? indices, "
+    "Tensor? x_scale, Tensor? w_scale, str form, SymInt count, bool column_major, bool fill, "
+    "str backend, bool check)",
     _check,
 )
 def segment_gemm(
     out: Tensor,
     x: Tensor,
-    weights: Tensor,
+    weights: list[Tensor],
     offsets: Tensor,
     indices: Tensor | None,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
     form: str,
     count: int,
     column_major: bool,
@@ -147,7 +172,7 @@ def segment_gemm(
     backend: str,
     check: bool,
 ) -> object:
-    path, options = devices.path(backend, x.device), (form, count, column_major, fill)
+    path = devices.path(backend, x.device, x.itemsize == 1)
     given = offsets, indices
     if check:
         checks.not_capturing("check=True", x)
@@ -157,11 +182,11 @@ def segment_gemm(
         checks.offsets(name, offsets.numpy(force=True), form == "lens", x.shape[0])
         offsets = checks.to_device(offsets, x.device)
     if indices is not None and (check or indices.is_cpu):
-        indices, last = indices[:count], weights.shape[0] - 1
+        indices, last = indices[:count], bank_shape(weights)[0] - 1
         checks.not_capturing("weight_indices on the CPU", x)
         checks.in_range("weight_indices", indices.numpy(force=True), -1, last, "-1 for no weight")
         indices = checks.to_device(indices, x.device)
-    args = out, x, weights, offsets, indices, *options
+    args = out, x, weights, offsets, indices, x_scale, w_scale, form, count, column_major, fill
     if path == "torch":
         reference.segment_gemm(*args)
     elif offsets is given[0] and indices is given[1]:

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.kernels
 
 def program_for(card, tile, dtype, column_major):
     program, dense = kernels.program.Program(card), Operand.dense
-    tensors = dense(0, dtype, 512, 512), dense(1, dtype, 512, 512), dense(2, dtype, 8, 512, 512)
-    metadata = dense(3, torch.int64, 8), None, "lens", 8
+    tensors = dense(0, dtype, 512, 512), dense(1, dtype, 512, 512), [dense(2, dtype, 8, 512, 512)]
+    metadata = dense(3, torch.int64, 8), None, None, None, "lens", 8
     kernels.gemm.build(program, *tensors, *metadata, column_major, True, "", tile)
     return program
 
@@ -64,7 +64,9 @@ def compilations_after_warmup():
             out, x = dense(0, torch.half, rows, 16), dense(1, torch.half, rows, 1024)
             w, indptr = dense(2, torch.half, 600, 16, 1024), dense(3, torch.int64, count + 1)
             options = "indptr", count, True, False, "sm90"
-            kernels.gemm.build(program, out, x, w, indptr, indptr.narrow(0, 1, count), *options)
+            kernels.gemm.build(
+                program, out, x, [w], indptr, indptr.narrow(0, 1, count), None, None, *options
+            )
             program.compile()
     return len(kernels.compiler.compiled) - before
 

@@ -36,7 +36,7 @@ CASES = [
     (lambda: {"weight_indices": torch.tensor([0, 2])}, ValueError, r"weight_indices\[1\] is 2"),
     (lambda: {"weight_indices": ints([0, -2]), "check": True}, ValueError, r"indices\[1\] is -2"),
     (lambda: {"seg_lens": ints([4096, -4096]), "check": True}, ValueError, r"lens\[0\] is 4096"),
-    (lambda: {"x_scale": torch.ones(())}, ValueError, "x_scale and w_scale are for FP8"),
+    (lambda: {"x_scale": torch.ones(())}, ValueError, "x_scale is for FP8 operands"),
 ]
 
 

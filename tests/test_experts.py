@@ -267,7 +267,7 @@ ERRORS = [
     (lambda: {"activation": "swish"}, ValueError, "activation is 'swish'"),
     (lambda: {"activation": functional.silu}, ValueError, r"result has shape \(8, 24\)"),
     (lambda: {"x": (x := randn(4, 16)), "out": x}, ValueError, "out shares memory with x"),
-    (lambda: {"w13_scale": randn(3)}, ValueError, "for FP8 weights"),
+    (lambda: {"w13_scale": randn(3)}, ValueError, "w13_scale is for FP8 operands"),
 ]
 
 

@@ -227,7 +227,7 @@ def test_grouped_mm(out_dtype):
 def test_ends_as_offsets(backend):
     x, w = operands(30, 3, 128, 128)
     options = "ends", 3, False, True, backend, False
-    got = sg.wrapper.segment_gemm(None, x, w.mT, ints([4, 4, 25]), None, *options)
+    got = sg.wrapper.segment_gemm(None, x, [w.mT], ints([4, 4, 25]), None, None, None, *options)
     assert_rows(got, expected(x, w, [4, 0, 21]))
 
 

@@ -24,7 +24,7 @@ def test_tables(form, addresses):
     x, w = operands(5 * count, 3, 24, 16)
     out, table = (
         poisoned(len(x), 24),
-        ints([[-9] * 8] * 1500, torch.int64 if addresses else torch.int32),
+        ints([[-9] * 10] * 1500, torch.int64 if addresses else torch.int32),
     )
 
     def build(program, table, x, w, out, offsets, indices):
@@ -40,8 +40,18 @@ def test_tables(form, addresses):
         weight = index if -1 <= index < 3 else -2
         entry = [start, end, weight, len(want)]
         if addresses:
-            where = [x.data_ptr() + 32 * start, weight if weight < 0 else w[weight].data_ptr()]
-            entry = [end - start, len(want), *where, out.data_ptr() + 48 * start, 16, 16, 24]
+            where = [x.data_ptr() + 32 * start, w.data_ptr() + 768 * weight]
+            entry = [
+                end - start,
+                len(want),
+                *where,
+                out.data_ptr() + 48 * start,
+                16,
+                16,
+                24,
+                start,
+                weight,
+            ]
         want += [entry] * -((start - end) // block)
     got = table.view(-1, len(want[0])).tolist()
     assert got[0][:2] == [len(want), 0]

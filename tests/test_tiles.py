@@ -43,7 +43,9 @@ def check_tile(tile, dtype, column_major, deep=False):
     for fill in (False, True) if GPU else (column_major,):
         buffer = poisoned(len(x) + 2, n + 16, dtype=dtype)
         out, options = buffer[1:-1, 8:-8], ("lens", len(lens), column_major, fill, "", tile)
-        kernels.program.run(kernels.gemm.build, out, x, stored, ints(lens), ints(indices), *options)
+        kernels.program.run(
+            kernels.gemm.build, out, x, [stored], ints(lens), ints(indices), None, None, *options
+        )
         assert_rows(out, expected(x, w, lens, indices, 0.0 if fill else POISON))
         out.fill_(POISON)
         assert (buffer == POISON).all()

@@ -1,5 +1,7 @@
 """Compiles a kernel for given stand-in arguments, once. Needs neither tensors nor a GPU."""
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-from .operands import VECTOR, Descriptor, Hint, Operand
+from .operands import VECTOR, Descriptor, Hint, Operand, Word
 
 # By kernel, device, options and every assumption that the code makes about its arguments.
 compiled: dict[tuple[Any, ...], Any] = {}
@@ -41,7 +43,9 @@ def map_leaves(function: Any, arg: Any) -> Any:
     return function(arg)
 
 
-def _assumptions(arg: Any) -> _Leaf:
+def _assumptions(vector: int, arg: Any) -> _Leaf:
+    if isinstance(arg, Word):
+        return _Leaf("i64")
     if isinstance(arg, Operand):
         return _Leaf(mangle_type(Address(0, arg.dtype)), 16 if arg.aligned else None)
     if isinstance(arg, Descriptor):
@@ -50,7 +54,7 @@ def _assumptions(arg: Any) -> _Leaf:
         return _Leaf("fp32")
     if not isinstance(arg, int) or (isinstance(arg, Hint) and arg == 1):
         return _Leaf("constexpr", int(arg) if isinstance(arg, Hint) else arg)
-    multiple = VECTOR if isinstance(arg, Hint) and arg % VECTOR == 0 else None
+    multiple = math.gcd(arg, vector) if isinstance(arg, Hint) and arg % VECTOR == 0 else None
     return _Leaf("i32" if -(2**31) <= arg < 2**31 else "i64", multiple)
 
 
@@ -63,7 +67,10 @@ def compile_kernel(
     device_index: int | None,
 ) -> Any:
     """`args` are the kernel's leading parameters, and `constants` the constexprs after them."""
-    leaves = map_leaves(_assumptions, args)
+    flat: list[Any] = []
+    map_leaves(flat.append, args)
+    vector = max((arg.vector for arg in flat if isinstance(arg, Operand)), default=VECTOR)
+    leaves = map_leaves(partial(_assumptions, vector), args)
     key = (kernel.fn, capability, device_index, leaves, *constants.items(), *options.items())
     if key in compiled:
         return compiled[key]
@@ -83,7 +90,7 @@ def compile_kernel(
     types = type_of(leaves, ()) + ("constexpr",) * len(constants)
     source_type = triton.compiler.ASTSource
     if kernel.is_gluon():
-        from .gluon_compat import GluonASTSource
+        from .specialized.compat import GluonASTSource
 
         source_type = GluonASTSource
     signature = dict(zip(kernel.arg_names, types, strict=True))

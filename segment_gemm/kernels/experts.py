@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 
 from ..scheduler import moe as scheduler
+from . import fp8
 from .common import depend, load_integers
+from .fp8 import Scales
 from .fusions import Epilogue, finish, gate_and_up
 from .mainloop import pointer_product
 from .operands import Bank, Matrix
@@ -70,6 +72,7 @@ def expert_gemm(
     w: Bank,
     route: tl.tuple,
     share: tl.tensor,
+    scales: Scales,
     epilogue: Epilogue,
     low: Low,
     mask: Mask,
@@ -129,6 +132,9 @@ def expert_gemm(
                 BLOCK_K,
                 SWAP,
                 PRECISION=PRECISION,
+                scales=None
+                if scales is None
+                else fp8.sides(scales, sources, live, w_rows, w_live, expert),
             )
             if low is not None:
                 acc = pointer_product(
@@ -139,7 +145,7 @@ def expert_gemm(
                     w_live,
                     low.b.stride_k,
                     columns_in_use(low.columns_ptr, low.width) // GRANULE * GRANULE,
-                    BLOCK_K,
+                    BLOCK_K if scales is None else 32,
                     SWAP,
                     PRECISION=PRECISION,
                     initial=acc,

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from .. import devices, kernels
+from .. import devices
 from ..scheduler import moe as scheduler
 from ..scheduler.lora import most_tiles
-from ..scheduler.tiles import Tile, power_of_two
-from . import experts, gemm, sm90, sorting
+from ..scheduler.tiles import SCALE_BLOCK, Tile, ceil_div, power_of_two
+from . import experts, fp8, gemm, sm90, sorting
 from .fusions import Epilogue, Gather
-from .operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
+from .operands import Gemm, Hint, Matrix, Operand, bank, integers, matrix
 from .program import Program
 
 
@@ -36,6 +36,8 @@ class Step(NamedTuple):
     layout: str = "plain"
     low: tuple[Operand, Adapter] | None = None
     mask: Adapter | None = None
+    scales: fp8.Scales | None = None
+    unquantized: tuple[Operand, Operand] | None = None  # where x comes from, and its scales go
 
 
 def _loose(operand: Operand | None) -> Matrix | None:
@@ -51,20 +53,36 @@ def _adapter(lora: list[Operand], at: int, which: int, slots: int) -> Adapter | 
     )
 
 
-def _with_adapter(program: Program, step: Step, adapter: Adapter | None) -> list[Step]:
-    if adapter is None:
-        return [step]
-    low = program.scratch(step.x.dtype, step.out.shape[0], adapter.a.shape[1])
-    return [
-        Step(low, step.x, adapter.a, step.share, mask=adapter),
-        step._replace(low=(low, adapter)),
-    ]
+def _steps(
+    program: Program, step: Step, scale: Operand | None, adapter: Adapter | None
+) -> list[Step]:
+    """`step` with its input quantised for FP8 weights, after LoRA's first half has read it."""
+    first, source = [], step.x
+    if adapter:
+        low = program.scratch(source.dtype, step.out.shape[0], adapter.a.shape[1])
+        first, step = (
+            [Step(low, source, adapter.a, step.share, mask=adapter)],
+            step._replace(low=(low, adapter)),
+        )
+    if step.w.dtype.itemsize == 1:
+        rows, k = source.shape
+        x = program.scratch(torch.float8_e4m3fn, rows, k)
+        x_scale = program.scratch(torch.float32, ceil_div(k, SCALE_BLOCK), rows).transposed()
+        step = step._replace(
+            x=x, scales=fp8.scales_of(x_scale, scale, step.w), unquantized=(source, x_scale)
+        )
+    return [*first, step]
 
 
 def _tile(program: Program, step: Step, path: str) -> Tile:
     problem = gemm.problem_of(step.out, step.x, step.w, step.w.shape[0])
-    ragged = step.share and (step.x.shape[1] % VECTOR or not step.x.is_vectorizable())
-    if step.mask or ragged or (step.low and not step.w.is_row_major()):
+    ragged = step.share and (step.x.shape[1] % step.x.vector or not step.x.is_vectorizable())
+    unlike = step.low and (step.scales or not step.w.is_row_major())  # LoRA's steps and the base's
+    # The specialised kernel takes one scale for each 128 columns of the gate, and of its partner.
+    straddles = step.layout != "plain" and (
+        step.layout != "halves" or step.out.shape[1] % SCALE_BLOCK
+    )
+    if step.mask or ragged or unlike or (step.scales and straddles):
         problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
     plain = not (step.share or step.epilogue or step.low)
     return scheduler.choose(problem, program.device, path, plain)
@@ -89,6 +107,7 @@ def _pointer_gemm(
         bank(step.w),
         route,
         step.share,
+        step.scales,
         step.epilogue,
         low,
         mask,
@@ -102,7 +121,7 @@ def _pointer_gemm(
         ACTIVATION=step.activation,
         LAYOUT=step.layout,
         FAST=program.device.cuda and step.out.dtype == torch.bfloat16,
-        PRECISION=devices.precision(step.x.dtype),
+        PRECISION=devices.precision(step.out.dtype),
         warps=tile.warps,
         stages=tile.stages,
     )
@@ -135,16 +154,18 @@ def _run(
         blocks = gemm.grid_of(
             program, tile, most, step.out.shape[1] * (1 if step.layout == "plain" else 2)
         )
+        operands = Gemm(step.out, step.x, step.w, step.scales)
+        if step.unquantized:
+            source, x_scale = step.unquantized
+            fp8.build_quantize(program, x_scale, step.x, source, (1, SCALE_BLOCK))
         if tile.kernel == "pointer":
             _pointer_gemm(program, step, tile, route, int(keys.width), blocks)
         elif tile.kernel == "tma":
-            sm90.launch(program, step.out, step.x, step.w, route.table, tile, blocks)
+            sm90.launch(program, operands, route.table, tile, blocks)
         else:
-            kernels.sm90_specialized.launch(
+            gemm.specialized().launch(
                 program,
-                step.out,
-                step.x,
-                step.w,
+                operands,
                 route.table,
                 tile,
                 gather=Gather(*matrix(step.x)[:2], route.order, step.share) if step.share else None,
@@ -169,6 +190,8 @@ def fused(
     weights: Operand,
     w13_bias: Operand | None,
     w2_bias: Operand | None,
+    w13_scale: Operand | None,
+    w2_scale: Operand | None,
     expert_map: Operand | None,
     lora: list[Operand],
     gate: tuple[str, str, float, float],
@@ -179,6 +202,8 @@ def fused(
     (tokens, top_k), (count, hidden, inner) = ids.shape, w2.shape
     low = 2 * lora[2].shape[1] if lora else 0
     per_token = top_k * (hidden + inner + low) * x.dtype.itemsize
+    if w2.dtype.itemsize == 1:
+        per_token += (top_k * inner + hidden) * 33 // 32  # quantised rows and their scales
     for start, length in scheduler.chunks(tokens if hidden else 0, per_token):
         program.reuse_scratch()
         part = 0, start, length
@@ -188,8 +213,8 @@ def fused(
         epilogue = Epilogue(_loose(early), top_k, _loose(w13_bias), *gate[2:])
         chunk = lora and [lora[0].narrow(*part), *lora[1:]]
         up = Step(h, x.narrow(*part), w13, top_k, epilogue, *gate[:2])
-        steps = _with_adapter(program, up, _adapter(chunk, 2, 0, slots))
-        steps += _with_adapter(program, Step(rows, h, w2), _adapter(chunk, 4, 1, slots))
+        steps = _steps(program, up, w13_scale, _adapter(chunk, 2, 0, slots))
+        steps += _steps(program, Step(rows, h, w2), w2_scale, _adapter(chunk, 4, 1, slots))
         keys = sorting.keys_of(ids.narrow(*part), count, expert_map)
         _run(program, out.narrow(*part), steps, keys, late, w2_bias, path)
 
@@ -203,6 +228,7 @@ def project(
     early: Operand | None,
     late: Operand | None,
     bias: Operand | None,
+    scale: Operand | None,
     expert_map: Operand | None,
     lora: list[Operand],
     slots: int,
@@ -217,7 +243,7 @@ def project(
     _run(
         program,
         out,
-        _with_adapter(program, step, _adapter(lora, 2, which, slots)),
+        _steps(program, step, scale, _adapter(lora, 2, which, slots)),
         keys,
         late,
         bias,

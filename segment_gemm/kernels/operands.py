@@ -40,6 +40,10 @@ class Operand:
         aligned = self.aligned and shift % 16 == 0
         return Operand(self.slot, self.dtype, (*shape,), (*strides,), aligned, self.offset + shift)
 
+    @property
+    def vector(self) -> int:
+        return 2 * VECTOR if self.dtype.itemsize == 1 else VECTOR
+
     def is_row_major(self) -> bool:
         return self.strides[-1] <= self.strides[-2]
 
@@ -48,9 +52,9 @@ class Operand:
         return self if self.is_row_major() else self.transposed()
 
     def is_vectorizable(self) -> bool:
-        """Every row is contiguous and starts at a multiple of VECTOR elements."""
+        """Every row is contiguous and starts at a multiple of `vector` elements."""
         *outer, inner = self.strides
-        return self.aligned and inner == 1 and all(stride % VECTOR == 0 for stride in outer)
+        return self.aligned and inner == 1 and all(stride % self.vector == 0 for stride in outer)
 
     def transposed(self) -> "Operand":
         """With the last two axes exchanged."""
@@ -59,7 +63,7 @@ class Operand:
 
 
 class Hint(int):
-    """An integer that the kernel is specialised on: whether it is 1, or a multiple of VECTOR.
+    """An integer that the kernel is specialised on: whether it is 1, or whole vectors.
 
     Plain integers are never specialised, so counts of rows and segments cause no compilation.
     """
@@ -71,6 +75,23 @@ class Descriptor:
 
     operand: Operand
     make: Callable[[Any], Any]  # from a base tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """An int64 argument: a number, or an operand's address."""
+
+    value: Operand | int
+
+
+class Gemm(NamedTuple):
+    """The operands of out = x @ w[weight].T, for a launcher."""
+
+    out: Operand
+    x: Operand
+    w: Operand  # indexed [weight, N, K]
+    scales: Any = None  # for FP8
+    listed: Any = None  # for weights in separate allocations, of which `w` is the pattern
 
 
 class Matrix(NamedTuple):

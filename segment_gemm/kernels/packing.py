@@ -4,9 +4,10 @@ The table has a header row, (row tiles, tiles claimed so far), then one row for 
 describing the problem that it belongs to:
 
     sm90, int32   start row, end row, weight (the TMA coordinates), first tile
-    sm80, int64   rows, first tile, addresses of x, w and out, leading dimensions of the three
+    sm80, int64   rows, first tile, addresses of x, w and out, leading dimensions of the three,
+                  and for FP8 scales, start row and weight
 
-On sm80 a problem with no usable weight has NO_WEIGHT or BAD_WEIGHT as the address of w.
+Listed weights have their addresses in a `directory`, which is None for stacked ones.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ from .program import Program
 from .segments import Segments, most_row_tiles, scan, scan_start
 
 COORDINATES = tl.constexpr(4)
-ADDRESSES = tl.constexpr(8)
+ADDRESSES = tl.constexpr(10)
 MOST_BLOCKS = 32  # they all scan every segment, and share out each problem's tiles
 
 
@@ -34,19 +35,26 @@ def addresses(
     x: Matrix,
     w: Bank,
     out: Matrix,
+    directory: tl.tensor,
     K_MAJOR: tl.constexpr,
 ) -> Any:
     """The sm80 table's fields, for one problem or for a vector of them."""
     row, index = start.to(tl.int64), weight.to(tl.int64)
+    if directory is None:
+        w_address = (w.ptr + index * w.stride_weight).to(tl.int64)
+    else:
+        w_address = tl.load(directory + index, index >= 0, 0)
     return (
         end - row,
         first,
         (x.ptr + row * x.stride_row).to(tl.int64),
-        tl.where(weight < 0, index, (w.ptr + index * w.stride_weight).to(tl.int64)),
+        w_address,
         (out.ptr + row * out.stride_row).to(tl.int64),
         tl.cast(x.stride_row, tl.int64),
         tl.cast(w.stride_n if K_MAJOR else w.stride_k, tl.int64),
         tl.cast(out.stride_row, tl.int64),
+        start,
+        weight,
     )
 
 
@@ -70,6 +78,7 @@ def pack_arguments(
     table: tl.tensor,
     segments: Segments,
     operands: tl.tuple,
+    directory: tl.tensor,
     block_m: tl.tensor,
     K_MAJOR: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -83,7 +92,7 @@ def pack_arguments(
             fields = p.start, p.end, p.weight, p.first
         else:
             x, w, out = operands
-            fields = addresses(p.start, p.end, p.weight, p.first, x, w, out, K_MAJOR)
+            fields = addresses(p.start, p.end, p.weight, p.first, x, w, out, directory, K_MAJOR)
         for nth in range(tl.program_id(0), tl.max(p.last - p.first), tl.num_programs(0)):
             entry = table + (1 + p.first + nth).to(tl.int64) * len(fields)
             for field in tl.static_range(len(fields)):
@@ -99,13 +108,14 @@ def pack(
     block_m: int,
     operands: tuple[Matrix, Bank, Matrix] | None = None,
     k_major: bool = True,
+    directory: Operand | None = None,
 ) -> Operand:
     """The sm90 table, or the sm80 one for `operands` (x, weights, out)."""
     entries = 1 + most_row_tiles(segments.rows, segments.count, block_m)
     dtype, fields = (torch.int64, ADDRESSES) if operands else (torch.int32, COORDINATES)
     table = program.scratch(dtype, entries, fields.value)
     grid = (min(MOST_BLOCKS, triton.cdiv(segments.rows, block_m)),)
-    args = table, segments, operands, block_m
+    args = table, segments, operands, directory, block_m
     width = program.device.scan_width
     program.launch(pack_arguments, grid, *args, K_MAJOR=k_major, WIDTH=width, warps=8)
     return table

@@ -5,6 +5,7 @@ tensors, so nothing kept here holds a caller's memory, and the same code compile
 Replaying skips the scheduler and Triton's argument specialisation, most of a launch's host time.
 """
 
+import contextvars
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -14,12 +15,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from .. import devices
 from ..scheduler import Device
 from .compiler import Address, compile_kernel, map_leaves
-from .operands import Descriptor, Operand
+from .operands import Descriptor, Operand, Word
 
 KEPT_BINDINGS = 4096
 ALL_REGISTERS = 255  # told this, ptxas stops spilling a few values to reach a rounder count
@@ -115,6 +117,8 @@ class Program:
         memory = [*tensors, torch.full((self.scratch_bytes,), 255, dtype=torch.uint8)]
 
         def real(arg: Any) -> Any:
+            if isinstance(arg, Word):
+                return real(arg.value).data_ptr() if isinstance(arg.value, Operand) else arg.value
             if isinstance(arg, Descriptor):
                 return arg.make(real(arg.operand))
             if not isinstance(arg, Operand):
@@ -135,6 +139,8 @@ def _binder(launch: Launch, code: Any) -> Callable[[list[int]], Any]:
     derived: list[tuple[int, Callable[[list[Any]], Any]]] = []
 
     def add(arg: Any) -> int:
+        if isinstance(arg, Word):
+            return add(arg.value)
         if isinstance(arg, Operand):
             pointers.append((len(values), arg.slot, arg.offset))
         elif isinstance(arg, Descriptor):
@@ -149,6 +155,8 @@ def _binder(launch: Launch, code: Any) -> Callable[[list[int]], Any]:
 
     add(launch.args + (None,) * len(launch.constants))
     launcher = partial(code.run, *(*launch.grid, 1, 1)[:3])
+    if code.metadata.global_scratch_size:
+        launcher = partial(_with_allocator, launcher)
     header = (code.function, code.packed_metadata, None, None, None)
 
     def bind(addresses: list[int]) -> Any:
@@ -160,6 +168,16 @@ def _binder(launch: Launch, code: Any) -> Callable[[list[int]], Any]:
         return launcher, header + now[-1]
 
     return bind
+
+
+def _with_allocator(launcher: Callable[..., None], *args: Any) -> None:
+    """Descriptors built on the device need scratch. A context of our own leaves the caller's."""
+
+    def launch() -> None:
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
+        launcher(*args)
+
+    contextvars.copy_context().run(launch)
 
 
 def _pointed(template: Any, base: int, values: list[Any]) -> Any:

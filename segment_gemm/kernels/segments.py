@@ -25,6 +25,7 @@ class Segments(NamedTuple):
     implicit_zero: Any  # `offsets` lacks indptr's first entry
     lengths: Any  # `offsets` has to be summed
     indexed: Any
+    pitch: Any  # if not 0, `offsets` counts the rows in use of each stretch of this many
     num_weights: Any
     rows: Any
     fill: Any  # rows in no segment are written as zero
@@ -49,10 +50,18 @@ def describe(
     num_weights: int = 0,
     fill: bool = False,
 ) -> Segments:
-    """`form` is "indptr", "ends" or "lens"."""
+    """`form` is "indptr", "ends", "lens" or "counts"."""
     vectors = integers(offsets), integers(indices or offsets)
     flags = int(form != "indptr"), int(form == "lens"), int(indices is not None)
-    return Segments(*vectors, count, *flags, num_weights, rows, int(fill))
+    return Segments(
+        *vectors,
+        count,
+        *flags,
+        rows // count if form == "counts" else 0,
+        num_weights,
+        rows,
+        int(fill),
+    )
 
 
 def most_row_tiles(rows: int, segments: int, block_m: int) -> int:
@@ -80,7 +89,10 @@ def scan(segments: Segments, problem: tl.tensor, carry: tl.tuple, block_m: tl.te
     end = load_integers(segments.offsets, at, (at >= 0) & (at <= limit))
     start = load_integers(segments.offsets, at - 1, (at >= 1) & (at <= limit + 1))
     index = load_integers(segments.indices, problem - 1, real & (segments.indexed != 0))
-    if segments.lengths != 0:
+    if segments.pitch != 0:
+        start = tl.minimum(tl.maximum(at, 0), segments.count) * segments.pitch
+        end = start + tl.minimum(tl.maximum(end, 0), segments.pitch)
+    elif segments.lengths != 0:
         sums = summed + tl.cumsum(end.to(tl.int64), 0)
         summed += tl.sum(end.to(tl.int64))
         start = tl.minimum(tl.maximum(sums - end, 0), segments.rows).to(tl.int32)

@@ -1,5 +1,6 @@
 """The pointer kernel: sm80's path, and every path's for operands that TMA cannot address."""
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -7,10 +8,11 @@ import triton.language as tl
 
 from .. import devices
 from ..scheduler.tiles import Tile
-from . import packing
+from . import fp8, packing
 from .common import depend
+from .fp8 import Scales
 from .mainloop import pointer_product
-from .operands import VECTOR, Bank, Hint, Matrix, Operand, bank, matrix
+from .operands import VECTOR, Bank, Gemm, Hint, Matrix, bank, matrix
 from .program import Program
 from .segments import Segments, filler, owner, place, scan, scan_start
 
@@ -23,7 +25,8 @@ def _unpacked(address: tl.tensor, lead: tl.tensor, like: tl.tensor, ALIGNED: tl.
     ptr = address.to(like.dtype)
     if ALIGNED:
         ptr = tl.multiple_of(ptr, 16)
-        lead = lead // _VECTOR * _VECTOR
+        WHOLE: tl.constexpr = 2 * _VECTOR if like.dtype.element_ty.is_fp8() else _VECTOR
+        lead = lead // WHOLE * WHOLE
     return ptr, lead
 
 
@@ -33,6 +36,9 @@ def pointer_gemm(
     w: Bank,
     out: Matrix,
     tiles: tl.core.base_value,
+    scales: Scales,
+    directory: tl.tensor,
+    strides_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -46,7 +52,10 @@ def pointer_gemm(
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`tiles` is the packed table or, with INLINE (the scan's width), the `Segments` themselves."""
+    """`tiles` is the packed table or, with INLINE (the scan's width), the `Segments` themselves.
+
+    Listed weights have a `directory`, and `strides_ptr` too if each has strides of its own.
+    """
     depend(PDL)
     if INLINE:
         problems, carry = scan(tiles, tl.arange(0, INLINE), scan_start(), BLOCK_M)
@@ -57,51 +66,67 @@ def pointer_gemm(
     if tile < row_tiles * col_tiles:
         if INLINE:
             start, end, weight, first = owner(problems, tile // col_tiles)
-            entry = packing.addresses(start, end, weight, first, x, w, out, K_MAJOR)
+            entry = packing.addresses(start, end, weight, first, x, w, out, directory, K_MAJOR)
         else:
             entry = packing.addresses_of(tiles, tile // col_tiles)
-        rows, usable = entry[0].to(tl.int32), entry[3] >= 0
+        rows, weight = entry[0].to(tl.int32), entry[9].to(tl.int32)
+        usable = weight >= 0
         x_ptr, ld_x = _unpacked(entry[2], entry[5], x.ptr, ALIGNED & 1)
         w_ptr, ld_w = _unpacked(entry[3], entry[6], w.ptr, ALIGNED & 2)
         out_ptr, ld_out = _unpacked(entry[4], entry[7], out.ptr, ALIGNED & 4)
         row, col = place(tile, entry[1].to(tl.int32), rows, col_tiles, BLOCK_M)
         m, n = row + tl.arange(0, BLOCK_M), col * BLOCK_N + tl.arange(0, BLOCK_N)
+        if strides_ptr is None:
+            stride_n, stride_k = ld_w if K_MAJOR else w.stride_n, w.stride_k if K_MAJOR else ld_w
+        else:
+            stride_n = tl.load(strides_ptr + 2 * weight, usable, 0)
+            stride_k = tl.load(strides_ptr + 2 * weight + 1, usable, 0)
         acc = pointer_product(
             x_ptr + m * ld_x,
             (m < rows) & usable,
             x.stride_col,
-            w_ptr + n.to(tl.int64) * (ld_w if K_MAJOR else w.stride_n),
+            w_ptr + n.to(tl.int64) * stride_n,
             (n < N) & usable,
-            w.stride_k if K_MAJOR else ld_w,
+            stride_k,
             K * usable.to(tl.int32),
             BLOCK_K,
             SWAP,
             SLICES,
             PRECISION,
+            None,
+            None if scales is None else fp8.sides(scales, entry[8] + m, m < rows, n, n < N, weight),
         )
-        acc = tl.where(usable, acc, filler(entry[3]))
+        acc = tl.where(usable, acc, filler(weight))
         outs = out_ptr + m[:, None] * ld_out + n.to(tl.int64) * out.stride_col
         tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < rows)[:, None] & (n < N))
 
 
 def launch(
     program: Program,
-    out: Operand,
-    x: Operand,
-    w: Operand,
+    gemm: Gemm,
     segments: Segments,
     tile: Tile,
     blocks: int,
 ) -> None:
-    k_major = w.is_row_major()
+    out, x, w, scales, listed = gemm
+    k_major, directory, strides = w.is_row_major(), listed and listed.table, None
+    if listed and listed.mixed:
+        strides = replace(directory.narrow(0, w.shape[0], 2 * w.shape[0]), aligned=False)
     operands = matrix(x), bank(w), matrix(out)
-    tiles = segments if tile.inline else packing.pack(program, segments, tile.m, operands, k_major)
+    tiles = (
+        segments
+        if tile.inline
+        else packing.pack(program, segments, tile.m, operands, k_major, directory)
+    )
     stored = x, w.as_stored(), out
     program.launch(
         pointer_gemm,
         (blocks,),
         *operands,
         tiles,
+        scales,
+        directory,
+        strides,
         Hint(w.shape[1]),
         Hint(w.shape[2]),
         BLOCK_M=tile.m,

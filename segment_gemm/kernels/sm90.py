@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from ..scheduler.tiles import Tile
-from . import packing, tma
+from . import fp8, packing, tma
 from .common import depend
+from .fp8 import Scales
 from .mainloop import tma_product
-from .operands import Hint, Operand, matrix
+from .operands import Gemm, Hint, Operand, matrix
 from .program import Program
 from .segments import Segments, filler, owner, place, scan, scan_start
 
@@ -18,6 +19,7 @@ def tma_gemm(
     w_desc: tl.tensor_descriptor,
     out: tl.core.base_value,
     tiles: tl.core.base_value,
+    scales: Scales,
     N: tl.tensor,
     K: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -49,27 +51,38 @@ def tma_gemm(
         row, col = place(tile, first, end - start, col_tiles, BLOCK_M)
         row, col = start + row, col * BLOCK_N
         # A negative weight is outside the descriptor, so nothing is read for it.
-        acc = tma_product(x_desc, row, end, w_desc, weight, col, K, K_MAJOR, SWAP)
+        m, n = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N)
+        acc = tma_product(
+            x_desc,
+            row,
+            end,
+            w_desc,
+            weight,
+            col,
+            K,
+            K_MAJOR,
+            SWAP,
+            None if scales is None else fp8.sides(scales, m, m < end, n, n < N, weight),
+        )
         acc = tl.where(weight >= 0, acc, filler(weight))
         if TMA_STORE:
             result = acc.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_N)
             out.store(tma.ragged_at(row, end, col), result)
         else:
-            m, n = row + tl.arange(0, BLOCK_M)[:, None], col + tl.arange(0, BLOCK_N)
-            outs = out.ptr + m.to(tl.int64) * out.stride_row + n.to(tl.int64) * out.stride_col
-            tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < end) & (n < N))
+            outs = (
+                out.ptr + m.to(tl.int64)[:, None] * out.stride_row + n.to(tl.int64) * out.stride_col
+            )
+            tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < end)[:, None] & (n < N))
 
 
 def launch(
     program: Program,
-    out: Operand,
-    x: Operand,
-    w: Operand,
+    gemm: Gemm,
     tiles: Segments | Operand,
     tile: Tile,
     blocks: int,
 ) -> None:
-    k_major = w.is_row_major()
+    out, x, w, scales, _ = gemm
     # A swapped tile has too few rows to repay a descriptor.
     tma_store = not tile.swap and not tma.why_not_stored("out", out)
     program.launch(
@@ -79,13 +92,14 @@ def launch(
         tma.weights(w, tile.n, tile.k),
         tma.ragged(out, tile.m, tile.n) if tma_store else matrix(out),
         tiles,
+        scales,
         Hint(w.shape[1]),
         w.shape[2],
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         SWAP=tile.swap,
         INLINE=tile.inline,
-        K_MAJOR=k_major,
+        K_MAJOR=w.is_row_major(),
         TMA_STORE=tma_store,
         FLATTEN=bool(tile.per_sm),
         warps=tile.warps,

@@ -65,7 +65,7 @@ def _descriptor(
     width, fields = swizzle(box, operand.dtype.itemsize), (list(shape), list(strides), list(box))
     if not gluon:
         return Descriptor(operand, lambda base: TensorDescriptor(base, *fields))
-    from .gluon_compat import GluonDescriptor, gl
+    from .specialized.compat import GluonDescriptor, gl
 
     layout = gl.NVMMASharedLayout(width, 8 * operand.dtype.itemsize, rank=len(box))
     return Descriptor(operand, lambda base: GluonDescriptor(base, *fields, layout))

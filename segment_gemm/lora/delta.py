@@ -144,7 +144,8 @@ def _check_per_slot(
         checks.tensor(name, values, 1 + by_slice, dtypes, like.device)
         if values.shape[-1] < slots or (by_slice and values.shape[0] != slices):
             raise ValueError(
-                f"{name} has shape {tuple(values.shape)}; it should be ({slots},) or ({slices}, {slots})"
+                f"{name} has shape {tuple(values.shape)}; it should be ({slots},) or "
+                f"({slices}, {slots})"
             )
 
 

@@ -74,5 +74,5 @@ def program_for(
     w13, w2 = dense(0, dtype, experts, 2 * inner, hidden), dense(0, dtype, experts, hidden, inner)
     weights = dense(0, torch.float32 if wide_weights else dtype, tokens, top_k)
     options: Any = [], (activation, "halves", 0.0, 0.0), False, 0, path
-    kernels.moe.fused(program, x, x, w13, w2, ids, weights, None, None, None, *options)
+    kernels.moe.fused(program, x, x, w13, w2, ids, weights, *[None] * 5, *options)
     return program

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks, devices, kernels, ops
+from .. import checks, devices, fp8, kernels, ops
 from ..reference import moe as reference
 from ..reference.sorting import buckets_of
 from ..scheduler.moe import chunks
@@ -65,7 +65,8 @@ def fused_experts(
         topk_ids, topk_weights: [T, top_k], on x's device.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "gpt_oss", or a function from
             rows of the up projection to [rows, I], which runs between the two GEMMs.
-        w13_scale, w2_scale: reserved for FP8 weights; they must be None.
+        w13_scale, w2_scale: fp32 multipliers of FP8 weights, [E], [E, N, 1] or one for each
+            128x128 block. The input of each GEMM is then quantised in 1x128 blocks.
         expert_map: from the ids in `topk_ids` to indices of the weights, or -1.
         weight_on_input: multiply x by the routing weight, instead of the expert's result.
         out: [T, H], overwritten and returned.
@@ -73,8 +74,6 @@ def fused_experts(
         alpha, limit: of "gpt_oss", (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g) with
             g = min(gate, limit).
     """
-    if w13_scale is not None or w2_scale is not None:
-        raise ValueError("w13_scale and w2_scale are for FP8 weights; they should be None")
     return run_experts(
         x,
         w13,
@@ -84,6 +83,8 @@ def fused_experts(
         activation=activation,
         w13_bias=w13_bias,
         w2_bias=w2_bias,
+        w13_scale=w13_scale,
+        w2_scale=w2_scale,
         expert_map=expert_map,
         weight_on_input=weight_on_input,
         out=out,
@@ -104,6 +105,8 @@ def run_experts(
     activation: Activation = "silu",
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
     expert_map: Tensor | None = None,
     weight_on_input: bool = False,
     out: Tensor | None = None,
@@ -116,7 +119,19 @@ def run_experts(
 ) -> Tensor:
     """`fused_experts`, with LoRA and with a function of (each pair's result, its expert)."""
     lora, slots = ([adapters[0], *adapters[2:]], adapters.num_slots) if adapters else ([], 0)
-    tensors = x, w13, w2, topk_ids, topk_weights, w13_bias, w2_bias, expert_map, lora
+    tensors = (
+        x,
+        w13,
+        w2,
+        topk_ids,
+        topk_weights,
+        w13_bias,
+        w2_bias,
+        w13_scale,
+        w2_scale,
+        expert_map,
+        lora,
+    )
     gate = bool(interleaved), float(alpha), float(limit)
     if not callable(activation) and after_down is None:
         return _fused(out, *tensors, activation, *gate, bool(weight_on_input), slots, backend)
@@ -131,7 +146,19 @@ def run_experts(
         up, down = ([lora[0][part], lora[1], *lora[at : at + 2]] if lora else [] for at in (2, 4))
         early, late = (weights, None) if weight_on_input else (None, weights)
         h = _project(
-            None, x[part], w13, ids, early, None, w13_bias, expert_map, up, slots, 0, backend
+            None,
+            x[part],
+            w13,
+            ids,
+            early,
+            None,
+            w13_bias,
+            w13_scale,
+            expert_map,
+            up,
+            slots,
+            0,
+            backend,
         )
         if callable(activation):
             h = activation(h)
@@ -141,9 +168,11 @@ def run_experts(
         checks.shape("the activation's result", h, (ids.numel(), inner))
         args = h.to(x.dtype), w2, ids, None
         if after_down is None:
-            _project(target, *args, late, w2_bias, expert_map, down, slots, 1, backend)
+            _project(target, *args, late, w2_bias, w2_scale, expert_map, down, slots, 1, backend)
         else:
-            rows = _project(None, *args, None, w2_bias, expert_map, down, slots, 1, backend)
+            rows = _project(
+                None, *args, None, w2_bias, w2_scale, expert_map, down, slots, 1, backend
+            )
             experts = buckets_of(ids, w2.shape[0], expert_map)
             target.copy_(
                 reference.combine(after_down(rows, experts.clamp(min=0)), experts, late, top_k)
@@ -164,6 +193,8 @@ def _check(
     weights: Tensor,
     w13_bias: Tensor | None,
     w2_bias: Tensor | None,
+    w13_scale: Tensor | None,
+    w2_scale: Tensor | None,
     expert_map: Tensor | None,
     lora: list[Tensor],
     activation: str,
@@ -171,8 +202,8 @@ def _check(
 ) -> Tensor:
     checks.tensor("x", x, 2, checks.FLOATS)
     (tokens, hidden), device = x.shape, x.device
-    checks.tensor("w13", w13, 3, (x.dtype,), device)
-    checks.tensor("w2", w2, 3, (x.dtype,), device)
+    checks.tensor("w13", w13, 3, (x.dtype, *checks.FP8), device)
+    checks.tensor("w2", w2, 3, checks.partners(w13.dtype), device)
     experts = checks.count("the number of experts", w2.shape[0], 1, MOST_EXPERTS)
     inner = checks.count("the intermediate size", w2.shape[2], least=1)
     checks.shape("w2", w2, (experts, hidden, inner))
@@ -191,6 +222,8 @@ def _check(
         if bias is not None:
             checks.tensor(name, bias, 2, checks.FLOATS, device)
             checks.shape(name, bias, (experts, w.shape[1]))
+    fp8.check_w_scale("w13_scale", w13_scale, w13, w13.shape)
+    fp8.check_w_scale("w2_scale", w2_scale, w2, w2.shape)
     if expert_map is not None:
         checks.tensor("expert_map", expert_map, 1, checks.INTEGERS, device)
     if lora:
@@ -202,27 +235,26 @@ def _check(
             checks.tensor("an adapter's B", b, 3, (x.dtype,), device)
             checks.shape("an adapter's A", a, (experts, b.shape[2], w.shape[2]))
             checks.shape("an adapter's B", b, (experts, w.shape[1], a.shape[1]))
-    if out is None:
-        return x.new_empty((tokens, hidden))
-    checks.tensor("out", out, 2, checks.FLOATS, device)
-    checks.shape("out", out, (tokens, hidden))
-    return out
+    return checks.output(out, x, (tokens, hidden))
 
 
 @ops.define(
     "fused_experts(Tensor(a!) out, Tensor x, Tensor w13, Tensor w2, Tensor topk_ids, "
-    "Tensor topk_weights, Tensor? w13_bias, Tensor? w2_bias, Tensor? expert_map, Tensor[] lora, "
+    "Tensor topk_weights, Tensor? w13_bias, Tensor? w2_bias, Tensor? w13_scale, "
+    "Tensor? w2_scale, Tensor? expert_map, Tensor[] lora, "
     "str activation, bool interleaved, float alpha, float limit, bool weight_on_input, "
     "SymInt slots, str backend)",
     _check,
 )
 def _fused(*args: Any) -> object:
-    out, x, w13, w2, ids, weights, w13_bias, w2_bias, expert_map, lora = args[:10]
-    activation, interleaved, alpha, limit, weight_on_input, slots, backend = args[10:]
+    out, x, w13, w2, ids, weights, w13_bias, w2_bias, w13_scale, w2_scale, expert_map, lora = args[
+        :12
+    ]
+    activation, interleaved, alpha, limit, weight_on_input, slots, backend = args[12:]
     gate = activation, layout_of(w13, w2, interleaved), alpha, limit
-    if (path := devices.path(backend, x.device)) != "torch":
+    if (path := devices.path(backend, x.device, w2.itemsize == 1)) != "torch":
         return kernels.program.run(
-            kernels.moe.fused, *args[:10], gate, weight_on_input, slots, path
+            kernels.moe.fused, *args[:12], gate, weight_on_input, slots, path
         )
     for start, length in chunks(len(x), ids.shape[1] * (w13.shape[1] + x.shape[1]) * 8):
         part = slice(start, start + length)
@@ -230,10 +262,13 @@ def _fused(*args: Any) -> object:
         up, down = ([lora[0][part], lora[1], *lora[at : at + 2]] if lora else [] for at in (2, 4))
         early, late = (weights[part], None) if weight_on_input else (None, weights[part])
         h = reference.finish(
-            reference.project(x[part], w13, experts, up, slots, 0), experts, early, w13_bias
+            reference.project(x[part], w13, w13_scale, experts, up, slots, 0),
+            experts,
+            early,
+            w13_bias,
         )
         rows = reference.project(
-            reference.activate(h, *gate).to(x.dtype), w2, experts, down, slots, 1
+            reference.activate(h, *gate).to(x.dtype), w2, w2_scale, experts, down, slots, 1
         )
         rows = reference.finish(rows.to(x.dtype).float(), experts, None, w2_bias)
         out[part] = reference.combine(rows, experts, late, ids.shape[1])
@@ -246,8 +281,8 @@ def _new_rows(out: Tensor | None, x: Tensor, w: Tensor, ids: Tensor, *rest: obje
 
 @ops.define(
     "project_experts(Tensor(a!) out, Tensor x, Tensor w, Tensor topk_ids, Tensor? early, "
-    "Tensor? late, Tensor? bias, Tensor? expert_map, Tensor[] lora, SymInt slots, int which, "
-    "str backend)",
+    "Tensor? late, Tensor? bias, Tensor? scale, Tensor? expert_map, Tensor[] lora, "
+    "SymInt slots, int which, str backend)",
     _new_rows,
 )
 def _project(*args: Any) -> object:
@@ -255,12 +290,12 @@ def _project(*args: Any) -> object:
 
     `x` and `out` each have a row for every pair or for every token; a token's results are summed.
     """
-    out, x, w, ids, early, late, bias, expert_map, lora, slots, which, backend = args
-    if (path := devices.path(backend, x.device)) != "torch":
+    out, x, w, ids, early, late, bias, scale, expert_map, lora, slots, which, backend = args
+    if (path := devices.path(backend, x.device, w.itemsize == 1)) != "torch":
         return kernels.program.run(kernels.moe.project, *args[:-1], path)
     experts = buckets_of(ids, len(w), expert_map)
     rows = reference.finish(
-        reference.project(x, w, experts, lora, slots, which), experts, early, bias
+        reference.project(x, w, scale, experts, lora, slots, which), experts, early, bias
     )
     out.copy_(reference.combine(rows, experts, late, ids.numel() // len(out)))
     return None

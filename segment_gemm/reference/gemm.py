@@ -1,9 +1,12 @@
 """Twins of argument packing, the padding mapping and the segment GEMM."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .fp8 import scaled_product
 
 
 def indptr_of(offsets: Tensor, form: str, count: int, rows: int) -> Tensor:
@@ -25,35 +28,60 @@ def pad_segments(padded: Tensor, padded_rows: Tensor, indptr: Tensor, multiple: 
     padded_rows.copy_(torch.where(inside, row + (padded - clamped)[segment], -1))
 
 
-def product(x: Tensor, w: Tensor) -> Tensor:
+def product(
+    x: Tensor, w: Tensor, x_scale: Tensor | None = None, w_scale: Tensor | None = None
+) -> Tensor:
     """x @ w.T in fp32, whatever autocast says."""
     with torch.autocast(x.device.type, enabled=False):
+        if w.itemsize == 1:
+            return scaled_product(x, w, x_scale, w_scale)
         return x.float() @ w.float().T
+
+
+def part(scale: Tensor | None, index: Any) -> Tensor | None:
+    return scale if scale is None or not scale.ndim else scale[index]
 
 
 def segment_gemm(
     out: Tensor,
     x: Tensor,
-    weights: Tensor,
+    weights: list[Tensor],
     offsets: Tensor,
     indices: Tensor | None,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
     form: str,
     count: int,
     column_major: bool,
     fill: bool,
 ) -> None:
-    w, edges = (
-        weights if column_major else weights.mT,
-        indptr_of(offsets, form, count, len(x)).tolist(),
-    )
+    """`weights` holds one 3-D bank, or a 2-D tensor for each weight."""
+    bank = weights[0] if weights[0].ndim == 3 else weights
+    if w_scale is not None and w_scale.ndim == 3 and not column_major:
+        w_scale = w_scale.mT
+    edges = indptr_of(offsets, form, count, len(x)).tolist()
     chosen = range(count) if indices is None else indices.tolist()
     if fill:
         out[: edges[0]] = 0
         out[edges[-1] :] = 0
     for (start, end), weight in zip(itertools.pairwise(edges), chosen, strict=False):
-        if start == end:
-            continue
-        if 0 <= weight < len(w):
-            out[start:end] = product(x[start:end], w[weight])
-        else:
-            out[start:end] = 0 if weight == -1 else torch.nan
+        rows = slice(start, end)
+        if not 0 <= weight < len(bank):
+            out[rows] = 0 if weight == -1 else torch.nan
+        elif start < end:
+            w = bank[weight] if column_major else bank[weight].T
+            out[rows] = product(x[rows], w, part(x_scale, rows), part(w_scale, weight))
+
+
+def masked_gemm(
+    out: Tensor,
+    x: Tensor,
+    w: Tensor,
+    counts: Tensor,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
+) -> None:
+    for weight, count in enumerate(counts[: len(x)].tolist()):
+        if count > 0:
+            rows = weight, slice(count)
+            out[rows] = product(x[rows], w[weight], part(x_scale, rows), part(w_scale, weight))

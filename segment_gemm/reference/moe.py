@@ -1,15 +1,16 @@
 """Twins of the expert kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..scheduler.moe import GRANULE
-from .gemm import product
+from .fp8 import round_trip
+from .gemm import part, product
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -30,7 +31,13 @@ def activate(y: Tensor, name: str, layout: str, alpha: float, limit: float) -> T
 
 
 def project(
-    x: Tensor, w: Tensor, experts: Tensor, adapter: Sequence[Tensor], slots: int, which: int
+    x: Tensor,
+    w: Tensor,
+    scale: Tensor | None,
+    experts: Tensor,
+    adapter: Sequence[Tensor],
+    slots: int,
+    which: int,
 ) -> Tensor:
     """fp32 [pairs, N]: each pair's row of `x` by its expert, or zero where `experts` is -1.
 
@@ -41,7 +48,9 @@ def project(
     for expert in experts[experts >= 0].unique().tolist():
         pairs = (experts == expert).nonzero().flatten()
         rows = x[pairs // (len(experts) // len(x))]
-        y[pairs] = product(rows, w[expert])
+        y[pairs] = product(
+            round_trip(rows) if w.itemsize == 1 else rows, w[expert], None, part(scale, expert)
+        )
         if adapter:
             token_slots, columns, a, b = adapter
             used = min(max(int(columns[which]), 0), a.shape[1])

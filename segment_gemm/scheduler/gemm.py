@@ -6,9 +6,10 @@ known here. Sizes were measured on an H100; docs/architecture.md gives the reaso
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .paths import Device
-from .tiles import Tile, ceil_div, fit, power_of_two
+from .tiles import SCALE_BLOCK, Tile, ceil_div, fit, power_of_two
 
 THIN = 64  # a K or N up to this is one step or one tile
 LONG = 4096  # from this K up, blocks have to stay in step to share their operands in L2
@@ -37,6 +38,7 @@ class Problem:
     itemsize: int
     no_tma_load: str = ""  # why TMA cannot read the operands, if it cannot
     no_tma_store: str = ""
+    listed: bool = False  # the weights are in separate allocations
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,14 @@ def _why_not_tma(problem: Problem, path: str) -> str:
     return "fp32 runs on the pointer kernel" if problem.itemsize == 4 else problem.no_tma_load
 
 
-def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
+def fp8_tile(kernel: Any, size: str, k: int) -> Tile:
+    """A step is one block of scales. Swapped, a thread needs few of the weights' scales."""
+    if size == "large":
+        return Tile(kernel, 128, 128, SCALE_BLOCK, 4, warps=8)
+    return Tile(kernel, int(size), 128, SCALE_BLOCK, 3 if k <= 1024 else 4, swap=True)
+
+
+def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
     n, k, tma = problem.n, problem.k, not _why_not_tma(problem, path)
     plain = Tile("tma" if tma else "pointer", 0, 0, 0, 0)
 
@@ -65,6 +74,8 @@ def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
         sized = replace(plain, m=m, n=n, k=k, stages=stages, swap=m < 64)
         return replace(sized, **options)  # type: ignore[arg-type]
 
+    if problem.itemsize == 1:
+        return {size: fp8_tile(plain.kernel, size, k) for size in ("16", "32", "64", "large")}
     if problem.itemsize == 4:
         width = power_of_two(16, n, 64)
         return {"16": tile(16, width, 32, 3, swap=False), "64": tile(64, width, 32, 3)}
@@ -95,10 +106,19 @@ def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
         large = tile(128, 256, 64, 4, warps=8) if wide else tile(128, 128, 64, 3, warps=8)
         return menu | {"large": large}
     menu["large"] = tile(128, 256 if n > 128 else 128, 64, 3 if n > 128 else 5, warps=8, per_sm=1)
-    if device.gluon and not problem.no_tma_store and n > 128:
-        if k >= LONG:
+    return menu
+
+
+def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
+    # Small tiles do too little work to repay building a descriptor, and read as fast without.
+    menu = _plain_menu(problem, device, "sm80" if problem.listed else path)
+    tma = not _why_not_tma(problem, path) and not problem.no_tma_store
+    # The kernel reuses a listed weight's descriptor two tiles later, when the ring has wrapped.
+    shallow = problem.listed and problem.k * problem.itemsize < 128 * SPECIALIZED.stages
+    if device.gluon and tma and "large" in menu and problem.n > 128 and not shallow:
+        if problem.k >= LONG and problem.itemsize == 2 and not problem.listed:
             menu["huge"] = menu["large"]
-        menu["large"] = SPECIALIZED
+        menu["large"] = replace(SPECIALIZED, k=128 // problem.itemsize)
     return menu
 
 
@@ -107,7 +127,7 @@ def _forms(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
     if tile.kernel != "specialized":
         tile = fit(tile, device, problem.itemsize)
     widths = [device.scan_width]
-    if min(problem.n, problem.k) > THIN:
+    if min(problem.n, problem.k) > THIN or problem.itemsize == 1:
         widths *= tile.m <= 64  # large tiles run long enough to hide a launch
     elif tile.m <= 16:
         widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4
@@ -154,6 +174,18 @@ def choose(problem: Problem, device: Device, path: str) -> Choice:
     reason = "many rows by a thin weight: moving the rows decides" if thin else REASONS[name]
     if no_tma := _why_not_tma(problem, path):
         return Choice("sm80", tile, f"{reason}; {no_tma}")
+    if problem.listed and tile.kernel == "pointer":
+        return Choice("sm80", tile, f"{reason}; listed weights are read through their addresses")
     if problem.no_tma_store and tile.m >= 64:
         reason += f"; masked stores, as {problem.no_tma_store}"
     return Choice("sm90", tile, reason)
+
+
+def separate(rows: int, problems: int, itemsize: int, device: Device, path: str) -> Tile:
+    """The one tile of a launch over problems of unrelated sizes."""
+    if itemsize == 4:
+        return Tile("pointer", 64, 64, 32, 3, per_sm=2)
+    tile = Tile("pointer", 128, 128, 64, 4 if path == "sm90" else 3, warps=8, per_sm=1)
+    if rows <= 32 * problems:
+        tile = Tile("pointer", 32, 64, 128, 4, swap=True, per_sm=2)
+    return fit(replace(tile, kernel="tma") if path == "sm90" else tile, device, itemsize)

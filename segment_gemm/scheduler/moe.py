@@ -21,7 +21,7 @@ def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
 
 
 def sorts(pairs: int, experts: int) -> bool:
-    """With no sort each pair has blocks of its own, which pays only while few pairs share an expert."""
+    """Unsorted, each pair has blocks of its own, which pays only while few share an expert."""
     return pairs > min(UNSORTED, max(experts // 2, 4))
 
 
@@ -29,6 +29,8 @@ def _gathering(size: str, problem: gemm.Problem, device: Device) -> Tile:
     """A pointer tile, which can gather its rows."""
     if problem.itemsize == 4:
         return Tile("pointer", 16 if size in ("16", "32") else 64, 64, 32, 3)
+    if problem.itemsize == 1:
+        return fit(gemm.fp8_tile("pointer", size, problem.k), device, 1)
     wide = device.reads_in_place and problem.n > 128
     tile = {
         "16": Tile("pointer", 16, 64, 128, 3 if problem.k <= 1024 else 4, swap=True),

@@ -41,11 +41,16 @@ def usable_paths(device: Device) -> tuple[str, ...]:
     return ("sm80", "torch") if device.capability >= 80 else ("torch",)
 
 
-def path_for(backend: str, device: Device) -> str:
+def path_for(backend: str, device: Device, fp8: bool = False) -> str:
     """Resolve `backend`. A GPU gets the PyTorch twin only when it is asked for by name."""
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}; it should be one of {BACKENDS}")
     paths = usable_paths(device)
+    if fp8 and backend != "torch" and device.cuda and device.capability < 89:
+        raise ValueError(
+            f"FP8 needs compute capability 8.9 or higher, but {device.name} has "
+            f"{device.capability / 10}; use fp16 or bf16 operands, or pass backend='torch'"
+        )
     if backend in paths:
         return backend
     if backend == "auto" and (paths[0] != "torch" or device.name == "cpu"):

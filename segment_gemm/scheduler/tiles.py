@@ -5,6 +5,8 @@ from typing import Literal
 
 from .paths import Device
 
+SCALE_BLOCK = 128  # of K and of N, for FP8 scales
+
 
 @dataclass(frozen=True)
 class Tile:

@@ -6,7 +6,7 @@ that the producer completes, and an `empty` one that both consumers complete.
 
 from typing import Any, NamedTuple
 
-from .gluon_compat import barrier, gl, gluon, hopper, mbarrier
+from .compat import barrier, gl, gluon, hopper, mbarrier
 
 
 class Ring(NamedTuple):

@@ -1,0 +1,176 @@
+"""Problems of unrelated sizes in separate allocations, in one persistent launch.
+
+The host packs the table, since it knows every size. A block builds its own TMA descriptors when
+it reaches a problem, and keeps them for all its tiles of that problem. They are only read
+through, and a tile has consumed all its loads before the next problem's are built, so no
+descriptor is rewritten while in use.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .. import devices
+from ..scheduler import gemm as scheduler
+from ..scheduler.tiles import ceil_div
+from . import directory, tma
+from .common import depend
+from .mainloop import pointer_product
+from .operands import VECTOR, Operand
+from .program import Program
+from .segments import place
+
+# A row of the table: first tile, kind, M, N, K, addresses of x, w and out, strides of x and w.
+FIELDS = tl.constexpr(12)
+ANY_STRIDES, N_MAJOR, K_MAJOR = (tl.constexpr(kind) for kind in range(3))
+SEARCH = tl.constexpr(512)
+_VECTOR = tl.constexpr(VECTOR)
+
+
+@triton.jit
+def _whole_vectors(size: tl.tensor) -> tl.tensor:
+    return size // _VECTOR * _VECTOR
+
+
+@triton.jit
+def _run_problem(
+    entry: tl.tensor,
+    tile: tl.tensor,
+    like: tl.tensor,
+    KIND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """This block's tiles of one problem, from `tile` on. Returns its first tile after them."""
+    SWAP: tl.constexpr = BLOCK_M < 64 and KIND != ANY_STRIDES
+    first, M = tl.load(entry).to(tl.int32), tl.load(entry + 2).to(tl.int32)
+    N, K = tl.load(entry + 3).to(tl.int32), tl.load(entry + 4).to(tl.int32)
+    x, w = tl.load(entry + 5).to(like.dtype), tl.load(entry + 6).to(like.dtype)
+    out = tl.load(entry + 7).to(like.dtype)
+    x_row, x_k = tl.load(entry + 8), tl.load(entry + 9)
+    w_k, w_n = tl.load(entry + 10), tl.load(entry + 11)
+    if KIND != ANY_STRIDES:
+        x, w, out = tl.multiple_of(x, 16), tl.multiple_of(w, 16), tl.multiple_of(out, 16)
+        N, K, x_row = _whole_vectors(N), _whole_vectors(K), _whole_vectors(x_row)
+        lead = _whole_vectors(w_n if KIND == K_MAJOR else w_k)
+        x_k, w_n, w_k = 1, lead if KIND == K_MAJOR else 1, 1 if KIND == K_MAJOR else lead
+        if TMA:
+            x_desc = tl.make_tensor_descriptor(x, [M, K], [x_row, 1], [BLOCK_M, BLOCK_K])
+            if KIND == K_MAJOR:
+                w_desc = tl.make_tensor_descriptor(w, [N, K], [lead, 1], [BLOCK_N, BLOCK_K])
+            else:
+                w_desc = tl.make_tensor_descriptor(w, [K, N], [lead, 1], [BLOCK_K, BLOCK_N])
+    col_tiles = tl.cdiv(N, BLOCK_N)
+    while tile < first + tl.cdiv(M, BLOCK_M) * col_tiles:
+        row, col = place(tile - first, 0, M, col_tiles, BLOCK_M)
+        m = (row + tl.arange(0, BLOCK_M)).to(tl.int64)
+        n = (col * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
+        if TMA and KIND != ANY_STRIDES:
+            acc = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
+            for k in range(0, K, BLOCK_K):
+                a = x_desc.load([row, k])
+                b = (
+                    w_desc.load([col * BLOCK_N, k])
+                    if KIND == K_MAJOR
+                    else w_desc.load([k, col * BLOCK_N]).T
+                )
+                acc = tl.dot(b, a.T, acc) if SWAP else tl.dot(a, b.T, acc)
+            result = acc.T if SWAP else acc
+        else:
+            DEPTH: tl.constexpr = 16 if KIND == ANY_STRIDES else BLOCK_K
+            x_rows, w_rows = x + m * x_row, w + n * w_n
+            result = pointer_product(
+                x_rows, m < M, x_k, w_rows, n < N, w_k, K, DEPTH, SWAP, 1, PRECISION
+            )
+        tl.store(
+            out + m[:, None] * N + n, result.to(like.dtype.element_ty), (m < M)[:, None] & (n < N)
+        )
+        tile += tl.num_programs(0)
+    return tile
+
+
+@triton.jit
+def grouped_gemm(
+    table: tl.tensor,
+    like: tl.tensor,
+    count: tl.tensor,
+    total: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    KINDS: tl.constexpr,
+    TMA: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """KINDS has a bit for each kind of problem in the table; `like` gives the operands' type."""
+    depend(PDL)
+    tile = tl.program_id(0)
+    while tile < total:
+        problem = -1
+        for base in range(0, count, SEARCH):
+            at = base + tl.arange(0, SEARCH)
+            problem += tl.sum(
+                (tl.load(table + at * FIELDS, at < count, total) <= tile).to(tl.int32)
+            )
+        entry = table + problem * FIELDS
+        kind = tl.load(entry + 1)
+        for KIND in tl.static_range(3):
+            if KINDS >> KIND & 1:
+                if kind == KIND:
+                    tile = _run_problem(
+                        entry, tile, like, KIND, BLOCK_M, BLOCK_N, BLOCK_K, TMA, PRECISION
+                    )
+
+
+def _kind(out: Operand, x: Operand, w: Operand) -> int:
+    """`w` is [K, N]."""
+    whole = out.aligned and all(size % VECTOR == 0 for size in w.shape)
+    operands = x, w.as_stored()
+    if not whole or any(tma.why_not("", o) or not o.is_vectorizable() for o in operands):
+        return int(ANY_STRIDES.value)
+    return int((N_MAJOR if w.is_row_major() else K_MAJOR).value)
+
+
+def build(
+    program: Program,
+    out: Operand,
+    xs: list[Operand],
+    ws: list[Operand],
+    starts: list[int],
+    path: str,
+) -> None:
+    """Problem i's result is contiguous in `out`, from starts[i]."""
+    problems = [p for p in zip(xs, ws, starts, strict=False) if p[0].shape[0] and p[1].shape[1]]
+    if not problems:
+        return
+    rows = sum(x.shape[0] for x, _, _ in problems)
+    tile = scheduler.separate(rows, len(problems), out.dtype.itemsize, program.device, path)
+    words: list[Any] = []
+    total = kinds = 0
+    for x, w, start in problems:
+        (m, k), n = x.shape, w.shape[1]
+        result = out.narrow(0, start, m * n)
+        kind = _kind(result, x, w)
+        words += total, kind, m, n, k, x, w, result, *x.strides, *w.strides
+        total, kinds = total + ceil_div(m, tile.m) * ceil_div(n, tile.n), kinds | 1 << kind
+    program.launch(
+        grouped_gemm,
+        (min(total, tile.per_sm * program.device.sms),),
+        directory.upload(program, words),
+        out,
+        len(problems),
+        total,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
+        KINDS=kinds,
+        TMA=tile.kernel == "tma",
+        PRECISION=devices.precision(out.dtype),
+        warps=tile.warps,
+        stages=tile.stages,
+    )

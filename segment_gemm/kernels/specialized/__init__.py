@@ -1,0 +1,1 @@
+"""The warp-specialised Gluon kernel. Imported only on Triton releases known to compile it."""

@@ -1,0 +1,186 @@
+"""A consumer: multiplies its 64 rows of each tile, finishes them and stores them."""
+
+from typing import Any
+
+from .. import fp8, tma
+from ..fusions import finish, gate_and_up, halves
+from ..segments import filler
+from . import rings
+from .compat import barrier, gl, gluon, hopper, mbarrier, reinterpret, tma_store, tma_store_wait
+from .rings import Shared
+from .work import HALF, PART, ROWS, Work, depth_of, steps_of, swizzled
+
+
+@gluon.jit
+def _multiply(
+    shared: Shared,
+    step: gl.tensor,
+    steps: gl.tensor,
+    WHO: gl.constexpr,
+    WIDTH: gl.constexpr,
+    K_MAJOR: gl.constexpr,
+) -> gl.tensor:
+    """One consumer's ROWS x WIDTH of a tile, from the `steps` stages that start at `step`."""
+    STAGES: gl.constexpr = shared.stages.full.shape[0]
+    VIEWS: gl.constexpr = 2 * HALF // WIDTH
+    DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    SWIZZLED: gl.constexpr = swizzled(shared.w.dtype)
+    xs = reinterpret(shared.x, shared.x.dtype, [2 * STAGES, ROWS, DEPTH], SWIZZLED)
+    if K_MAJOR:
+        ws = reinterpret(shared.w, shared.w.dtype, [VIEWS * STAGES, WIDTH, DEPTH], SWIZZLED)
+    else:
+        ws = reinterpret(shared.w, shared.w.dtype, [VIEWS * STAGES, DEPTH, WIDTH], SWIZZLED)
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
+    # Any other initial value makes ptxas wait for each wgmma before it issues the next.
+    acc = hopper.warpgroup_mma_init(gl.zeros([ROWS, WIDTH], gl.float32, layout))
+    for i in range(steps):
+        slot = rings.when_full(shared.stages, step + i)
+        w = ws.index(VIEWS * slot).permute((1, 0)) if K_MAJOR else ws.index(VIEWS * slot)
+        acc = hopper.warpgroup_mma(xs.index(2 * slot + WHO), w, acc, use_acc=i > 0, is_async=True)
+        # This step's product stays in flight; the one before it has finished with its stage.
+        acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
+        mbarrier.arrive(shared.stages.empty.index((slot + STAGES - 1) % STAGES), pred=i > 0)
+    result = hopper.warpgroup_mma_wait(0, (acc,))
+    mbarrier.arrive(shared.stages.empty.index((step + steps - 1) % STAGES))
+    return result
+
+
+@gluon.jit
+def _multiply_fp8(
+    work: Work,
+    shared: Shared,
+    tile: gl.tuple,
+    columns: gl.tuple,
+    step: gl.tensor,
+    steps: gl.tensor,
+    WHO: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> Any:
+    """A HALF for each of `columns`. Each stage's product is scaled and added in fp32, a HALF at
+    a time so that it fits the registers, while the other consumer has the tensor cores."""
+    STAGES: gl.constexpr = shared.stages.full.shape[0]
+    DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    X_TYPE: gl.constexpr = (
+        shared.x.dtype if work.gather is None else work.gather.ptr.dtype.element_ty
+    )
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 32])
+    xs = reinterpret(shared.x, X_TYPE, [2 * STAGES, ROWS, DEPTH], swizzled(X_TYPE))
+    ws = reinterpret(shared.w, shared.w.dtype, [2 * STAGES, HALF, DEPTH], swizzled(X_TYPE))
+    scales, weight, zero = work.scales, tile[3], gl.zeros([ROWS, HALF], gl.float32, layout)
+    m = tile[0] + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    rows = (
+        m
+        if work.gather is None
+        else gl.load(work.gather.order + m, m < tile[1], 0) // work.gather.share
+    )
+    sides, accs = (fp8.of_rows(scales, rows, m < tile[1], weight),), ()  # type: tuple[Any, ...], tuple[Any, ...]
+    for half in gl.static_range(len(columns)):
+        sides += (fp8.of_columns(scales, columns[half], scales.w_shift != 0, weight),)
+        accs += (zero,)
+    now = fp8.load_each(sides, 0, work.K)
+    for i in range(steps):
+        following = fp8.load_each(sides, (i + 1) * DEPTH, work.K)
+        slot, sums = rings.when_full(shared.stages, step + i), ()  # type: Any, tuple[Any, ...]
+        for half in gl.static_range(len(columns)):
+            x, w = xs.index(2 * slot + WHO), ws.index(2 * slot + half).permute((1, 0))
+            product = hopper.warpgroup_mma(x, w, zero, use_acc=False, is_async=True)
+            product = hopper.warpgroup_mma_wait(0, (product,))
+            if half == len(columns) - 1:
+                mbarrier.arrive(shared.stages.empty.index(slot))
+            sums += (accs[half] + product * (now[0] * now[1 + half])[:, None],)
+        accs, now = sums, following
+    if scales.w_shift == 0:  # a scale for each channel holds along all of K
+        scaled = ()  # type: tuple[Any, ...]
+        for half in gl.static_range(len(columns)):
+            n = columns[half] + gl.arange(0, HALF, gl.SliceLayout(0, layout))
+            side = fp8.of_columns(scales, n, (n < work.N) | (LAYOUT != "plain"), weight)
+            scaled += (accs[half] * fp8.load_scales(side, 0, 1)[None, :],)
+        accs = scaled
+    return accs
+
+
+@gluon.jit
+def _store(
+    out_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    accs: gl.tuple,
+    tile: gl.tuple,
+    WHO: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    """`accs` is a tile's one or two HALFs, or for a gated layout its gate and its partner."""
+    row, end, col, weight = tile
+    gates, ups = halves(accs[0]), halves(accs[len(accs) - 1])
+    if LAYOUT == "plain" and len(accs) == 2:
+        gates, ups = gates + ups, gates + ups
+    buffers = reinterpret(shared.out, out_desc.dtype, [4, ROWS, PART], swizzled(out_desc.dtype))
+    for i in gl.static_range(len(gates)):
+        part = gates[i]
+        if ACTIVATION != "none":
+            m = row + gl.arange(0, ROWS, gl.SliceLayout(1, part.type.layout))[:, None]
+            n = col + i * PART + gl.arange(0, PART, gl.SliceLayout(0, part.type.layout))[None, :]
+            pairs = gl.load(work.gather.order + m, m < end, 0)
+            part = finish(
+                part,
+                ups[i],
+                pairs,
+                n,
+                work.N,
+                weight,
+                work.epilogue,
+                ACTIVATION,
+                LAYOUT,
+                out_desc.dtype.is_bf16(),
+            )
+        tma_store_wait(1)  # the store before last has read this buffer
+        buffers.index(2 * WHO + i % 2).store(part.to(out_desc.dtype))
+        hopper.fence_async_shared()
+        at = tma.ragged_at(row, end, col + i * PART)
+        tma_store(out_desc, at, shared.out.index(2 * WHO + i % 2))
+
+
+@gluon.jit
+def consume(
+    out_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    WHO: gl.constexpr,
+    K_MAJOR: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    turn, step, counts = 0, 0, steps_of(work, depth_of(shared.w.dtype))
+    row, end, code, weight = rings.announced(shared, turn)
+    while end > 0:
+        steps, wide, col = gl.where(weight < 0, 0, counts[0] + counts[1]), code % 2, code // 2 * 2
+        tile = row + WHO * ROWS, end, col, weight
+        if (end - row <= work.short) & (WHO == 1):
+            for i in range(steps):
+                slot = rings.when_full(shared.stages, step + i)
+                barrier()  # a warp that missed this phase would wait for the next but one
+                mbarrier.arrive(shared.stages.empty.index(slot))
+        elif ACTIVATION == "none" and weight < 0:
+            layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
+            fill = gl.full([ROWS, HALF], filler(weight), gl.float32, layout)
+            for i in range(1 + wide):
+                half = tile[0], end, col + i * HALF, weight
+                _store(out_desc, work, shared, (fill,), half, WHO, ACTIVATION, LAYOUT)
+        elif LAYOUT != "plain" or wide == 1:
+            if work.scales is None:
+                acc = _multiply(shared, step, steps, WHO, 2 * HALF, K_MAJOR)
+                both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
+            else:
+                second = col + HALF if LAYOUT == "plain" else col + work.N
+                both = _multiply_fp8(work, shared, tile, (col, second), step, steps, WHO, LAYOUT)
+            _store(out_desc, work, shared, both, tile, WHO, ACTIVATION, LAYOUT)
+        else:
+            if work.scales is None:
+                narrow = (_multiply(shared, step, steps, WHO, HALF, K_MAJOR),)
+            else:
+                narrow = _multiply_fp8(work, shared, tile, (col,), step, steps, WHO, LAYOUT)
+            _store(out_desc, work, shared, narrow, tile, WHO, ACTIVATION, LAYOUT)
+        turn, step = turn + 1, step + steps
+        row, end, code, weight = rings.announced(shared, turn)
+    tma_store_wait(0)

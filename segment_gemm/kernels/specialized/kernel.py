@@ -1,0 +1,107 @@
+"""The warp-specialised Gluon kernel, for large segments of 16-bit or FP8 operands.
+
+One producer warp claims 128 x 256 tiles from the table's counter and loads them by TMA. Two
+consumer warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile
+of at most `short` rows. The last `halved` tiles of a call are claimed in halves of 128 columns,
+so that the blocks finish close together.
+
+For experts, the producer is four warps that gather rows with cp.async, which TMA cannot do; a
+tile's 256 columns are 128 of the gate and their 128 partners; and LoRA is extra steps along K.
+"""
+
+from typing import Any
+
+from ...scheduler.gemm import LONG
+from ...scheduler.tiles import Tile
+from .. import tma
+from ..common import depend
+from ..fusions import Epilogue, Gather
+from ..operands import Gemm, Hint, Operand
+from ..program import Program
+from . import rings
+from .compat import gl, gluon, hopper
+from .consumer import consume
+from .producer import produce
+from .work import BYTES, HALF, ROWS, Work
+
+
+@gluon.jit
+def specialized_gemm(
+    out_desc: hopper.tma.tensor_descriptor,
+    x_desc: hopper.tma.tensor_descriptor,
+    w_desc: hopper.tma.tensor_descriptor,
+    low_desc: hopper.tma.tensor_descriptor,
+    b_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    STAGES: gl.constexpr,
+    K_MAJOR: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    GATHER: gl.constexpr = work.gather is not None
+    # Gathered rows have no descriptor, and their boxes are the size of the result's.
+    shared = rings.allocate(
+        out_desc if GATHER else x_desc, w_desc, out_desc, STAGES, 129 if GATHER else 1
+    )
+    depend(PDL)
+    gl.warp_specialize(
+        [
+            (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
+            (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
+            (produce, ((x_desc, w_desc, low_desc, b_desc), work, shared, K_MAJOR, LAYOUT)),
+        ],
+        [4, 4 if GATHER else 1],
+        [216 if GATHER else 232, 72 if GATHER else 40],
+    )
+
+
+def launch(
+    program: Program,
+    gemm: Gemm,
+    table: Operand,
+    tile: Tile,
+    gather: Gather | None = None,
+    epilogue: Epilogue | None = None,
+    gate: tuple[str, str] = ("none", "plain"),
+    low: tuple[Operand, Operand, Operand] | None = None,
+) -> None:
+    """`gate` is (activation, layout), and `low` LoRA's (rows, B, columns in use)."""
+
+    def rows(operand: Operand) -> Any:
+        return tma.ragged(operand, ROWS.value, BYTES.value // operand.dtype.itemsize, gluon=True)
+
+    def weights(operand: Operand) -> Any:
+        return tma.weights(operand, HALF.value, BYTES.value // operand.dtype.itemsize, gluon=True)
+
+    out, x, w, scales, listed = gemm
+    n, k = out.shape[1], w.shape[2]
+    halved = program.device.sms // 2 if gate[1] == "plain" else 0
+    # A short tile that runs ahead of its neighbours makes them read a deep weight twice.
+    short = ROWS.value if k < LONG or scales else 0
+    depth = Hint(k) if gather else k
+    program.launch(
+        specialized_gemm,
+        (program.device.sms,),
+        rows(out),
+        None if gather else rows(x),
+        weights(w),
+        *((rows(low[0]), weights(low[1])) if low else (None, None)),
+        Work(
+            table,
+            n,
+            depth,
+            halved,
+            short,
+            gather,
+            epilogue,
+            low and (low[2], low[0].shape[1]),
+            scales,
+            listed and (listed.table, max(w.strides[1:])),
+        ),
+        STAGES=tile.stages,
+        K_MAJOR=w.is_row_major(),
+        ACTIVATION=gate[0],
+        LAYOUT=gate[1],
+        registers=168,
+    )

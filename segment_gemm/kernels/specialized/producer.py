@@ -1,0 +1,131 @@
+"""The producer: claims tiles, names them to the consumers, and loads their operands."""
+
+from typing import Any
+
+from .. import packing, tma
+from ..segments import place
+from . import rings
+from .compat import copies_arrive, copy_async, gl, gluon, hopper, mbarrier, reinterpret, tma_load
+from .rings import Shared
+from .work import BYTES, HALF, ROWS, Work, depth_of, steps_of, swizzled
+
+
+@gluon.jit
+def _load_stage(
+    shared: Shared,
+    slot: gl.tensor,
+    x_desc: hopper.tma.tensor_descriptor,
+    w_desc: hopper.tma.tensor_descriptor,
+    tile: gl.tuple,
+    k: gl.tensor,
+    K_MAJOR: gl.constexpr,
+) -> None:
+    """Start one stage's TMA loads: the weights, and the rows too unless `x_desc` is None."""
+    row, end, weight, columns, wide, tall = tile
+    full = shared.stages.full.index(slot)
+    # Counted in boxes of ROWS, a stage holds 2 to 6; the count has to be a constant.
+    boxes = 2 + 2 * wide.to(gl.int32) + (0 if x_desc is None else 1 + tall.to(gl.int32))
+    for size in gl.static_range(
+        2 if x_desc is None else 3, 5 if x_desc is None else 7, 2 if x_desc is None else 1
+    ):
+        mbarrier.expect(full, size * ROWS * BYTES, pred=boxes == size)
+    for i in gl.static_range(2):
+        at = [weight, columns[i], k] if K_MAJOR else [weight, k, columns[i]]
+        tma_load(w_desc, at, full, shared.w.index(2 * slot + i), pred=wide | (i == 0))
+    if x_desc is not None:
+        for i in gl.static_range(2):
+            rows = tma.ragged_at(row + i * ROWS, end, k)
+            tma_load(x_desc, rows, full, shared.x.index(2 * slot + i), pred=tall | (i == 0))
+
+
+@gluon.jit
+def _load_tile(
+    descs: gl.tuple,
+    w_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    tile: gl.tuple,
+    steps: gl.tuple,
+    step: gl.tensor,
+    K_MAJOR: gl.constexpr,
+) -> None:
+    DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    if work.gather is not None:
+        DTYPE: gl.constexpr = work.gather.ptr.dtype.element_ty
+        layout: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
+        m = tile[0] + gl.arange(0, 2 * ROWS, gl.SliceLayout(1, layout))[:, None]
+        k = gl.arange(0, DEPTH, gl.SliceLayout(0, layout))[None, :]
+        x, live = work.gather, m < tile[1]
+        sources = gl.load(x.order + m, live, 0) // x.share
+        ptrs = x.ptr + sources.to(gl.int64) * x.stride_row + k
+        xs = reinterpret(
+            shared.x, DTYPE, [shared.x.shape[0] // 2, 2 * ROWS, DEPTH], swizzled(DTYPE)
+        )
+    for i in range(steps[0]):
+        slot = rings.when_empty(shared.stages, step + i)
+        if work.gather is None:
+            _load_stage(shared, slot, descs[0], w_desc, tile, i * DEPTH, K_MAJOR)
+        else:
+            _load_stage(shared, slot, None, w_desc, tile, i * DEPTH, K_MAJOR)
+            copy_async(xs.index(slot), ptrs + i * DEPTH, live & (k < work.K - i * DEPTH))
+            copies_arrive(shared.stages.full.index(slot), increment_count=False)
+    if work.low is not None:
+        for i in range(steps[1]):
+            slot = rings.when_empty(shared.stages, step + steps[0] + i)
+            _load_stage(shared, slot, descs[2], descs[3], tile, i * DEPTH, K_MAJOR)
+            if work.gather is not None:
+                copies_arrive(shared.stages.full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _described(
+    like: hopper.tma.tensor_descriptor, work: Work, weight: gl.tensor, K_MAJOR: gl.constexpr
+) -> Any:
+    """A descriptor of one listed weight. Each place that calls this has its own memory for it."""
+    base = gl.load(work.listed[0] + weight).to(gl.pointer_type(like.dtype))
+    shape, lead = [1, work.N, work.K] if K_MAJOR else [1, work.K, work.N], work.listed[1]
+    return hopper.tma.make_tensor_descriptor(
+        base, shape, [lead, lead, 1], like.block_type.shape, like.layout
+    )
+
+
+@gluon.jit
+def produce(
+    descs: gl.tuple, work: Work, shared: Shared, K_MAJOR: gl.constexpr, LAYOUT: gl.constexpr
+) -> None:
+    COLUMNS: gl.constexpr = 2 * HALF if LAYOUT == "plain" else HALF
+    table, col_tiles = work.table, (work.N + COLUMNS - 1) // COLUMNS
+    steps, w_desc, described, rebuilds = steps_of(work, depth_of(shared.w.dtype)), descs[1], 0, 0
+    total = gl.load(table) * col_tiles
+    whole = gl.maximum(total - work.halved, 0)
+    turn, step, claim = 0, 0, gl.program_id(0)
+    while claim < 2 * total - whole:
+        late = gl.maximum(claim - whole, 0)
+        tile = claim - late + late // 2
+        start, end, weight, first = packing.coordinates_of(table, tile // col_tiles)
+        row, col = place(tile, first, end - start, col_tiles, 2 * ROWS)
+        row, col = start + row, col * COLUMNS + late % 2 * HALF
+        wide = (claim < whole) & ((work.N - col > HALF) | (LAYOUT != "plain"))
+        if LAYOUT == "halves":
+            columns = col, work.N + col
+        else:
+            columns = col * (2 * HALF // COLUMNS), col * (2 * HALF // COLUMNS) + HALF
+        if col < work.N:
+            rings.announce(shared, turn, row, end, col + wide.to(gl.int32), weight)
+            turn += 1
+            if weight >= 0:
+                if work.listed is not None:
+                    # Loads may still be reading the last descriptor, so two take turns. A tile
+                    # fills the whole ring, so the one before last is no longer in use.
+                    if weight != described:
+                        if rebuilds % 2 == 0:
+                            w_desc = _described(descs[1], work, weight, K_MAJOR)
+                        else:
+                            w_desc = _described(descs[1], work, weight, K_MAJOR)
+                        described, rebuilds = weight, rebuilds + 1
+                    weight = 0
+                loads = row, end, weight, columns, wide, end - row > work.short
+                _load_tile(descs, w_desc, work, shared, loads, steps, step, K_MAJOR)
+                step += steps[0] + steps[1]
+        claim = gl.num_programs(0) + gl.atomic_add(table + 1, 1, sem="relaxed")
+    rings.announce(shared, turn, 0, 0, 0, 0)

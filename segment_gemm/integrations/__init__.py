@@ -21,11 +21,12 @@ def transformers_layers(model: nn.Module) -> dict[str, str]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it should be a torch.nn.Module")
-    return {
+    found = {
         path: _transformers().describe(module)
         for path, module in model.named_modules()
         if stacked.is_stacked(module) and stacked.obstacle(module) is None
     }
+    return {path: how for path, how in found.items() if how}
 
 
 def _transformers() -> ModuleType:

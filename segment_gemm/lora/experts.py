@@ -39,7 +39,7 @@ class Experts(Layer):
         if (why := stacked.obstacle(module)) is not None:
             raise ValueError(f"{site.path} cannot take adapters: {why}")
         down: Any = module.down_proj
-        if (down.device, down.dtype) != (batch.device, self.dtype):
+        if down.device != batch.device or not (down.dtype == self.dtype or stacked.is_fp8(module)):
             raise ValueError(
                 f"{site.path} is {down.dtype} on {down.device}, but the pool is {self.dtype} on "
                 f"{batch.device}; attach after moving the model"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..checks import FLOATS
@@ -26,9 +27,20 @@ def weights(module: Any) -> tuple[Tensor, Tensor]:
     return (up.mT, down.mT) if module.is_transposed else (up, down)
 
 
+def scale_names(module: Any) -> tuple[str, str]:
+    return f"{up_name(module)}_scale_inv", f"{DOWN}_scale_inv"
+
+
+def is_fp8(module: Any) -> bool:
+    """Whether it holds FP8 weights with their scales, as Transformers' `FP8Experts` does."""
+    scaled = all(hasattr(module, name) for name in (*scale_names(module), "block_size"))
+    return scaled and module.down_proj.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
 def obstacle(module: Any) -> str | None:
     """Why a stacked module does not run on the back end, with the way out."""
-    if (dtype := getattr(getattr(module, DOWN, None), "dtype", None)) not in FLOATS:
+    dtype = getattr(getattr(module, DOWN, None), "dtype", None)
+    if dtype not in FLOATS and not is_fp8(module):
         return unsupported(dtype)
     if (name := module.config._experts_implementation) != BACKEND:
         return (
@@ -39,7 +51,9 @@ def obstacle(module: Any) -> str | None:
 
 
 def unsupported(dtype: object) -> str:
+    packed = " (packed FP4)" if dtype == torch.int8 else ""
     return (
-        f"the experts' weights have dtype {dtype}, and segment_gemm takes {FLOATS}; load the "
-        "model in one of those, dequantised if need be, or use another experts_implementation"
+        f"the experts' weights have dtype {dtype}{packed}, and segment_gemm takes {FLOATS} or FP8 "
+        "with scales; load the model in one of those, dequantised if need be, or use another "
+        "experts_implementation"
     )

@@ -85,6 +85,12 @@ def listed(weights: Weights, name: str = "weights") -> list[Tensor]:
             checks.tensor(name, weights, 3, checks.FLOATS + checks.FP8)
         return [weights]  # type: ignore[list-item]
     checks.count(f"the length of {name}", len(weights), 1, checks.MOST_LISTED)
+    if isinstance(weights, nn.ModuleList) and any(
+        getattr(m, "bias", None) is not None for m in weights
+    ):
+        raise ValueError(
+            f"a module in {name} has a bias, which would be left out; pass the weights alone"
+        )
     found = [w if isinstance(w, Tensor) else getattr(w, "weight", w) for w in weights]
     checks.tensor(f"{name}[0]", found[0], 2, checks.FLOATS + checks.FP8)
     return found

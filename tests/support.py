@@ -30,6 +30,7 @@ KERNEL_PATHS = [
 _kernel_params = [pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATHS]
 each_kernel_backend = pytest.mark.parametrize("backend", _kernel_params)
 large = pytest.mark.xdist_group("large")  # gigabytes each, so one at a time
+needs_fp8 = pytest.mark.skipif(GPU and FACTS.capability < 89, reason="this GPU has no FP8")
 each_backend = pytest.mark.parametrize("backend", ["torch", *_kernel_params])
 
 
@@ -43,6 +44,25 @@ def ints(values, dtype=torch.int64):
 
 def poisoned(*shape, dtype=HALF):
     return torch.full(shape, POISON, dtype=dtype, device=DEVICE)
+
+
+def dequantized(values, scale):
+    """In fp32, from a scale of any accepted form whose axes line up with the values'."""
+    if scale is None:
+        return values.float()
+    scale = scale.reshape(*scale.shape, *[1] * (values.ndim - scale.ndim))
+    for axis, size in enumerate(values.shape):
+        if scale.shape[axis] not in (1, size):
+            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, size)
+    return values.float() * scale
+
+
+def fp8(*shape, dtype=torch.float8_e4m3fn):
+    return randn(*shape).to(dtype)
+
+
+def scales(*shape, size=1.0):
+    return (torch.rand(shape, device=DEVICE) + 0.5) * size
 
 
 def operands(rows, experts, n, k, dtype=HALF):

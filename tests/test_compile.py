@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import CARDS, H100, every_tile
 
+import segment_gemm as sg
 from segment_gemm import ahead, kernels
 from segment_gemm.kernels.operands import Operand
 from segment_gemm.lora import ahead as lora_ahead
@@ -17,7 +18,11 @@ pytestmark = pytest.mark.kernels
 
 def program_for(card, tile, dtype, column_major):
     program, dense = kernels.program.Program(card), Operand.dense
-    tensors = dense(0, dtype, 512, 512), dense(1, dtype, 512, 512), [dense(2, dtype, 8, 512, 512)]
+    tensors = (
+        dense(0, sg.checks.result_dtype(dtype), 512, 512),
+        dense(1, dtype, 512, 512),
+        [dense(2, dtype, 8, 512, 512)],
+    )
     metadata = dense(3, torch.int64, 8), None, None, None, "lens", 8
     kernels.gemm.build(program, *tensors, *metadata, column_major, True, "", tile)
     return program
@@ -109,3 +114,70 @@ def compile_lora(capability):
 @pytest.mark.parametrize("capability", CARDS)
 def test_lora_compiles(capability):
     assert int(machine_code.in_compiler(compile_lora, capability)) >= 8
+
+
+def compile_experts(capability):
+    card, dense, count = CARDS[capability], Operand.dense, 0
+    path, bf16 = "sm90" if capability == 90 else "sm80", torch.bfloat16
+    cases = [(tokens, bf16, 0) for tokens in (1, 64, 256, 8192)] + [
+        (64, bf16, 128),
+        (8192, bf16, 128),
+    ]
+    cases += [(tokens, torch.float8_e4m3fn, 0) for tokens in (64, 8192) if capability >= 89]
+    for tokens, dtype, low in cases if capability in (80, 90) else cases[1::2]:
+        program, x = kernels.program.Program(card), dense(0, bf16, tokens, 1024)
+        weights = dense(0, dtype, 32, 1024, 1024), dense(0, dtype, 32, 1024, 512)
+        routing = dense(0, torch.int32, tokens, 4), dense(0, torch.float32, tokens, 4)
+        shapes = (low, 1024), (1024, low), (low, 512), (1024, low)
+        lora = [dense(0, torch.int32, tokens), dense(0, torch.int32, 2)]
+        lora += [dense(0, bf16, 32, *shape) for shape in shapes]
+        options = lora * bool(low), ("silu", "halves", 0.0, 0.0), False, 8, path
+        kernels.moe.fused(program, x, x, *weights, *routing, *[None] * 5, *options)
+        codes = machine_code.check(program, f"{tokens} tokens, {dtype}, {low} columns")
+        count += sum("mma" in ptx for ptx in codes)
+    return count
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_experts_compile(capability):
+    assert int(machine_code.in_compiler(compile_experts, capability)) >= 8
+
+
+def compile_separate(capability):
+    card, dense, bf16, codes = CARDS[capability], Operand.dense, torch.bfloat16, []
+    path, square = "sm90" if capability == 90 else "sm80", dense(0, bf16, 1024, 1024)
+    for rows in (8, 8192):
+        program, x = kernels.program.Program(card), dense(0, bf16, rows, 1024)
+        ws, starts = [square, square.transposed(), dense(0, bf16, 1024, 50)], [0, 2**23, 2**24]
+        kernels.grouped.build(program, dense(0, bf16, 2**25), [x] * 3, ws, starts, path)
+        codes += machine_code.check(program, f"{rows} rows")[-1:]
+        program, lens = kernels.program.Program(card), dense(0, torch.int32, 4)
+        kernels.gemm.build(
+            program, x, x, [square] * 4, lens, None, None, None, "lens", 4, True, True, path
+        )
+        codes += machine_code.check(program, f"a list, {rows} rows")[-1:]
+    return ["tensormap.replace" in ptx for ptx in codes]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_separate_allocations_compile_to_descriptors_built_on_the_device(capability):
+    built = [True, False, True, True] if capability == 90 else [False] * 4
+    assert machine_code.in_compiler(compile_separate, capability) == str(built)
+
+
+def compile_fp8(capability):
+    card, dense, count = CARDS[capability], Operand.dense, 0
+    for tile in {(t.kernel, t.m): t for t in every_tile(card, 1)}.values():
+        ptx = machine_code.check(program_for(card, tile, torch.float8_e4m3fn, True), tile)[-1]
+        count += bool(re.search(r"mma\S*e4m3\.e4m3", ptx)) - 1
+    for block in sg.fp8.BLOCKS:
+        program, values = kernels.program.Program(card), dense(0, torch.float8_e4m3fn, 512, 512)
+        args = dense(0, torch.float32, 512, 4), values, dense(0, torch.bfloat16, 512, 512), block
+        kernels.fp8.build_quantize(program, *args)
+        count += "cvt.rn.satfinite.e4m3" in machine_code.check(program, block)[0]
+    return count
+
+
+@pytest.mark.parametrize("capability", [89, 90, 120])
+def test_fp8_compiles(capability):
+    assert machine_code.in_compiler(compile_fp8, capability) == "3"

@@ -13,12 +13,16 @@ from support import (
     POISON,
     assert_rows,
     captured,
+    dequantized,
     each_backend,
     each_kernel_backend,
+    fp8,
     ints,
     large,
+    needs_fp8,
     poisoned,
     randn,
+    scales,
     scratch_of,
 )
 from torch.nn import functional
@@ -249,6 +253,57 @@ def test_adapters(backend, force, size):
     assert_rows(unfused, want, roundings=5)
     adapters.columns.zero_()
     assert_rows(run_experts(*args, adapters=adapters, backend=backend), base.float(), roundings=1)
+
+
+def assert_near(got, want):
+    """Quantising each GEMM's input moves a row by about 4% of its norm."""
+    assert ((got - want).norm(dim=1) <= (0.09 if GPU else 0.3) * want.norm(dim=1)).all()
+
+
+@needs_fp8
+@each_backend
+@pytest.mark.parametrize("size", SIZES if GPU else ["unsorted", "16"])
+@pytest.mark.parametrize(
+    "form,inner", [("block", 256), ("block", 136), ("channel", 128), ("weight", 64)]
+)
+def test_fp8_weights(backend, force, size, form, inner):
+    x, _, _, ids, weights = layer(force(size), hidden=272)
+    w13, w2, given = fp8(3, 2 * inner, 272), fp8(3, 272, inner), {}
+    for name, (_, n, k) in (("w13_scale", w13.shape), ("w2_scale", w2.shape)):
+        shape = {"block": (3, -(-n // 128), -(-k // 128)), "channel": (3, n, 1), "weight": (3,)}
+        given[name] = scales(*shape[form], size=k**-0.5)
+    want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights)
+    got = sg.moe.fused_experts(x, w13, w2, ids, weights, backend=backend, **given)
+    assert_near(got, want)
+    if GPU:  # the twin rounds to FP8 in the same places, which the interpreter does wrongly
+        twin = sg.moe.fused_experts(x, w13, w2, ids, weights, backend="torch", **given).float()
+        assert ((got - twin).norm(dim=1) <= 0.03 * twin.norm(dim=1)).all()
+    assert_near(
+        run_experts(
+            x, w13, w2, ids, weights, backend=backend, after_down=lambda rows, _: rows, **given
+        ),
+        want,
+    )
+
+
+@needs_fp8
+@each_backend
+@pytest.mark.parametrize("size", ["unsorted", "16"] + ["large"] * GPU)
+def test_adapters_over_fp8_weights_read_the_unquantised_input(backend, force, size):
+    x, _, _, ids, weights = layer(force(size), hidden=256)
+    w13, w2 = (
+        (0 * randn(3, 256, 256)).to(torch.float8_e4m3fn),
+        (0 * randn(3, 256, 128)).to(torch.float8_e4m3fn),
+    )
+    a13, b13, a2, b2 = (
+        randn(3, n, k, scale=k**-0.5) for n, k in ((16, 256), (256, 16), (16, 128), (256, 16))
+    )
+    adapters = ExpertAdapters(ints([0] * len(x)), 1, ints([16, 16], torch.int32), a13, b13, a2, b2)
+    got = run_experts(x, w13, w2, ids[:, :1], weights[:, :1], adapters=adapters, backend=backend)
+    want = expected(
+        x, b13.float() @ a13.float(), b2.float() @ a2.float(), ids[:, :1], weights[:, :1]
+    )
+    assert ((got - want).norm(dim=1) <= 0.02 * want.norm(dim=1)).all()
 
 
 ERRORS = [

@@ -34,6 +34,25 @@ def _whole_vectors(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _described_product(
+    x_desc: tl.tensor_descriptor,
+    row: tl.tensor,
+    w_desc: tl.tensor_descriptor,
+    col: tl.tensor,
+    K: tl.tensor,
+    K_LAST: tl.constexpr,
+    SWAP: tl.constexpr,
+) -> tl.tensor:
+    M: tl.constexpr = x_desc.block_shape[0]
+    N: tl.constexpr = w_desc.block_shape[0 if K_LAST else 1]
+    acc = tl.zeros((N, M) if SWAP else (M, N), tl.float32)
+    for k in range(0, K, x_desc.block_shape[1]):
+        a, b = x_desc.load([row, k]), w_desc.load([col, k]) if K_LAST else w_desc.load([k, col]).T
+        acc = tl.dot(b, a.T, acc) if SWAP else tl.dot(a, b.T, acc)
+    return acc.T if SWAP else acc
+
+
+@triton.jit
 def _run_problem(
     entry: tl.tensor,
     tile: tl.tensor,
@@ -47,6 +66,10 @@ def _run_problem(
 ) -> tl.tensor:
     """This block's tiles of one problem, from `tile` on. Returns its first tile after them."""
     SWAP: tl.constexpr = BLOCK_M < 64 and KIND != ANY_STRIDES
+    # Loads of single elements take many registers, so such a tile is done in small pieces.
+    ROWS: tl.constexpr = 32 if KIND == ANY_STRIDES else BLOCK_M
+    COLUMNS: tl.constexpr = 64 if KIND == ANY_STRIDES else BLOCK_N
+    DEPTH: tl.constexpr = 32 if KIND == ANY_STRIDES else BLOCK_K
     first, M = tl.load(entry).to(tl.int32), tl.load(entry + 2).to(tl.int32)
     N, K = tl.load(entry + 3).to(tl.int32), tl.load(entry + 4).to(tl.int32)
     x, w = tl.load(entry + 5).to(like.dtype), tl.load(entry + 6).to(like.dtype)
@@ -67,28 +90,20 @@ def _run_problem(
     col_tiles = tl.cdiv(N, BLOCK_N)
     while tile < first + tl.cdiv(M, BLOCK_M) * col_tiles:
         row, col = place(tile - first, 0, M, col_tiles, BLOCK_M)
-        m = (row + tl.arange(0, BLOCK_M)).to(tl.int64)
-        n = (col * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
-        if TMA and KIND != ANY_STRIDES:
-            acc = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
-            for k in range(0, K, BLOCK_K):
-                a = x_desc.load([row, k])
-                b = (
-                    w_desc.load([col * BLOCK_N, k])
-                    if KIND == K_MAJOR
-                    else w_desc.load([k, col * BLOCK_N]).T
-                )
-                acc = tl.dot(b, a.T, acc) if SWAP else tl.dot(a, b.T, acc)
-            result = acc.T if SWAP else acc
-        else:
-            DEPTH: tl.constexpr = 16 if KIND == ANY_STRIDES else BLOCK_K
-            x_rows, w_rows = x + m * x_row, w + n * w_n
-            result = pointer_product(
-                x_rows, m < M, x_k, w_rows, n < N, w_k, K, DEPTH, SWAP, 1, PRECISION
+        for piece in range(BLOCK_M // ROWS * (BLOCK_N // COLUMNS)):
+            top = row + piece % (BLOCK_M // ROWS) * ROWS
+            left = col * BLOCK_N + piece // (BLOCK_M // ROWS) * COLUMNS
+            m, n = (
+                (top + tl.arange(0, ROWS)).to(tl.int64),
+                (left + tl.arange(0, COLUMNS)).to(tl.int64),
             )
-        tl.store(
-            out + m[:, None] * N + n, result.to(like.dtype.element_ty), (m < M)[:, None] & (n < N)
-        )
+            if TMA and KIND != ANY_STRIDES:
+                acc = _described_product(x_desc, top, w_desc, left, K, KIND == K_MAJOR, SWAP)
+            else:
+                xs, ws = x + m * x_row, w + n * w_n
+                acc = pointer_product(xs, m < M, x_k, ws, n < N, w_k, K, DEPTH, SWAP, 1, PRECISION)
+            inside = (m < M)[:, None] & (n < N)
+            tl.store(out + m[:, None] * N + n, acc.to(like.dtype.element_ty), inside)
         tile += tl.num_programs(0)
     return tile
 

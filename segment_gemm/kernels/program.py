@@ -126,7 +126,7 @@ class Program:
             base = memory[arg.slot]
             start = (base.storage_offset() * base.itemsize + arg.offset) // arg.dtype.itemsize
             view = torch.empty(0, dtype=arg.dtype)
-            return view.set_(base.untyped_storage(), start, arg.shape, arg.strides)
+            return view.set_(base.untyped_storage(), start, [int(all(arg.shape))], [1])
 
         for launch in self.launches:
             launch.kernel[launch.grid](*map_leaves(real, launch.args), **launch.constants)

@@ -61,9 +61,10 @@ def _why_not_tma(problem: Problem, path: str) -> str:
 
 def fp8_tile(kernel: Any, size: str, k: int) -> Tile:
     """A step is one block of scales. Swapped, a thread needs few of the weights' scales."""
-    if size == "large":
-        return Tile(kernel, 128, 128, SCALE_BLOCK, 4, warps=8)
-    return Tile(kernel, int(size), 128, SCALE_BLOCK, 3 if k <= 1024 else 4, swap=True)
+    rows = 64 if size == "large" else int(size)
+    return Tile(
+        kernel, rows, 128, SCALE_BLOCK, 3 if k <= 1024 else 4, 8 if rows == 64 else 4, swap=True
+    )
 
 
 def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
@@ -102,7 +103,7 @@ def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
     }
     menu["64"] = tile(64, 128, 128, 4) if k > 1024 else tile(64, 128, 64, 4)
     if not tma:
-        wide = device.shared_memory > 128 * 1024 and n > 128
+        wide = device.reads_in_place and n > 128
         large = tile(128, 256, 64, 4, warps=8) if wide else tile(128, 128, 64, 3, warps=8)
         return menu | {"large": large}
     menu["large"] = tile(128, 256 if n > 128 else 128, 64, 3 if n > 128 else 5, warps=8, per_sm=1)

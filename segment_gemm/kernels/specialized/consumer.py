@@ -54,7 +54,6 @@ def _multiply_fp8(
     step: gl.tensor,
     steps: gl.tensor,
     WHO: gl.constexpr,
-    LAYOUT: gl.constexpr,
 ) -> Any:
     """A HALF for each of `columns`. Each stage's product is scaled and added in fp32, a HALF at
     a time so that it fits the registers, while the other consumer has the tensor cores."""
@@ -89,14 +88,17 @@ def _multiply_fp8(
                 mbarrier.arrive(shared.stages.empty.index(slot))
             sums += (accs[half] + product * (now[0] * now[1 + half])[:, None],)
         accs, now = sums, following
-    if scales.w_shift == 0:  # a scale for each channel holds along all of K
-        scaled = ()  # type: tuple[Any, ...]
-        for half in gl.static_range(len(columns)):
-            n = columns[half] + gl.arange(0, HALF, gl.SliceLayout(0, layout))
-            side = fp8.of_columns(scales, n, (n < work.N) | (LAYOUT != "plain"), weight)
-            scaled += (accs[half] * fp8.load_scales(side, 0, 1)[None, :],)
-        accs = scaled
     return accs
+
+
+@gluon.jit
+def _channel_scales(
+    work: Work, col: gl.tensor, offset: gl.tensor, weight: gl.tensor, like: gl.tensor
+) -> gl.tensor:
+    """Loaded one for each thread and then shared out: sixteen addresses each would spill."""
+    n = col + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
+    scales = fp8.load_scales(fp8.of_columns(work.scales, n + offset, n < work.N, weight), 0, 1)
+    return gl.convert_layout(scales, gl.SliceLayout(0, like.type.layout))[None, :]
 
 
 @gluon.jit
@@ -117,14 +119,19 @@ def _store(
         gates, ups = gates + ups, gates + ups
     buffers = reinterpret(shared.out, out_desc.dtype, [4, ROWS, PART], swizzled(out_desc.dtype))
     for i in gl.static_range(len(gates)):
-        part = gates[i]
+        part, up = gates[i], ups[i]
+        m = row + gl.arange(0, ROWS, gl.SliceLayout(1, part.type.layout))[:, None]
+        n = col + i * PART + gl.arange(0, PART, gl.SliceLayout(0, part.type.layout))[None, :]
+        if work.scales is not None:
+            if work.scales.w_shift == 0:  # a scale for each channel holds along all of K
+                part *= _channel_scales(work, col + i * PART, 0, weight, part)
+                if LAYOUT != "plain":
+                    up *= _channel_scales(work, col + i * PART, work.N, weight, up)
         if ACTIVATION != "none":
-            m = row + gl.arange(0, ROWS, gl.SliceLayout(1, part.type.layout))[:, None]
-            n = col + i * PART + gl.arange(0, PART, gl.SliceLayout(0, part.type.layout))[None, :]
             pairs = gl.load(work.gather.order + m, m < end, 0)
             part = finish(
                 part,
-                ups[i],
+                up,
                 pairs,
                 n,
                 work.N,
@@ -173,13 +180,13 @@ def consume(
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
             else:
                 second = col + HALF if LAYOUT == "plain" else col + work.N
-                both = _multiply_fp8(work, shared, tile, (col, second), step, steps, WHO, LAYOUT)
+                both = _multiply_fp8(work, shared, tile, (col, second), step, steps, WHO)
             _store(out_desc, work, shared, both, tile, WHO, ACTIVATION, LAYOUT)
         else:
             if work.scales is None:
                 narrow = (_multiply(shared, step, steps, WHO, HALF, K_MAJOR),)
             else:
-                narrow = _multiply_fp8(work, shared, tile, (col,), step, steps, WHO, LAYOUT)
+                narrow = _multiply_fp8(work, shared, tile, (col,), step, steps, WHO)
             _store(out_desc, work, shared, narrow, tile, WHO, ACTIVATION, LAYOUT)
         turn, step = turn + 1, step + steps
         row, end, code, weight = rings.announced(shared, turn)

@@ -1,0 +1,1 @@
+"""Expert and tensor parallelism on torch.distributed."""

@@ -39,10 +39,7 @@ def check(program, label):
     for code in (codes := program.compile()):
         where, ir = f"{code.name}, {label}", code.asm["ttgir"]
         assert code.metadata.shared <= program.device.shared_memory, f"shared memory: {where}"
-        spilled = int(re.search(r"STACK:(\d+)", _dump(code, "-res-usage"))[1])
-        # FP8's two accumulators leave no room for a few values that are read once for each tile.
-        fp8 = code.name.startswith("specialized") and "f8E4M3" in ir
-        assert spilled <= 48 * fp8, f"registers spill: {where}"
+        assert " STACK:0 " in _dump(code, "-res-usage"), f"registers spill: {where}"
         if program.device.capability < 90:
             assert "griddepcontrol" not in ir and not code.metadata.launch_pdl, where
         else:

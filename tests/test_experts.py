@@ -29,7 +29,7 @@ from torch.nn import functional
 
 import segment_gemm as sg
 from segment_gemm import kernels
-from segment_gemm.moe.experts import ExpertAdapters, run_experts
+from segment_gemm.moe.experts import ExpertAdapters, _project, run_experts
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import moe as scheduler
 
@@ -256,8 +256,10 @@ def test_adapters(backend, force, size):
 
 
 def assert_near(got, want):
-    """Quantising each GEMM's input moves a row by about 4% of its norm."""
-    assert ((got - want).norm(dim=1) <= (0.09 if GPU else 0.3) * want.norm(dim=1)).all()
+    """Quantising each GEMM's input moves a row by 4% of its norm, and one in 10,000 by 10%."""
+    most = 0.06 if GPU else 0.2  # the interpreter rounds to FP8 wrongly
+    assert (got - want).norm() <= most * want.norm()
+    assert ((got - want).norm(dim=1) <= 2.5 * most * want.norm(dim=1)).all()
 
 
 @needs_fp8
@@ -275,9 +277,9 @@ def test_fp8_weights(backend, force, size, form, inner):
     want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights)
     got = sg.moe.fused_experts(x, w13, w2, ids, weights, backend=backend, **given)
     assert_near(got, want)
-    if GPU:  # the twin rounds to FP8 in the same places, which the interpreter does wrongly
-        twin = sg.moe.fused_experts(x, w13, w2, ids, weights, backend="torch", **given).float()
-        assert ((got - twin).norm(dim=1) <= 0.03 * twin.norm(dim=1)).all()
+    if GPU:  # one projection quantises to the very same bits as its twin
+        args = None, x, w13, ids, None, None, None, given["w13_scale"], None, [], 0, 0
+        assert_rows(_project(*args, backend), _project(*args, "torch").float(), roundings=3)
     assert_near(
         run_experts(
             x, w13, w2, ids, weights, backend=backend, after_down=lambda rows, _: rows, **given

@@ -59,12 +59,10 @@ def _why_not_tma(problem: Problem, path: str) -> str:
     return "fp32 runs on the pointer kernel" if problem.itemsize == 4 else problem.no_tma_load
 
 
-def fp8_tile(kernel: Any, size: str, k: int) -> Tile:
+def fp8_tile(kernel: Any, size: str) -> Tile:
     """A step is one block of scales. Swapped, a thread needs few of the weights' scales."""
     rows = 64 if size == "large" else int(size)
-    return Tile(
-        kernel, rows, 128, SCALE_BLOCK, 3 if k <= 1024 else 4, 8 if rows == 64 else 4, swap=True
-    )
+    return Tile(kernel, rows, 128, SCALE_BLOCK, 3 if rows == 16 else 4, swap=True)
 
 
 def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
@@ -76,7 +74,7 @@ def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
         return replace(sized, **options)  # type: ignore[arg-type]
 
     if problem.itemsize == 1:
-        return {size: fp8_tile(plain.kernel, size, k) for size in ("16", "32", "64", "large")}
+        return {size: fp8_tile(plain.kernel, size) for size in ("16", "32", "64", "large")}
     if problem.itemsize == 4:
         width = power_of_two(16, n, 64)
         return {"16": tile(16, width, 32, 3, swap=False), "64": tile(64, width, 32, 3)}

@@ -30,7 +30,7 @@ def _gathering(size: str, problem: gemm.Problem, device: Device) -> Tile:
     if problem.itemsize == 4:
         return Tile("pointer", 16 if size in ("16", "32") else 64, 64, 32, 3)
     if problem.itemsize == 1:
-        return fit(gemm.fp8_tile("pointer", size, problem.k), device, 1)
+        return fit(gemm.fp8_tile("pointer", size), device, 1)
     wide = device.reads_in_place and problem.n > 128
     tile = {
         "16": Tile("pointer", 16, 64, 128, 3 if problem.k <= 1024 else 4, swap=True),

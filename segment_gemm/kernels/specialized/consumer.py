@@ -10,6 +10,8 @@ from .compat import barrier, gl, gluon, hopper, mbarrier, reinterpret, tma_store
 from .rings import Shared
 from .work import HALF, PART, ROWS, Work, depth_of, steps_of, swizzled
 
+FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
+
 
 @gluon.jit
 def _multiply(
@@ -49,14 +51,13 @@ def _multiply(
 def _multiply_fp8(
     work: Work,
     shared: Shared,
-    tile: gl.tuple,
-    columns: gl.tuple,
     step: gl.tensor,
     steps: gl.tensor,
     WHO: gl.constexpr,
+    HALVES: gl.constexpr,
 ) -> Any:
-    """A HALF for each of `columns`. Each stage's product is scaled and added in fp32, a HALF at
-    a time so that it fits the registers, while the other consumer has the tensor cores."""
+    """One or two HALVES. Each stage's product is scaled and added in fp32, a half at a time so
+    that it fits the registers, while the other consumer has the tensor cores."""
     STAGES: gl.constexpr = shared.stages.full.shape[0]
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
     X_TYPE: gl.constexpr = (
@@ -65,29 +66,29 @@ def _multiply_fp8(
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 32])
     xs = reinterpret(shared.x, X_TYPE, [2 * STAGES, ROWS, DEPTH], swizzled(X_TYPE))
     ws = reinterpret(shared.w, shared.w.dtype, [2 * STAGES, HALF, DEPTH], swizzled(X_TYPE))
-    scales, weight, zero = work.scales, tile[3], gl.zeros([ROWS, HALF], gl.float32, layout)
-    m = tile[0] + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    rows = (
-        m
-        if work.gather is None
-        else gl.load(work.gather.order + m, m < tile[1], 0) // work.gather.share
-    )
-    sides, accs = (fp8.of_rows(scales, rows, m < tile[1], weight),), ()  # type: tuple[Any, ...], tuple[Any, ...]
-    for half in gl.static_range(len(columns)):
-        sides += (fp8.of_columns(scales, columns[half], scales.w_shift != 0, weight),)
-        accs += (zero,)
-    now = fp8.load_each(sides, 0, work.K)
+    zero, x_given = gl.zeros([ROWS, HALF], gl.float32, layout), work.scales.x_given != 0
+    w_given = (work.scales.w_given != 0) & (work.scales.w_shift != 0)
+    accs = (zero, zero) if HALVES == 2 else (zero,)  # type: tuple[Any, ...]
     for i in range(steps):
-        following = fp8.load_each(sides, (i + 1) * DEPTH, work.K)
         slot, sums = rings.when_full(shared.stages, step + i), ()  # type: Any, tuple[Any, ...]
-        for half in gl.static_range(len(columns)):
+        x_scale = (
+            shared.x_scales.index(slot).slice(WHO * ROWS, ROWS).load(gl.SliceLayout(1, layout))
+        )
+        x_scale, w_scales = (
+            gl.where(x_given, x_scale, 1.0),
+            rings.scalars(shared.w_scales.index(slot)),
+        )
+        for half in gl.static_range(HALVES):
             x, w = xs.index(2 * slot + WHO), ws.index(2 * slot + half).permute((1, 0))
             product = hopper.warpgroup_mma(x, w, zero, use_acc=False, is_async=True)
             product = hopper.warpgroup_mma_wait(0, (product,))
-            if half == len(columns) - 1:
+            if half == HALVES - 1:
                 mbarrier.arrive(shared.stages.empty.index(slot))
-            sums += (accs[half] + product * (now[0] * now[1 + half])[:, None],)
-        accs, now = sums, following
+            scale = x_scale * gl.where(w_given, w_scales[half], 1.0)
+            # Impure, or LLVM moves it past the next wgmma, whose product then needs registers too.
+            terms = [product, scale[:, None], accs[half]]
+            sums += (gl.inline_asm_elementwise(FMA, "=f,f,f,f", terms, gl.float32, False, 1),)
+        accs = sums
     return accs
 
 
@@ -179,14 +180,13 @@ def consume(
                 acc = _multiply(shared, step, steps, WHO, 2 * HALF, K_MAJOR)
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
             else:
-                second = col + HALF if LAYOUT == "plain" else col + work.N
-                both = _multiply_fp8(work, shared, tile, (col, second), step, steps, WHO)
+                both = _multiply_fp8(work, shared, step, steps, WHO, 2)
             _store(out_desc, work, shared, both, tile, WHO, ACTIVATION, LAYOUT)
         else:
             if work.scales is None:
                 narrow = (_multiply(shared, step, steps, WHO, HALF, K_MAJOR),)
             else:
-                narrow = _multiply_fp8(work, shared, tile, (col,), step, steps, WHO)
+                narrow = _multiply_fp8(work, shared, step, steps, WHO, 1)
             _store(out_desc, work, shared, narrow, tile, WHO, ACTIVATION, LAYOUT)
         turn, step = turn + 1, step + steps
         row, end, code, weight = rings.announced(shared, turn)

@@ -40,10 +40,10 @@ def specialized_gemm(
     PDL: gl.constexpr,
 ) -> None:
     GATHER: gl.constexpr = work.gather is not None
+    # Threads that copy with cp.async. Each arrives on a stage's barrier, and needs registers.
+    COPIERS: gl.constexpr = 128 if GATHER else 0 if work.scales is None else 32
     # Gathered rows have no descriptor, and their boxes are the size of the result's.
-    shared = rings.allocate(
-        out_desc if GATHER else x_desc, w_desc, out_desc, STAGES, 129 if GATHER else 1
-    )
+    shared = rings.allocate(out_desc if GATHER else x_desc, w_desc, out_desc, STAGES, 1 + COPIERS)
     depend(PDL)
     gl.warp_specialize(
         [
@@ -52,7 +52,7 @@ def specialized_gemm(
             (produce, ((x_desc, w_desc, low_desc, b_desc), work, shared, K_MAJOR, LAYOUT)),
         ],
         [4, 4 if GATHER else 1],
-        [216 if GATHER else 232, 72 if GATHER else 40],
+        [216 if COPIERS else 232, 72 if COPIERS else 40],
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import packing, tma
+from .. import fp8, packing, tma
 from ..segments import place
 from . import rings
 from .compat import copies_arrive, copy_async, gl, gluon, hopper, mbarrier, reinterpret, tma_load
@@ -39,12 +39,26 @@ def _load_stage(
 
 
 @gluon.jit
+def _scale_sides(work: Work, tile: gl.tuple, weight: gl.tensor) -> Any:
+    """Where a tile's scales lie. Those for each channel are left to the consumers' epilogue."""
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    rows, half = tile[0] + gl.arange(0, 2 * ROWS, layout), gl.arange(0, 2, layout)
+    live = rows < tile[1]
+    if work.gather is not None:
+        rows = gl.load(work.gather.order + rows, live, 0) // work.gather.share
+    columns = gl.where(half == 0, tile[3][0], tile[3][1])
+    blocks = ((half == 0) | tile[4]) & (work.scales.w_shift != 0)
+    return fp8.sides(work.scales, rows, live, columns, blocks, weight)
+
+
+@gluon.jit
 def _load_tile(
     descs: gl.tuple,
     w_desc: hopper.tma.tensor_descriptor,
     work: Work,
     shared: Shared,
     tile: gl.tuple,
+    weight: gl.tensor,
     steps: gl.tuple,
     step: gl.tensor,
     K_MAJOR: gl.constexpr,
@@ -61,6 +75,8 @@ def _load_tile(
         xs = reinterpret(
             shared.x, DTYPE, [shared.x.shape[0] // 2, 2 * ROWS, DEPTH], swizzled(DTYPE)
         )
+    if work.scales is not None:
+        x_side, w_side = _scale_sides(work, tile, weight)
     for i in range(steps[0]):
         slot = rings.when_empty(shared.stages, step + i)
         if work.gather is None:
@@ -68,6 +84,14 @@ def _load_tile(
         else:
             _load_stage(shared, slot, None, w_desc, tile, i * DEPTH, K_MAJOR)
             copy_async(xs.index(slot), ptrs + i * DEPTH, live & (k < work.K - i * DEPTH))
+        if work.scales is not None:  # with the stage, or consumers would wait for their misses
+            copy_async(
+                shared.x_scales.index(slot), x_side[0] + i.to(gl.int64) * x_side[2], x_side[1]
+            )
+            copy_async(
+                shared.w_scales.index(slot), w_side[0] + i.to(gl.int64) * w_side[2], w_side[1]
+            )
+        if work.gather is not None or work.scales is not None:
             copies_arrive(shared.stages.full.index(slot), increment_count=False)
     if work.low is not None:
         for i in range(steps[1]):
@@ -123,9 +147,15 @@ def produce(
                         else:
                             w_desc = _described(descs[1], work, weight, K_MAJOR)
                         described, rebuilds = weight, rebuilds + 1
-                    weight = 0
-                loads = row, end, weight, columns, wide, end - row > work.short
-                _load_tile(descs, w_desc, work, shared, loads, steps, step, K_MAJOR)
+                loads = (
+                    row,
+                    end,
+                    weight if work.listed is None else 0 * weight,
+                    columns,
+                    wide,
+                    end - row > work.short,
+                )
+                _load_tile(descs, w_desc, work, shared, loads, weight, steps, step, K_MAJOR)
                 step += steps[0] + steps[1]
         claim = gl.num_programs(0) + gl.atomic_add(table + 1, 1, sem="relaxed")
     rings.announce(shared, turn, 0, 0, 0, 0)

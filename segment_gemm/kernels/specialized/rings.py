@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from .compat import barrier, gl, gluon, hopper, mbarrier
 
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
 
 class Ring(NamedTuple):
     full: Any
@@ -18,6 +20,8 @@ class Shared(NamedTuple):
     x: Any  # two boxes for each stage, one for each consumer
     w: Any  # two boxes for each stage, also read as one wide tile
     out: Any  # two boxes for each consumer
+    x_scales: Any  # for FP8: one for each row of a stage
+    w_scales: Any  # and one for each box of its weights
     tiles: Any  # four integers for each slot of the queue
     queue: Ring
     stages: Ring
@@ -47,11 +51,14 @@ def allocate(
     ARRIVALS: gl.constexpr,
 ) -> Shared:
     """ARRIVALS is how many the producer makes on a stage's `full` barrier."""
+    SCALED: gl.constexpr = STAGES if w_desc.dtype.is_fp8() else 1
     return Shared(
         _boxes(x_desc, 2 * STAGES),
         _boxes(w_desc, 2 * STAGES),
         _boxes(out_desc, 4),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [SCALED, 2 * x_desc.block_type.shape[2]], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [SCALED, 2], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         _ring(STAGES, 1),
         _ring(STAGES, ARRIVALS),
     )
@@ -83,13 +90,21 @@ def announce(
 
 
 @gluon.jit
+def scalars(few: gl.shared_memory_descriptor) -> Any:
+    """Each element of a short vector in shared memory, for every thread of a consumer."""
+    COUNT: gl.constexpr = few.shape[0]
+    layout: gl.constexpr = gl.BlockedLayout([COUNT], [32], [4], [0])
+    values, i = few.load(layout), gl.arange(0, COUNT, layout)
+    fields = ()  # type: tuple[Any, ...]
+    for field in gl.static_range(COUNT):
+        fields += (gl.sum(gl.where(i == field, values, 0), 0),)
+    return fields
+
+
+@gluon.jit
 def announced(shared: Shared, turn: gl.tensor) -> Any:
     slot = when_full(shared.queue, turn)
-    layout: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    values, i = shared.tiles.index(slot).load(layout), gl.arange(0, 4, layout)
-    fields = ()  # type: tuple[Any, ...]
-    for field in gl.static_range(4):
-        fields += (gl.sum(gl.where(i == field, values, 0), 0),)
+    fields = scalars(shared.tiles.index(slot))
     barrier()  # every warp has read the fields before one thread frees the slot
     mbarrier.arrive(shared.queue.empty.index(slot))
     return fields

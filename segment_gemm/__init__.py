@@ -1,6 +1,6 @@
 """Grouped GEMM for LoRA and MoE serving, in Triton."""
 
-from . import gemm, lora, moe
+from . import gemm, lora, moe, parallel
 from .ahead import explain, warmup
 from .fp8 import quantize_fp8
 from .gemm import grouped_mm, pad_segments
@@ -20,6 +20,7 @@ __all__ = [
     "masked_gemm",
     "moe",
     "pad_segments",
+    "parallel",
     "quantize_fp8",
     "register_transformers",
     "transformers_layers",

@@ -1,6 +1,7 @@
 """Reads one MoE layer of a Hugging Face safetensors checkpoint, a matrix at a time."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -155,7 +156,7 @@ class Layer:
             ]
         else:
             for at, matrices in enumerate(zip(module.w13, module.w2, strict=True)):
-                whole |= _projections(f"experts.{at}", *matrices, numbered="w2" in self.down)
+                whole |= self.expert(at, *matrices)
         if shared is not None:
             whole |= _projections(self.shared, shared.w13.weight, shared.w2.weight)
             whole["shared_expert_gate.weight"] = shared.gate and shared.gate.weight
@@ -175,6 +176,24 @@ class Layer:
                 "call fused_experts from the model's own layer instead"
             )
         return pieces
+
+    def expert(self, at: int, w13: Tensor, w2: Tensor) -> dict[str, Tensor]:
+        """The places of one expert's matrices, where each is stored under its own name."""
+        return _projections(f"experts.{at}", w13, w2, numbered="w2" in self.down)
+
+    def copy_part(self, name: str, target: Tensor, box: list[range], most: int) -> None:
+        """Copy the indices `box` of a tensor, with about `most` bytes of its file open at once."""
+        entry, axis = self.entries[name], max(len(box) - 2, 0)
+        row_bytes = math.prod(entry.shape[axis + 1 :]) * entry.dtype.itemsize * box[axis].step
+        rows = max(most // row_bytes, 1)
+        for start in range(0, len(box[axis]), rows):
+            part = [*box[:axis], box[axis][start : start + rows], *box[axis + 1 :]]
+            with _opened(entry.path) as file:
+                span = tuple(slice(indices[0], indices[-1] + 1) for indices in part)
+                value = file.get_slice(self.prefix + name)[span]
+                value = value[tuple(slice(None, None, indices.step) for indices in part)]
+                target.narrow(axis, start, len(part[axis])).copy_(value)
+                del value  # which keeps the mapping alive
 
     def copy(self, piece: Piece) -> None:
         """Pages of a mapped file count as memory until it is closed, so each matrix opens it."""

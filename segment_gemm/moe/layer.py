@@ -159,28 +159,42 @@ class MoE(nn.Module):
         return module.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.w2.shape[1]
-        checks.tensor("x", x, getattr(x, "ndim", 0), (self.w2.dtype,))
-        if x.device != self.w2.device:
-            raise ValueError(f"x is on {x.device}; it should be on the layer's {self.w2.device}")
-        if x.shape[-1:] != (hidden,):
-            raise ValueError(f"x has shape {tuple(x.shape)}; it should be [..., {hidden}]")
-        rows = x.reshape(-1, hidden)
-        y = fused_experts(
-            rows,
-            self.w13,
-            self.w2,
-            *self.router.choose(self.router(rows), self.backend),
-            activation=self.activation,
-            w13_bias=self.w13_bias,
-            w2_bias=self.w2_bias,
-            alpha=self.alpha,
-            limit=self.limit,
-            backend=self.backend,
-        )
+        rows = rows_of(x, self.w2)
+        y = routed(self, rows, *self.router.choose(self.router(rows), self.backend))
         if self.shared_expert is not None:
             y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
         return y.view(x.shape)
 
     def extra_repr(self) -> str:
         return f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.activation}"
+
+
+def rows_of(x: Tensor, w2: Tensor) -> Tensor:
+    """A layer's input, checked, as [tokens, hidden]."""
+    hidden = w2.shape[1]
+    checks.tensor("x", x, getattr(x, "ndim", 0), (w2.dtype,))
+    if x.device != w2.device:
+        raise ValueError(f"x is on {x.device}; it should be on the layer's {w2.device}")
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"x has shape {tuple(x.shape)}; it should be [..., {hidden}]")
+    return x.reshape(-1, hidden)
+
+
+def routed(
+    layer: Any, rows: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None
+) -> Tensor:
+    """Run the routed experts of an `MoE`, or of one rank's part of it."""
+    return fused_experts(
+        rows,
+        layer.w13,
+        layer.w2,
+        ids,
+        weights,
+        activation=layer.activation,
+        w13_bias=layer.w13_bias,
+        w2_bias=layer.w2_bias,
+        expert_map=expert_map,
+        alpha=layer.alpha,
+        limit=layer.limit,
+        backend=layer.backend,
+    )

@@ -31,9 +31,14 @@ def connect() -> torch.device:
 def run(device: torch.device, tensor_ranks: int) -> None:
     groups, place = {}, dist.get_rank()
     if tensor_ranks > 1:
-        kind = "cuda" if dist.get_backend() == "nccl" else "cpu"
+        backend, names = dist.get_backend(), ("expert", "tensor")
         shape = dist.get_world_size() // tensor_ranks, tensor_ranks
-        mesh = init_device_mesh(kind, shape, mesh_dim_names=("expert", "tensor"))
+        mesh = init_device_mesh(
+            "cuda" if backend == "nccl" else "cpu",
+            shape,
+            mesh_dim_names=names,
+            backend_override=dict.fromkeys(names, backend),  # or torch may add NCCL to gloo
+        )
         groups = {"expert_group": mesh["expert"], "tensor_group": mesh["tensor"]}
         place = mesh.get_local_rank("expert")
 

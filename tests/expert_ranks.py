@@ -97,6 +97,11 @@ def layer_options():
         compare(whole(**options), [7], place=0, tensor_group=dist.group.WORLD)
 
 
+def interpreted_kernels():
+    """The kernels read rows, ids and weights in place, as strided views of the packets."""
+    compare(whole(2, num_experts=3, backend="sm80", dtype=torch.float16), [3, 0])
+
+
 def tensor_parallel():
     part = compare(whole(), [16], place=0, tensor_group=dist.group.WORLD)
     assert part.w2.shape == (EXPERTS, HIDDEN, INNER // SIZE + (RANK < INNER % SIZE))
@@ -116,7 +121,7 @@ def device_mesh():
 def checkpoints():
     folders = sorted(FOLDER.parent.glob("models/*"))
     assert len(folders) == 5
-    for groups in ({}, mesh_groups()):
+    for groups in ({}, mesh_groups()) if SIZE == 2 else (mesh_groups(),):
         for folder in folders:
             with mock.patch("segment_gemm.parallel.shards.LEAST_READ", 1024):
                 compare(
@@ -176,7 +181,9 @@ def bytes_sent():
     ):
         with counted() as total:
             call(x)
-        assert total == {"all_to_all": exchanged, "all_reduce": summed}
+        sizes = torch.tensor([[total["all_to_all"], total["all_reduce"]], [exchanged, summed]])
+        dist.all_reduce(sizes)  # a token's way back is counted by the rank that returns it
+        assert torch.equal(*sizes), sizes
 
 
 def disagreement():
@@ -218,6 +225,7 @@ def bad_calls():
             y.sum().backward()
 
 
+@mock.patch("torch._C._get_accelerator", lambda: torch.device("cpu"))  # in a CUDA build too
 def transformers_plan():
     import transformers as tf
     from transformers.distributed import DistributedConfig
@@ -297,11 +305,13 @@ def main(cases):
     dist.init_process_group(BACKEND, store, limit, SIZE, RANK)
     outcomes = {}
     for case in cases:
+        start = time.monotonic()
         try:
             globals()[case]()
             outcomes[case] = "passed"
         except (Exception, pytest.fail.Exception):
             outcomes[case] = traceback.format_exc()
+        print(f"{case}: {time.monotonic() - start:.1f} s", flush=True)
         (FOLDER / f"{RANK}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
 

@@ -32,8 +32,9 @@ ROUTINGS = [
 ]
 COMMON = [*ROUTINGS, "no_tokens_at_all", "nan_stays_in_its_row", "layer_options", "device_mesh"]
 COMMON += ["checkpoints", "bytes_sent", "disagreement", "bad_calls"]
+PAIR_ONLY = ["peak_memory", "transformers_plan", "interpreted_kernels"]
 CASES = {  # killing a rank ends its group
-    ("cpu", "gloo", 2): [*COMMON, "peak_memory", "transformers_plan", "killed_rank"],
+    ("cpu", "gloo", 2): [*COMMON, *PAIR_ONLY, "killed_rank"],
     ("cpu", "gloo", 4): [*COMMON, "killed_rank"],
     ("cuda", "gloo", 2): [*ROUTINGS, "peak_memory"],
     ("cuda", "nccl", 1): ["different_token_counts", "graph_of_decode"],
@@ -43,9 +44,9 @@ CASES = {  # killing a rank ends its group
 def environment(device, **more):
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    env |= {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"}
+    env |= {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
     if device == "cpu":
-        env["CUDA_VISIBLE_DEVICES"] = ""
+        env |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     return env | {name: str(value) for name, value in more.items()}
 
 

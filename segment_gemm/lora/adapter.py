@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from . import keys, stacked
+from . import base, keys, sharding, stacked
 from .config import MERGE
 from .expert_files import ExpertFile, module_path
 from .experts import Experts
@@ -20,7 +20,6 @@ from .memory import Contents
 from .targets import Site, is_expert
 
 MOST_RANK = 512
-_PROBE_ROWS = 2048
 
 
 @dataclass
@@ -68,6 +67,8 @@ class Loader:
             way = f"attach with max_rank={rank}" if rank <= MOST_RANK else MERGE
             raise ValueError(f"it has rank {rank}, over the pool's {self._max_rank}; {way}")
 
+        parts = {n: p for m, e in entries.items() for n, p in self._parts(m, e).items()}
+        source = source.cut(parts | {b: parts[a] for a, b in repeats if a in parts})
         for first, second in repeats:
             if not torch.equal(_tensor(source, first), _tensor(source, second)):
                 raise ValueError(f"{first} and {second} differ; pass one adapter's tensors only")
@@ -119,6 +120,24 @@ class Loader:
                 repeats.append((first, name))
         return entries, repeats
 
+    def _parts(self, module: nn.Module, entry: _Entry) -> dict[str, sharding.Part]:
+        """What this rank needs of each tensor that it does not need whole."""
+        site, parts = self._sites.get(module), {}
+        for name, key in entry.copies:
+            try:
+                part = base.part_of(module, site, key.attribute)
+            except ValueError as error:
+                raise ValueError(
+                    f"{name} cannot be compared with the model's: {error}; {sharding.MERGE_FIRST}"
+                ) from None
+            if part is not None:
+                parts[name] = part
+        if site is not None and site.shard is not None:
+            for role, name in entry.factors.items():
+                if (role is Role.A) == site.row_parallel:
+                    parts[name] = site.shard.part
+        return parts
+
     def _check_targets(self, entries: dict[nn.Module, _Entry]) -> None:
         missing = []
         for module, entry in entries.items():
@@ -154,15 +173,17 @@ class Loader:
 
     def _check_shapes(self, source: Source, module: nn.Module, entry: _Entry) -> int:
         """Returns the rank, or 0 where there are no factors."""
+        parts = self._parts(module, entry)
         for name, key in entry.copies:
-            own = _own(module, key.attribute)
+            own = base.own(module, key.attribute)
             if own is None:
                 raise ValueError(
                     f"{name} is neither a LoRA tensor nor a tensor of the model; "
                     "attach to the model that the adapter was trained on"
                 )
             why = "like the model's: resize its vocabulary or set its num_labels before attaching"
-            _expect(source, name, tuple(own.shape), why)
+            shape = parts[name].whole(own.shape) if name in parts else tuple(own.shape)
+            _expect(source, name, shape, why)
         if not (factors := entry.factors):
             return 0
 
@@ -176,6 +197,10 @@ class Loader:
             needed, optional = [Role.A, Role.B], [Role.B_BIAS]
             if source.config.dora and site.experts is not None:
                 raise ValueError(f"DoRA on the router {entry.path} is not served; {MERGE}")
+            if source.config.dora and (reason := base.dora_obstacle(site)) is not None:
+                raise ValueError(
+                    f"DoRA on {site.path} is not served: {reason}; {sharding.MERGE_FIRST}"
+                )
             if source.config.dora:
                 needed, optional = [*needed, Role.MAGNITUDE], []
         for role, name in factors.items():
@@ -190,18 +215,19 @@ class Loader:
 
         a, b = factors[needed[0]], factors[needed[1]]
         rank = max(source.shapes[a][0], 1) if source.shapes[a] else 1
-        why = f"for {site.path}, which maps {site.inputs} to {site.outputs}: check the base model"
-        _expect(source, a, (rank, site.inputs), why)
-        _expect(source, b, (site.outputs, rank), why)
+        outputs, inputs = site.whole
+        why = f"for {site.path}, which maps {inputs} to {outputs}: check the base model"
+        _expect(source, a, (rank, inputs), why)
+        _expect(source, b, (outputs, rank), why)
         for role in factors.keys() & {Role.B_BIAS, Role.MAGNITUDE}:
-            _expect(source, factors[role], (site.outputs,), why)
+            _expect(source, factors[role], (outputs,), why)
         return rank
 
     def _changed(self, source: Source, module: nn.Module, entry: _Entry) -> dict[str, Tensor]:
         """The saved weight and bias that differ from the model's. Equal copies need no serving."""
         changed: dict[str, Tensor] = {}
         for name, key in entry.copies:
-            saved, own = source.read(name).detach().cpu(), _own(module, key.attribute)
+            saved, own = source.read(name).detach().cpu(), base.own(module, key.attribute)
             if own is not None and _same(saved, own.cpu()):
                 continue
             self._check_replaceable(name, key, module)
@@ -212,9 +238,16 @@ class Loader:
 
     def _check_replaceable(self, name: str, key: keys.Key, module: nn.Module) -> None:
         site, layer = self._sites.get(module), self._layers.get(module)
+        if site is not None and site.unserved is not None:
+            raise ValueError(f"{name} differs from the model's own, but {site.unserved}")
         plain = site is not None and site.experts is None and not site.aliased
         if site is not None and plain and not isinstance(module, nn.Embedding):
             if key.attribute == "bias":
+                if site.row_parallel and site.shard and site.shard.reach is sharding.Reach.HOOK:
+                    raise ValueError(
+                        f"{name} differs from this rank's, and the ranks' biases are summed with "
+                        f"their outputs, so the whole one is unknown; {sharding.MERGE_FIRST}"
+                    )
                 if layer is None:
                     self._ask_for([site], site.groups[:1])
                 return
@@ -222,6 +255,11 @@ class Loader:
             if key.attribute == "weight" and "head" in site.groups and untied:
                 if isinstance(layer, Head):
                     return
+                if not site.replaceable:
+                    raise ValueError(
+                        f"it replaces {site.path}, a row-parallel or hand-made sharded head; "
+                        f"{sharding.MERGE_FIRST}"
+                    )
                 if layer is None or self._head_bytes_needed is None:
                     self._ask_for([site], ["head"])
                 raise ValueError(
@@ -253,11 +291,6 @@ def _pattern_path(source: Source, path: str, module: nn.Module, site: Site | Non
 def _expect(source: Source, name: str, shape: tuple[int, ...], why: str) -> None:
     if source.shapes[name] != shape:
         raise ValueError(f"{name} has shape {source.shapes[name]}; it should be {shape} {why}")
-
-
-def _own(module: nn.Module, attribute: str) -> Tensor | None:
-    value = getattr(module, attribute, None)
-    return value.detach() if isinstance(value, Tensor) else None
 
 
 def _same(saved: Tensor, own: Tensor) -> bool:
@@ -312,12 +345,12 @@ def _linear(
         torch.ones(site.outputs, dtype=torch.float32, device="cpu"),
     )
     needs_bias = changed or Role.MAGNITUDE in factors
-    bias = _base_bias(layer) if needs_bias else 0 * ones  # what the output holds before the delta
+    bias = base.bias(layer) if needs_bias else 0 * ones  # what the output holds before the delta
     wanted_bias = changed.get("bias", bias)
 
     if weight is not None:
         assert isinstance(layer, Head)
-        weight, bias = _out_by_in(site.module, weight), wanted_bias
+        weight, bias = base.out_by_in(site.module, weight), wanted_bias
         contents.matrices[layer.saved_cell] = _cast(weight, layer)
         contents.matrices[layer.saved_affine_cell] = torch.stack([ones, bias])
         contents.ranks[layer.saved_row] = site.inputs
@@ -335,41 +368,13 @@ def _linear(
     gain = ones
     if Role.MAGNITUDE in factors:
         device = layer.batch.device
-        weight = _base_weight(layer) if weight is None else weight.to(device)
+        weight = base.weight(layer) if weight is None else weight.to(device)
         merged = torch.addmm(weight, b.to(device), a.to(device), alpha=scale)
         gain = factors[Role.MAGNITUDE] / merged.norm(dim=1).cpu()
         if not gain.isfinite().all():
             raise ValueError(f"DoRA divides by a zero row of {site.path}; check the base model")
     shift = wanted_bias - gain * bias + scale * factors.get(Role.B_BIAS, 0.0)
+    if site.row_parallel and site.shard is not None and not site.shard.part.first:
+        return  # the ranks' outputs are summed, so one of them adds the shift
     if gain is not ones or shift.any():
         contents.matrices[layer.affine_cell] = torch.stack([gain, shift])
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"
-
-
-def _out_by_in(module: nn.Module, weight: Tensor) -> Tensor:
-    return weight.T if _is_conv1d(module) else weight
-
-
-def _respond(layer: Linear, x: Tensor) -> Tensor:
-    """The base layer's output. Calling `forward` leaves out the hooks."""
-    return layer.site.module.forward(x.to(layer.dtype)).float()
-
-
-def _base_bias(layer: Linear) -> Tensor:
-    zero = torch.zeros(1, layer.site.inputs, device=layer.batch.device)
-    return _respond(layer, zero)[0].cpu()
-
-
-def _base_weight(layer: Linear) -> Tensor:
-    """[outputs, inputs] in fp32. A quantised layer reveals it in its response to the identity."""
-    module, inputs, device = layer.site.module, layer.site.inputs, layer.batch.device
-    weight = getattr(module, "weight", None)
-    plain = type(module).forward is nn.Linear.forward or _is_conv1d(module)
-    if plain and type(weight) is nn.Parameter:
-        return _out_by_in(module, weight).float()
-    columns = torch.arange(inputs, device=device)
-    responses = [_respond(layer, some[:, None] == columns) for some in columns.split(_PROBE_ROWS)]
-    return (torch.cat(responses) - _base_bias(layer).to(device)).T

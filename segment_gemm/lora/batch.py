@@ -157,6 +157,8 @@ class Batch:
             elif capturing or not self._equal_media(forward.input_ids):
                 return _UNEQUAL_MEDIA
         elif len(shape) > 1:
+            if site.shard is not None and shape[0] != rows:
+                return "it is sharded, and may have gathered the rows of other ranks"
             batch = rows if forward.trusted else names
             if shape[0] != batch and shape[1] == batch:
                 return "the batch may be on the second axis"

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .config import Config, parse
+from .sharding import Part, is_dtensor
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -30,6 +31,19 @@ class Source:
     config: Config
     shapes: dict[str, tuple[int, ...]]
     read: Callable[[str], Tensor]
+    sliceable: Callable[[str], Any]  # reads only what it is then indexed with
+
+    def cut(self, parts: Mapping[str, Part]) -> "Source":
+        """One that reads only these parts of these tensors. `shapes` stay whole."""
+
+        def read(name: str) -> Tensor:
+            if (part := parts.get(name)) is None:
+                return self.read(name)
+            whole, before = self.sliceable(name), (slice(None),) * part.axis
+            runs = [whole[(*before, slice(run.start, run.stop))] for run in part.runs]
+            return torch.cat(runs, part.axis)
+
+        return replace(self, read=read) if parts else self
 
 
 @contextmanager
@@ -57,7 +71,7 @@ def opened(
     try:
         with safe_open(path, framework="pt") as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}
-            yield Source(parsed, shapes, file.get_tensor)
+            yield Source(parsed, shapes, file.get_tensor, file.get_slice)
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
 
@@ -75,9 +89,12 @@ def _in_memory(config: Config, tensors: object) -> Source:
                 f"the state dict maps {key!r} to a {type(value).__name__}; "
                 "it should map names to tensors"
             )
+        if is_dtensor(value):
+            raise ValueError(f"{key} is a DTensor; every rank should be given the whole tensor")
         if value.is_meta or value.layout != torch.strided:
             raise ValueError(f"{key} is a meta or sparse tensor; it should hold dense data")
-    return Source(config, {k: tuple(v.shape) for k, v in tensors.items()}, tensors.__getitem__)
+    shapes = {key: tuple(value.shape) for key, value in tensors.items()}
+    return Source(config, shapes, tensors.__getitem__, tensors.__getitem__)
 
 
 def _folder(source: str | os.PathLike[str], subfolder: str, revision: str | None) -> Path:

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import sharding
 from .batch import Batch, Tokens
 from .delta import add_delta, expand, shrink_parts
 from .memory import Memory
+from .sharding import Reach
+from .splices import AtProduct, InWrapper
 from .targets import Site
 
 # Siblings that usually read one input, in the order in which they are called.
@@ -26,6 +29,7 @@ _FAMILIES = (
     ("w1", "w3"),
     ("wi_0", "wi_1"),
 )
+_SPLICES = {Reach.WRAPPED: InWrapper, Reach.PRODUCT: AtProduct}
 
 
 class Layer:
@@ -43,7 +47,13 @@ class Layer:
 
     def hook(self) -> Any:
         """Starts to act on the module. The result's `remove()` ends that."""
-        return self.site.module.register_forward_hook(self, prepend=True, with_kwargs=True)
+        site = self.site
+        if site.shard is not None and site.shard.reach in _SPLICES:
+            return _SPLICES[site.shard.reach](site.path, site.module, self, self._idle)
+        return site.module.register_forward_hook(self, prepend=True, with_kwargs=True)
+
+    def _idle(self) -> bool:
+        return self.rows.isdisjoint(self.batch.active) and not self.batch.capturing()
 
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape[:-1]
@@ -62,6 +72,10 @@ class Layer:
         if not capturing and self.rows.isdisjoint(batch.active):
             return None
         x = args[0] if args else next(iter(kwargs.values()))
+        if type(x) is not Tensor or type(output) is not Tensor:
+            if sharding.is_dtensor(x) or sharding.is_dtensor(output):
+                return self._on_dtensors(x, output)
+            x, output = sharding.local(x), sharding.local(output)
         shape = self.token_shape(x)
         if not isinstance(output, Tensor) or output.shape != (*shape, site.outputs):
             raise ValueError(
@@ -87,6 +101,13 @@ class Layer:
         self.add(y, x, tokens, capturing)
         changed = (tokens.slots >= 0) & self.adapted()[tokens.slots]
         return torch.where(changed[:, None], y.to(base.dtype), base).view(output.shape)
+
+    def _on_dtensors(self, x: Tensor, output: Tensor) -> Tensor | None:
+        sharding.check_placements(self.site.path, self.site.shard, x, output)
+        y = sharding.local(output)
+        y = y.clone() if y.requires_grad else y  # autograd forbids writing to this view
+        changed = self(self.site.module, (sharding.local(x),), {}, y)
+        return None if changed is None else sharding.like(changed, output)
 
     def adapted(self) -> Tensor:
         """Whether each slot changes this layer."""
@@ -229,7 +250,8 @@ def families(sites: Sequence[Site], dtypes: dict[str, torch.dtype]) -> list[list
     found: dict[object, list[tuple[int, Site]]] = defaultdict(list)
     for site in sites:
         above, _, name = site.path.rpartition(".")
-        if name in places and site.groups == ("linear",):
+        rewrapped = site.shard is not None and site.shard.reach is Reach.DTENSOR_HOOK
+        if name in places and site.groups == ("linear",) and not rewrapped:
             family, at = places[name]
             found[above, family, site.inputs, dtypes[site.path]].append((at, site))
         else:

@@ -3,7 +3,7 @@
 import difflib
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from .. import checks
-from . import files
+from . import files, sharding
 from . import targets as targeting
 from .adapter import MOST_RANK, Loader
 from .batch import MOST_NAMES, Batch
@@ -21,6 +21,7 @@ from .experts import Experts, Router
 from .layers import Embedding, Family, Head, Layer, Linear, families
 from .memory import Image, Memory
 from .planning import MOST_SLOTS
+from .splices import Splice
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
 
@@ -59,12 +60,16 @@ def attach(
     max_rank: int = 64,
     targets: str | Iterable[str] | None = None,
     max_head_bytes: int = 2**31,
+    shards: Mapping[str, sharding.Declaration] | None = None,
 ) -> "Pool":
     """Hooks a pool of LoRA adapters to `model`, and allocates all its slots.
 
     `targets` holds module names or the groups "linear" (the default), "experts", "embedding" and
     "head"; "all" is every group. Targeted heads also get room for a saved copy in every slot
     (PEFT's `modules_to_save`), unless that takes more than `max_head_bytes` in all.
+
+    Layers sharded by torch's or Transformers' tensor parallelism get slots for this rank's shard.
+    `shards` describes hand-made ones: {module name: ("column" or "row", range held, total)}.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it should be a torch.nn.Module")
@@ -74,27 +79,33 @@ def attach(
     if any(map(_has_layer, model.modules())):
         raise ValueError("the model already has a pool; use that one, or detach() it first")
     with torch.inference_mode(False):  # the slots are written later, in any mode
-        attachment = _attach(model, slots, max_rank, targeting.names(targets), max_head_bytes)
+        every_site = targeting.find(model, sharding.declared(model, shards))
+        attachment = _attach(
+            model, every_site, slots, max_rank, targeting.names(targets), max_head_bytes
+        )
     return Pool(attachment, max_rank)
 
 
 def _has_layer(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.forward)
-    return any(isinstance(getattr(hook, "__self__", hook), Layer) for hook in hooks)
+    return any(isinstance(getattr(hook, "__self__", hook), Layer | Splice) for hook in hooks)
 
 
 def _attach(
-    model: nn.Module, slots: int, max_rank: int, targets: list[str], max_head_bytes: int
+    model: nn.Module,
+    every_site: list[targeting.Site],
+    slots: int,
+    max_rank: int,
+    targets: list[str],
+    max_head_bytes: int,
 ) -> _Attachment:
-    every_site = targeting.find(model)
     sites = targeting.select(every_site, targets)
     device = targeting.device_of(model, sites)
     dtypes = {site.path: targeting.dtype_of(model, site) for site in sites}
     heads = {
         site.path: slots * site.inputs * site.outputs * dtypes[site.path].itemsize
         for site in sites
-        if "head" in site.groups
-        and any(t != "linear" and targeting.picks(t, site) for t in targets)
+        if site.replaceable and any(t != "linear" and targeting.picks(t, site) for t in targets)
     }
     head_bytes = sum(heads.values())
     heads_fit = head_bytes <= max_head_bytes

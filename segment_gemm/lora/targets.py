@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import FLOATS
-from . import routers, stacked
+from . import routers, sharding, stacked
 
 GROUPS = ("linear", "experts", "embedding", "head")
 _TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "classification_head", "head")
@@ -19,6 +19,7 @@ _EXPERT = re.compile(r"(^|\.)(experts|expert_\d+)(\.|$)")
 _ROUTERS = ("gate", "router")
 _MEDIA = re.compile(r"vision|visual|image|video|audio|multi_?modal|connector|projector|perceiver")
 _SEQUENCE_FIRST_MODELS = ("xlnet", "fsmt")
+_SHARDED_EXPERTS = f"sharded experts and their routers are not served; {sharding.MERGE_FIRST}"
 _WIDTHS = (("in_features", "out_features"), ("infeatures", "outfeatures"), ("nx", "nf"))
 
 
@@ -44,11 +45,31 @@ class Site:
     aliased: bool  # the model also holds it in another place
     experts: nn.Module | None = None  # the stacked experts that it is, or is the router of
     dtype: torch.dtype | None = None  # of its output, where the weight does not tell
+    shard: sharding.Shard | None = None  # `inputs` and `outputs` are then this rank's
+    unserved: str | None = None  # why the way in which it is sharded rules out adapters
 
     @property
     def obstacle(self) -> str | None:
         """Why it can have no slots as the model is now."""
-        return None if self.experts is None else stacked.obstacle(self.experts)
+        if self.unserved is not None or self.experts is None:
+            return self.unserved
+        return stacked.obstacle(self.experts)
+
+    @property
+    def row_parallel(self) -> bool:
+        return self.shard is not None and self.shard.part.axis == sharding.ROW
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether it is a head whose output a saved copy can overwrite, bias and all."""
+        by_hand = self.shard is not None and self.shard.reach is sharding.Reach.PRODUCT
+        return "head" in self.groups and not (self.row_parallel or by_hand or self.unserved)
+
+    @property
+    def whole(self) -> tuple[int, ...]:
+        """The outputs and inputs of the layer before it was sharded."""
+        shape = (self.outputs, self.inputs)
+        return shape if self.shard is None else self.shard.part.whole(shape)
 
 
 def is_expert(path: str) -> bool:
@@ -73,7 +94,7 @@ def entries(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def find(model: nn.Module) -> list[Site]:
+def find(model: nn.Module, declared: Mapping[nn.Module, sharding.Shard]) -> list[Site]:
     places = defaultdict(set)
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, module in modules.items():
@@ -84,6 +105,7 @@ def find(model: nn.Module) -> list[Site]:
 
     head, tokens = _declared(model, "output"), _declared(model, "input")
     multimodal = bool(placeholder_tokens(model))
+    fsdp = [p for p, module in modules.items() if hasattr(module, "set_reshard_after_forward")]
     sites = []
     for path, module in model.named_modules():
         parent = modules[path.rpartition(".")[0]]
@@ -95,6 +117,9 @@ def find(model: nn.Module) -> list[Site]:
         else:
             widths = None if isinstance(parent, nn.MultiheadAttention) else _linear_widths(module)
             groups = _linear_groups(path, module is head)
+        if module in declared:
+            weight: Any = module.weight
+            widths = weight.shape[1], weight.shape[0]
         if (widths is None or is_expert(path)) and experts is None:
             continue
         if _sequence_first(model, parent):
@@ -103,11 +128,32 @@ def find(model: nn.Module) -> list[Site]:
             layout = Layout.MEDIA if multimodal and _MEDIA.search(path) else Layout.ROWS
         inputs, outputs = widths or (0, 0)
         site = Site(path, module, parent, groups, inputs, outputs, layout, len(places[module]) > 1)
+        gathered = any(not above or f"{path}.".startswith(f"{above}.") for above in fsdp)
+        if module is not experts and widths is not None:
+            site = _on_this_rank(site, declared.get(module), gathered)
         if experts is None:
             sites.append(site)
         elif (of_mixture := _in_mixture(site, experts)) is not None:
+            if of_mixture.experts is not None and _is_sharded(experts, gathered):
+                of_mixture = replace(of_mixture, unserved=_SHARDED_EXPERTS)
             sites.append(of_mixture)
     return sites
+
+
+def _is_sharded(experts: nn.Module, gathered: bool) -> bool:
+    return (sharding.is_split(experts) and not gathered) or sharding.style_of(experts) is not None
+
+
+def _on_this_rank(site: Site, shard: sharding.Shard | None, gathered: bool) -> Site:
+    try:
+        shard = shard or sharding.detect(site.module, site.inputs, site.outputs, gathered)
+    except ValueError as error:
+        return replace(site, unserved=str(error))
+    if shard is None:
+        return site
+    weight = sharding.local(site.module.weight)
+    outputs, inputs = weight.shape
+    return replace(site, inputs=inputs, outputs=outputs, dtype=weight.dtype, shard=shard)
 
 
 def _routed(path: str, modules: dict[str, nn.Module]) -> nn.Module | None:

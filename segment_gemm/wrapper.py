@@ -1,6 +1,7 @@
 """`SegmentGEMMWrapper`: validates a segment GEMM and runs it on the scheduler's path."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -91,7 +92,7 @@ def listed(weights: Weights, name: str = "weights") -> list[Tensor]:
         raise ValueError(
             f"a module in {name} has a bias, which would be left out; pass the weights alone"
         )
-    found = [w if isinstance(w, Tensor) else getattr(w, "weight", w) for w in weights]
+    found: list[Any] = [w if isinstance(w, Tensor) else getattr(w, "weight", w) for w in weights]
     checks.tensor(f"{name}[0]", found[0], 2, checks.FLOATS + checks.FP8)
     return found
 

@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 def _loose(operand: Operand | None) -> Matrix | None:
     """A matrix read one element at a time, so that no layout needs code of its own."""
-    return operand and Matrix(replace(operand, aligned=False), *operand.strides)
+    return Matrix(replace(operand, aligned=False), *operand.strides) if operand else None
 
 
 def _adapter(lora: list[Operand], at: int, which: int, slots: int) -> Adapter | None:
@@ -86,6 +86,10 @@ def _tile(program: Program, step: Step, path: str) -> Tile:
         problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
     plain = not (step.share or step.epilogue or step.low)
     return scheduler.choose(problem, program.device, path, plain)
+
+
+def _gather(step: Step, order: Operand) -> Gather | None:
+    return Gather(step.x, Hint(step.x.strides[0]), order, step.share) if step.share else None
 
 
 def _pointer_gemm(
@@ -168,7 +172,7 @@ def _run(
                 operands,
                 route.table,
                 tile,
-                gather=Gather(*matrix(step.x)[:2], route.order, step.share) if step.share else None,
+                gather=_gather(step, route.order),
                 epilogue=step.epilogue,
                 gate=(step.activation, step.layout),
                 low=step.low and (step.low[0], step.low[1].b, step.low[1].columns),
@@ -237,7 +241,7 @@ def project(
 ) -> None:
     """One projection alone, for a gate or a norm that the caller runs between two of them."""
     keys = sorting.keys_of(ids, w.shape[0], expert_map)
-    epilogue = early and Epilogue(_loose(early), ids.shape[1], None, 0.0, 0.0)
+    epilogue = Epilogue(_loose(early), ids.shape[1], None, 0.0, 0.0) if early else None
     rows = program.scratch(x.dtype, keys.count, w.shape[1])
     step = Step(rows, x, w, keys.count // x.shape[0], epilogue, "identity" if early else "none")
     _run(

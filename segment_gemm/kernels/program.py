@@ -73,6 +73,7 @@ class Program:
         """Add a launch. Every kernel has a `PDL` parameter, and must wait when it is set."""
         pdl = self.device.dependent_launch
         options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+        options["enable_fp_fusion"] = True  # Triton 3.9 warns that its default is about to change
         if registers:
             options["maxnreg"] = registers
         if all(grid):

@@ -35,8 +35,10 @@ class Keys(NamedTuple):
 def keys_of(values: Operand, buckets: int, lookup: Operand | None = None) -> Keys:
     """`values` is a vector or a matrix."""
     words, width = integers(values), values.shape[1] if values.shape[1:] else 1
-    table = (integers(lookup), lookup.shape[0]) if lookup else (None, 0)
-    return Keys(words, words.ptr.strides[0], Hint(width), values.shape[0] * width, *table, buckets)
+    table, size = (integers(lookup), lookup.shape[0]) if lookup else (None, 0)
+    return Keys(
+        words, words.ptr.strides[0], Hint(width), values.shape[0] * width, table, size, buckets
+    )
 
 
 @triton.jit

@@ -67,6 +67,7 @@ def program_for(
     path: str,
     activation: str = "silu",
     index: int | None = None,
+    *,
     wide_weights: bool = True,
 ) -> Any:
     dense, program = Operand.dense, kernels.program.Program(device, index)

@@ -86,10 +86,10 @@ def _load_tile(
             copy_async(xs.index(slot), ptrs + i * DEPTH, live & (k < work.K - i * DEPTH))
         if work.scales is not None:  # with the stage, or consumers would wait for their misses
             copy_async(
-                shared.x_scales.index(slot), x_side[0] + i.to(gl.int64) * x_side[2], x_side[1]
+                shared.x_scales.index(slot), x_side[0] + gl.cast(i, gl.int64) * x_side[2], x_side[1]
             )
             copy_async(
-                shared.w_scales.index(slot), w_side[0] + i.to(gl.int64) * w_side[2], w_side[1]
+                shared.w_scales.index(slot), w_side[0] + gl.cast(i, gl.int64) * w_side[2], w_side[1]
             )
         if work.gather is not None or work.scales is not None:
             copies_arrive(shared.stages.full.index(slot), increment_count=False)

@@ -75,9 +75,13 @@ def torch_grouped(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
 
 def torch_scaled_grouped(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:
     """It takes a scale for each row and each output channel. All are 1."""
-    scales = [torch.ones(shape, device=x.device) for shape in (x.shape[:1], w.shape[:2])]
-    options = {"offs": indptr[1:].int(), "out_dtype": torch.bfloat16, "use_fast_accum": True}
-    return returning(partial(torch._scaled_grouped_mm, x, w.mT, *scales, **options))
+    rows, channels = (torch.ones(shape, device=x.device) for shape in (x.shape[:1], w.shape[:2]))
+    options: dict[str, Any] = {
+        "offs": indptr[1:].int(),
+        "out_dtype": torch.bfloat16,
+        "use_fast_accum": True,
+    }
+    return returning(partial(torch._scaled_grouped_mm, x, w.mT, rows, channels, **options))
 
 
 def unscaled(peer: Contender, x: Tensor, w: Tensor, indptr: Tensor, *scales: Tensor) -> Ready:

@@ -5,6 +5,7 @@ and fp32 weights [tokens, top_k], on the device. Routing differs in each layer, 
 With FP8 weights their block scales follow, and the peer is our own layer in bf16.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -77,7 +78,7 @@ def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
 
 
 def fp8_contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    both = {OURS: ours_in_fp8, "our-bf16": ours_in_bf16}
+    both: dict[str, Callable[..., Any]] = {OURS: ours_in_fp8, "our-bf16": ours_in_bf16}
     return {name: partial(contender, backend=backend) for name, contender in both.items()}
 
 

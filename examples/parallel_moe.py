@@ -9,6 +9,7 @@ It uses NCCL with a GPU for each process, and gloo on CPUs or where processes sh
 import argparse
 import datetime
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,8 @@ def connect() -> torch.device:
 
 @torch.no_grad()
 def run(device: torch.device, tensor_ranks: int) -> None:
-    groups, place = {}, dist.get_rank()
+    groups: dict[str, Any] = {}
+    place = dist.get_rank()
     if tensor_ranks > 1:
         backend, names = dist.get_backend(), ("expert", "tensor")
         shape = dist.get_world_size() // tensor_ranks, tensor_ranks

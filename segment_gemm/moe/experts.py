@@ -143,7 +143,7 @@ def run_experts(
     for start, length in chunks(tokens, top_k * widest * x.element_size()):
         part = slice(start, start + length)
         ids, weights, target = topk_ids[part], topk_weights[part], out[part]
-        up, down = ([lora[0][part], lora[1], *lora[at : at + 2]] if lora else [] for at in (2, 4))
+        up, down = _by_projection(lora, start, length)
         early, late = (weights, None) if weight_on_input else (None, weights)
         h = _project(
             None,
@@ -178,6 +178,14 @@ def run_experts(
                 reference.combine(after_down(rows, experts.clamp(min=0)), experts, late, top_k)
             )
     return out
+
+
+def _by_projection(lora: list[Tensor], start: int, length: int) -> tuple[list[Tensor], ...]:
+    """(token slots, columns, A, B) of the up and of the down projection, for a chunk of tokens."""
+    if not lora:
+        return [], []
+    both = [lora[0].narrow(0, start, length), lora[1]]
+    return both + lora[2:4], both + lora[4:]
 
 
 def layout_of(w13: Tensor, w2: Tensor, interleaved: bool) -> str:
@@ -259,7 +267,7 @@ def _fused(*args: Any) -> object:
     for start, length in chunks(len(x), ids.shape[1] * (w13.shape[1] + x.shape[1]) * 8):
         part = slice(start, start + length)
         experts = buckets_of(ids[part], len(w2), expert_map)
-        up, down = ([lora[0][part], lora[1], *lora[at : at + 2]] if lora else [] for at in (2, 4))
+        up, down = _by_projection(lora, start, length)
         early, late = (weights[part], None) if weight_on_input else (None, weights[part])
         h = reference.finish(
             reference.project(x[part], w13, w13_scale, experts, up, slots, 0),

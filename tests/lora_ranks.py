@@ -217,12 +217,18 @@ def refusals(root):
     style.shard_param(model.up_proj, "weight", init_device_mesh("cpu", (dist.get_world_size(),)))
     seen["packed"] = refusal(sg.lora.attach(model).load, "dense", root / "32" / "dense")
 
+    import transformers
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(root / "moe")
+    whole_shape = plain.model.layers[0].mlp.experts.down_proj.shape
     for name, options in (
         ("split experts", {}),
         ("spread experts", {"enable_expert_parallel": True}),
     ):
         model = by_transformers(root / "moe", **options)
-        seen[name] = refusal(sg.lora.attach, model, targets="experts")
+        weight = model.model.layers[0].mlp.experts.down_proj
+        whole = type(weight) is torch.nn.Parameter and weight.shape == whole_shape
+        seen[name] = None if whole else refusal(sg.lora.attach, model, targets="experts")
     return seen
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..scheduler.tiles import SCALE_BLOCK, ceil_div
 from .common import depend
 from .operands import Bank, Hint, Operand, bank
-from .program import Program
+from .program import ALL_REGISTERS, Program
 
 BLOCK = tl.constexpr(SCALE_BLOCK)
 BLOCK_SHIFT = tl.constexpr(SCALE_BLOCK.bit_length() - 1)
@@ -163,4 +163,5 @@ def build_quantize(
     loose = Bank(replace(scales, aligned=False), *stacked(scales).strides)
     args = bank(stacked(values)), loose, bank(stacked(x)), m, Hint(k), span
     options: dict[str, Any] = {"ROWS": rows, "COLUMNS": columns, "TOGETHER": together}
+    options["registers"] = ALL_REGISTERS if whole_rows else None
     program.launch(quantize, grid, *args, warps=8 if together else 4, **options)

@@ -163,7 +163,7 @@ def _expand(
         FIRST=first,
         PRECISION=devices.precision(b[0].dtype),
         warps=tile.warps,
-        registers=ALL_REGISTERS if ranks else None,
+        registers=ALL_REGISTERS if ranks or (tile.warps, tile.k) == (4, 16) else None,
     )
 
 

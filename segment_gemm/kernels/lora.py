@@ -105,6 +105,7 @@ def _shrink(
             SWAP=tile.swap,
             SLICES=tile.slices,
             GRAIN=VECTOR if rank % VECTOR == 0 else 1,
+            ALIGNED=all(_stack(weights).is_vectorizable() for weights in a),
             PRECISION=devices.precision(x.dtype),
             warps=tile.warps,
             stages=tile.stages,

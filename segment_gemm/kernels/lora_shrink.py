@@ -54,6 +54,7 @@ def shrink(
     SWAP: tl.constexpr,
     SLICES: tl.constexpr,
     GRAIN: tl.constexpr,
+    ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -85,6 +86,8 @@ def shrink(
                 mine = a[i].ptr + slot.to(tl.int64) * a[i].stride_weight + r * a[i].stride_n
                 a_rows = tl.where(r >= 0, mine, a_rows)
                 target = tl.where(r >= 0, T.to(tl.int64) * R * i + r, target)
+            if ALIGNED and len(a) > 1:  # Triton 3.9 forgets it across a select
+                a_rows = tl.multiple_of(a_rows, 16)
             acc = pointer_product(
                 x.ptr + rows * x.stride_row + skipped.to(tl.int64) * x.stride_col,
                 live,

@@ -94,4 +94,5 @@ def ragged(rows: Operand, m: int, n: int, gluon: bool = False) -> Descriptor:
 @triton.jit
 def ragged_at(row: tl.tensor, end: tl.tensor, col: tl.tensor) -> Any:
     """Coordinates in a ragged descriptor of the tile at (row, col), cut off at row `end`."""
-    return [tl.cast(RAGGED_ROWS, tl.int32), end, RAGGED_ROWS - (end - row), col]
+    rows = tl.cast(RAGGED_ROWS, tl.int32)
+    return [rows, end, rows - (end - row), col]

@@ -13,6 +13,7 @@ from torch import Tensor
 from . import autograd, checks, devices
 
 KEPT_CALLS = 4096
+_PLAIN = frozenset([type(None), bool, int, float, str, tuple])
 
 _library = torch.library.Library("segment_gemm", "FRAGMENT")
 
@@ -30,13 +31,15 @@ kept: dict[tuple[Any, ...], _Kept] = {}
 
 def _describe(args: Any, key: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
     for arg in args:
-        if isinstance(arg, Tensor):
+        if (kind := type(arg)) in _PLAIN:  # `isinstance` is slow to say that it is no tensor
+            key.append(arg)
+        elif kind is list:
+            key.append(len(arg))
+            _describe(arg, key, tensors, addresses)
+        elif isinstance(arg, Tensor):
             tensors.append(arg)
             addresses.append(address := arg.data_ptr())
             key += arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15
-        elif type(arg) is list:
-            key.append(len(arg))
-            _describe(arg, key, tensors, addresses)
         else:
             key.append(arg)
 
@@ -63,11 +66,24 @@ def define(
         operator = getattr(torch.ops.segment_gemm, name).default
         names = [argument.name for argument in operator._schema.arguments]
 
-        def eager(out: Tensor | None, *args: Any) -> Tensor:
+        def call(out: Tensor | None, *args: Any) -> Tensor:
+            if torch.compiler.is_compiling():
+                return traced(out, args)
+            return eager(out, args)
+
+        def traced(out: Tensor | None, args: Any) -> Tensor:
+            if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
+                return autograd.write(call, check(out, *args), args, inputs)
+            operator(out := check(out, *args), *args)
+            return out
+
+        def eager(out: Tensor | None, args: Any) -> Tensor:
             key: list[Any] = [name]
             tensors: list[Tensor] = []
             addresses: list[int] = []
             _describe((out, *args), key, tensors, addresses)
+            if torch.is_grad_enabled() and (inputs := [t for t in tensors if t.requires_grad]):
+                return autograd.write(call, check(out, *args), args, inputs)
             try:
                 known = kept.get(frozen := tuple(key))
             except TypeError:  # an argument that cannot be hashed: `check` will name it
@@ -100,17 +116,9 @@ def define(
                 kept[key] = _Kept(program, out.shape, out.dtype, out.device, tf32)
             return out
 
-        def call(out: Tensor | None, *args: Any) -> Tensor:
-            if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
-                return autograd.write(call, check(out, *args), args, inputs)
-            if torch.compiler.is_compiling():
-                operator(out := check(out, *args), *args)
-                return out
-            return eager(out, *args)
-
-        def dispatched(*args: Any) -> None:
+        def dispatched(out: Tensor, *args: Any) -> None:
             with torch.no_grad():
-                eager(*args)
+                eager(out, args)
 
         _library.impl(name, dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(f"segment_gemm::{name}", lambda *args: None, lib=_library)

@@ -81,10 +81,10 @@ class SegmentGEMMWrapper:
 
 def listed(weights: Weights, name: str = "weights") -> list[Tensor]:
     """One 3-D bank in a list, or each 2-D weight."""
+    if isinstance(weights, Tensor) and weights.ndim == 3:
+        return [weights]
     if not isinstance(weights, list | tuple | nn.ParameterList | nn.ModuleList):
-        if not isinstance(weights, Tensor) or weights.ndim != 3:
-            checks.tensor(name, weights, 3, checks.FLOATS + checks.FP8)
-        return [weights]  # type: ignore[list-item]
+        checks.tensor(name, weights, 3, checks.FLOATS + checks.FP8)
     checks.count(f"the length of {name}", len(weights), 1, checks.MOST_LISTED)
     if isinstance(weights, nn.ModuleList) and any(
         getattr(m, "bias", None) is not None for m in weights

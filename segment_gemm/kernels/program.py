@@ -5,29 +5,26 @@ tensors, so nothing kept here holds a caller's memory, and the same code compile
 Replaying skips the scheduler and Triton's argument specialisation, most of a launch's host time.
 """
 
-import contextvars
 import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from .. import devices
 from ..scheduler import Device
-from .compiler import Address, compile_kernel, map_leaves
+from .binding import Binder, binder
+from .compiler import compile_kernel, map_leaves
 from .operands import Descriptor, Operand, Word
 
 KEPT_BINDINGS = 4096
 ALL_REGISTERS = 255  # told this, ptxas stops spilling a few values to reach a rounder count
 SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
 
-# Arguments by program and addresses. A server's steps come back to the same addresses.
+# Launches by program, stream and addresses. A server's steps come back to the same addresses.
 _bindings: dict[tuple[Any, ...], list[Any]] = {}
 _thread = threading.local()
 
@@ -47,7 +44,7 @@ class Program:
         self.device, self.index = device, index
         self.launches: list[Launch] = []
         self.scratch_bytes = self._used = 0
-        self._binders: list[Callable[[list[int]], Any]] = []
+        self._binders: list[Binder] = []
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Operand:
         """Uninitialised memory that lasts for one call."""
@@ -89,7 +86,10 @@ class Program:
         """Compile, and load the code on the GPU."""
         if not self.device.interpreted:
             with torch.cuda.device(self.index):
-                self._binders = list(map(_binder, self.launches, self.compile()))
+                self._binders = [
+                    binder(code, step.grid, step.args + (None,) * len(step.constants))
+                    for step, code in zip(self.launches, self.compile(), strict=True)
+                ]
 
     def run(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
         if self.device.interpreted:
@@ -105,13 +105,13 @@ class Program:
             scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.index)
             addresses.append(scratch.data_ptr())
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        bound = _bindings.get(key := (self, *addresses))
+        bound = _bindings.get(key := (self, stream, *addresses))
         if bound is None:
             if len(_bindings) >= KEPT_BINDINGS:
                 _bindings.clear()
-            bound = _bindings[key] = [bind(addresses) for bind in self._binders]
-        for launcher, args in bound:
-            launcher(stream, *args)
+            bound = _bindings[key] = [bind(stream, addresses) for bind in self._binders]
+        for launch in bound:
+            launch()
 
     def _interpret(self, tensors: Sequence[Tensor]) -> None:
         # All ones is NaN and -1: a read of scratch that nothing wrote shows in the result.
@@ -131,61 +131,6 @@ class Program:
 
         for launch in self.launches:
             launch.kernel[launch.grid](*map_leaves(real, launch.args), **launch.constants)
-
-
-def _binder(launch: Launch, code: Any) -> Callable[[list[int]], Any]:
-    """A function from the tensors' addresses to a launcher and its arguments after the stream."""
-    values: list[Any] = []  # every argument and tuple of them; a call redoes the ones that change
-    pointers: list[tuple[int, int, int]] = []
-    derived: list[tuple[int, Callable[[list[Any]], Any]]] = []
-
-    def add(arg: Any) -> int:
-        if isinstance(arg, Word):
-            return add(arg.value)
-        if isinstance(arg, Operand):
-            pointers.append((len(values), arg.slot, arg.offset))
-        elif isinstance(arg, Descriptor):
-            template, base = arg.make(Address(0, arg.operand.dtype)), add(arg.operand)
-            derived.append((len(values), partial(_pointed, template, base)))
-        elif isinstance(arg, tuple) and arg:
-            items = [add(item) for item in arg]
-            gather = itemgetter(*items) if items[1:] else lambda now: (now[items[0]],)
-            derived.append((len(values), gather))
-        values.append(int(arg) if isinstance(arg, int) else arg)
-        return len(values) - 1
-
-    add(launch.args + (None,) * len(launch.constants))
-    launcher = partial(code.run, *(*launch.grid, 1, 1)[:3])
-    if code.metadata.global_scratch_size:
-        launcher = partial(_with_allocator, launcher)
-    header = (code.function, code.packed_metadata, None, None, None)
-
-    def bind(addresses: list[int]) -> Any:
-        now = values.copy()
-        for at, slot, offset in pointers:
-            now[at] = addresses[slot] + offset
-        for at, make in derived:
-            now[at] = make(now)
-        return launcher, header + now[-1]
-
-    return bind
-
-
-def _with_allocator(launcher: Callable[..., None], *args: Any) -> None:
-    """Descriptors built on the device need scratch. A context of our own leaves the caller's."""
-
-    def launch() -> None:
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
-        launcher(*args)
-
-    contextvars.copy_context().run(launch)
-
-
-def _pointed(template: Any, base: int, values: list[Any]) -> Any:
-    """A copy of a descriptor at another address, without validating it again."""
-    descriptor = object.__new__(type(template))
-    descriptor.__dict__.update(template.__dict__, base=Address(values[base], template.base.dtype))
-    return descriptor
 
 
 def _stand_in(arg: Any, tensors: list[Tensor]) -> Any:

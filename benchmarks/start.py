@@ -1,0 +1,158 @@
+"""The seconds that a new process's first call takes, and the host time of later calls.
+
+    python benchmarks/start.py [--json FILE]
+    python benchmarks/start.py --tiny     # a dry run on the CPU
+
+A cold start has an empty Triton cache, and a warm one the cache that it left. The jobs start side
+by side. A first call includes importing Triton, but not creating the CUDA context. Host times are
+then taken with nothing else running, beside `torch.mm` as a yardstick of the CPU.
+
+The exit status is 1 if a process fails, a result is not finite, or a warm start compiles.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import segment_gemm as sg
+from segment_gemm.bench import measure
+
+GEMMS = {  # rows, N, K
+    "thin gemm": (32, 16, 4096),
+    "decode gemm": (32, 4096, 4096),
+    "prefill gemm": (4096, 4096, 2048),
+}
+JOBS = (*GEMMS, "plan + add_delta", "fused_experts")
+SEGMENTS, RANK, TOKENS = 8, 16, 32
+CHILD = """
+import json, runpy, sys, time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import segment_gemm
+seconds = {"import torch": middle - start, "import segment_gemm": time.perf_counter() - middle}
+seconds["first call"] = runpy.run_path(sys.argv[1])["first_call"](*sys.argv[2:])
+print(json.dumps(seconds))
+"""
+
+Calls = dict[str, Callable[[], Tensor]]
+
+
+def with_and_without_out(name: str, call: Callable[..., Tensor], out: Tensor) -> Calls:
+    return {name: call, f"{name}, out=": partial(call, out=out)}
+
+
+def calls_of(job: str, device: torch.device) -> Calls:
+    """The job under its own name, and its variants."""
+    random, shrink = measure.seeded_normal(device), 1 if device.type == "cuda" else 16
+    if job in GEMMS:
+        rows, n, k = (max(size // shrink, 16) for size in GEMMS[job])
+        x, w = random(rows, k), random(SEGMENTS, n, k, std=k**-0.5)
+        indptr = torch.arange(SEGMENTS + 1, device=device) * (rows // SEGMENTS)
+        run = partial(sg.SegmentGEMMWrapper().run, x, w, SEGMENTS, True, seg_indptr=indptr)
+        return with_and_without_out(job, run, random(rows, n))
+    width = 2048 // shrink
+    x, y = random(TOKENS, width), random(TOKENS, width)
+    if job == "torch.mm":
+        return with_and_without_out(job, partial(torch.mm, x, random(width, width)), y)
+    if job == "fused_experts":
+        w13, w2 = random(SEGMENTS, width, width, std=0.02), random(SEGMENTS, width, width // 2)
+        weights, ids = random(TOKENS, SEGMENTS).softmax(1).topk(2)
+        return with_and_without_out(job, partial(sg.moe.fused_experts, x, w13, w2, ids, weights), y)
+    a, b = random(SEGMENTS, RANK, width, std=0.02), random(SEGMENTS, width, RANK)
+    slots, plan = torch.arange(TOKENS, device=device) % SEGMENTS, None
+
+    def planned() -> Tensor:
+        nonlocal plan
+        plan = sg.lora.plan(slots, SEGMENTS)
+        return sg.lora.add_delta(y, x, a, b, plan)
+
+    return {job: planned, "add_delta": lambda: sg.lora.add_delta(y, x, a, b, plan)}
+
+
+def first_call(job: str, device_name: str) -> float:
+    device = torch.device(device_name)
+    call, wait = calls_of(job, device)[job], torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    result = call()
+    wait()
+    seconds = time.perf_counter() - start
+    if not result.isfinite().all():
+        raise RuntimeError(f"the result of {job} is not finite")
+    return seconds
+
+
+def in_new_process(device: torch.device, job: str, cache: Path) -> dict[str, float]:
+    before = len(list(cache.rglob("*.cubin")))
+    command = [sys.executable, "-c", CHILD, __file__, job, str(device)]
+    env = os.environ | {"TRITON_CACHE_DIR": str(cache)}
+    printed = subprocess.check_output(command, env=env, text=True)
+    compiled = len(list(cache.rglob("*.cubin"))) - before
+    return json.loads(printed.splitlines()[-1]) | {"kernels compiled": compiled}
+
+
+def host_times(device: torch.device) -> dict[str, float]:
+    times = {}
+    for job in ("torch.mm", *JOBS):
+        for name, call in calls_of(job, device).items():
+            call()
+            on_gpu = device.type == "cuda"
+            times[name] = measure.host_us(call) if on_gpu else measure.call_us([call], device)
+            print(f"host  {name:<20}{times[name]:8.1f} us", flush=True)
+    return times
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--tiny", action="store_true", help="narrow operands, on the CPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
+    args = parser.parse_args(argv)
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json is in the folder {args.json.parent}, which does not exist")
+    if not args.tiny and not torch.cuda.is_available():
+        parser.error("there is no GPU; pass --tiny for a dry run")
+    device = torch.device("cpu") if args.tiny else torch.device("cuda", 0)
+    results: dict[str, Any] = {"device": "CPU" if args.tiny else torch.cuda.get_device_name(device)}
+    results["versions"] = {module.__name__: str(module.__version__) for module in (sg, torch)}
+    results["versions"] |= {} if args.tiny else {"triton": metadata.version("triton")}
+
+    side_by_side = max((os.cpu_count() or 1) // 2, 1)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(side_by_side) as pool:
+        caches = [Path(tempfile.mkdtemp(dir=folder)) for _ in JOBS]
+        for start in ("cold", "warm"):
+            found = pool.map(partial(in_new_process, device), JOBS, caches)
+            results[start] = dict(zip(JOBS, found, strict=True))
+            for job, figures in results[start].items():
+                text = ", ".join(f"{label} {value:.3g}" for label, value in figures.items())
+                print(f"{start}  {job:<20}{text}", flush=True)
+        os.environ["TRITON_CACHE_DIR"] = merged = os.path.join(folder, "merged")
+        for cache in caches:
+            shutil.copytree(cache, merged, dirs_exist_ok=True)
+        with torch.no_grad():
+            results["host us"] = host_times(device)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if again := [job for job, figures in results["warm"].items() if figures["kernels compiled"]]:
+        print(f"FAILED: a warm start compiled again for {again}")
+    return int(bool(again))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

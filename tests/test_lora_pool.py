@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from adapters import ATOL, Toy, assert_served, build, load, logits, serving, state, tokens, tuned
-from support import DEVICE, GPU, HALF, captured
+from support import DEVICE, FACTS, GPU, H100, HALF, captured
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import segment_gemm as sg
 from segment_gemm import ops
-from segment_gemm.lora import batch, layers
+from segment_gemm.lora import batch, fused, fusing, layers
 
 ALL = {"target_modules": "all-linear"}
 QKV = {"target_modules": ["q_proj", "k_proj", "v_proj"]}
@@ -272,11 +272,33 @@ def test_half_precision(autocast):
     base, ids = Toy(), tokens(2)
     oracle = tuned(base, target_modules=["embed", "q_proj", "v_proj"], modules_to_save=["lm_head"])
     want = logits(oracle, ids)
-    model, pool = serving(base if autocast else base.to(HALF), {"a": oracle}, targets="all")
+    model, pool = serving(
+        base if autocast else base.to(HALF), {"a": oracle}, targets="all", fuse=False
+    )
     with pool.use(["a", None]), torch.autocast(DEVICE.type, HALF, enabled=autocast):
         got, plain = logits(model, ids), logits(base, ids)
     assert got.dtype == HALF and torch.equal(got[1], plain[1])
     assert (got[0] - want[0]).norm() < 0.03 * want[0].norm() < (plain[0] - want[0]).norm()
+
+
+@pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("length", [3, 2048 if GPU else 40])
+def test_plain_linear_layers_are_fused_where_that_wins(monkeypatch, dora, length):
+    if not GPU:  # the pool's side alone: the call itself then takes torch's GEMM
+        monkeypatch.setattr(fusing, "devices", SimpleNamespace(facts=lambda device: H100))
+        monkeypatch.setattr(fusing.scheduler, "folds", lambda *args: True)
+    base, ids = build(hidden_size=1024 if GPU else 32, num_hidden_layers=1), tokens(2, length)
+    oracle, calls = tuned(base, **ALL, r=8, use_dora=dora), counted(monkeypatch, fused, "run")
+    want = [logits(each, ids)[row] for row, each in enumerate((oracle, base))]
+    model, pool = serving(base.to(HALF), {"a": oracle})
+    with pool.use(["a", None]):
+        got = logits(model, ids)
+    assert bool(calls) == (length == 3 or not dora)
+    change = (logits(model, ids)[0] - want[0]).norm()
+    assert max((got[row] - want[row]).norm() for row in range(2)) < 0.2 * change
+    pool.detach()
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_forward_works_with_autograd_on_and_under_compile(toy):

@@ -1,5 +1,6 @@
 """Every tile that the scheduler can choose, forced on problems that it would not get."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -19,6 +20,7 @@ from support import (
 )
 
 from segment_gemm import kernels
+from segment_gemm.reference import gemm as reference
 from segment_gemm.scheduler.gemm import LONG
 
 pytestmark = pytest.mark.kernels
@@ -57,3 +59,29 @@ def test_forced_tile(tile, dtype, column_major):
     check_tile(tile, dtype, column_major)
     if tile.kernel == "specialized":  # where no warpgroup sits out
         check_tile(tile, dtype, column_major, deep=True)
+
+
+@pytest.mark.parametrize("form", ["indptr", "ends", "lens"])
+@pytest.mark.parametrize(
+    "tile",
+    [
+        tile
+        for tile, _ in runnable(2)
+        if tile.inline in (8, 16, 64, 128)
+        and (tile.direct or tile.kernel in ("rowwise", "specialized"))
+        if tile.k != 32
+    ],
+    ids=str,
+)
+def test_shortcuts_past_the_scan_read_any_metadata_as_the_twin_does(tile, form):
+    rng, rows, count = random.Random(form), 40 if tile.direct else 9, 5
+    x, w = operands(rows, 3, 8, 16)
+    for attempt in range(40 if GPU else 3):
+        values = [rng.randint(-3, rows // 2 if form == "lens" else rows + 3) for _ in range(6)]
+        offsets = ints(sorted(values) if attempt % 3 == 0 else values)
+        indices, fill = ints([rng.randint(-2, 3) for _ in range(count)]), attempt % 2 == 0
+        args = x, [w], offsets, indices, None, None, form, count, True, fill
+        got, want = poisoned(rows, 8), poisoned(rows, 8, dtype=torch.float32)
+        kernels.program.run(kernels.gemm.build, got, *args, "", tile)
+        reference.segment_gemm(want, *args)
+        assert_rows(got, want)

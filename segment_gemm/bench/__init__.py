@@ -1,6 +1,6 @@
 """The benchmark behind `segment-gemm bench`. A new job is one module and one entry in `JOBS`."""
 
-from segment_gemm.bench import gemm, lora, masked, moe, weight_list
+from segment_gemm.bench import gemm, linear, lora, masked, moe, weight_list
 
 JOBS = {
     job.name: job
@@ -11,6 +11,7 @@ JOBS = {
         masked.FP8_JOB,
         weight_list.JOB,
         lora.JOB,
+        linear.JOB,
         moe.JOB,
         moe.FP8_JOB,
     )

@@ -52,22 +52,22 @@ def side_stream(device: torch.device) -> contextlib.AbstractContextManager[objec
     return torch.cuda.stream(_stream(device)) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def call_us(runs: Sequence[Run], device: torch.device) -> float:
+def call_us(runs: Sequence[Run], device: torch.device, brief: bool = False) -> float:
     """Median microseconds a call, taking the `runs` in turn. On a GPU, needs a `side_stream`.
 
     A GPU replays a graph of 1 ms or more after a rest: these are burst times, not those of a
-    card held at its power limit.
+    card held at its power limit. A `brief` measurement takes a tenth as long, and is noisier.
     """
     for run in runs:
         run()
     if device.type != "cuda":
         return statistics.median(_wall_us(runs) for _ in range(REPLAYS))
     graph = _capture(runs)
-    rounds = math.ceil(1.0 / _replay_ms(graph, 1))
+    rounds = math.ceil((0.3 if brief else 1.0) / _replay_ms(graph, 1))
     if rounds > 1:
         graph = _capture(list(runs) * rounds)
-    time.sleep(0.1)
-    return 1000 * _replay_ms(graph, REPLAYS) / (rounds * len(runs))
+    time.sleep(0.005 if brief else 0.1)
+    return 1000 * _replay_ms(graph, 5 if brief else REPLAYS) / (rounds * len(runs))
 
 
 def host_us(run: Run) -> float:

@@ -27,6 +27,17 @@ def depend(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(ptr: tl.tensor, count: tl.tensor) -> None:
+    """Have one thread send `count` elements to L2: whole 16-byte chunks, on sm90 only."""
+    asm: tl.constexpr = (
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p; "
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    size = count * (ptr.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(asm, "=&r,l,r", [ptr.to(tl.int64), size], tl.int32, False, 1)
+
+
+@triton.jit
 def load_integers(
     vector: Integers, at: tl.tensor, mask: tl.tensor, words: tl.tensor = 0
 ) -> tl.tensor:

@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
+from . import streaming
 from .operands import VECTOR, Descriptor, Hint, Operand, Word
 
 # By kernel, device, options and every assumption that the code makes about its arguments.
@@ -95,6 +96,5 @@ def compile_kernel(
         source_type = GluonASTSource
     signature = dict(zip(kernel.arg_names, types, strict=True))
     source = source_type(kernel, signature, constexprs, attributes)
-    return compiled.setdefault(
-        key, triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    )
+    code = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    return compiled.setdefault(key, streaming.assemble(code, options))

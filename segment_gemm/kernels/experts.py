@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from ..scheduler import moe as scheduler
-from . import fp8
-from .common import depend, load_integers
+from . import fp8, streaming
+from .common import depend, load_integers, prefetch
 from .fp8 import Scales
 from .fusions import Epilogue, finish, gate_and_up
 from .mainloop import pointer_product
@@ -67,6 +67,7 @@ def _unsorted_tile(keys: Keys, pair: tl.tensor, BLOCK_M: tl.constexpr, WIDTH: tl
 
 @triton.jit
 def expert_gemm(
+    w_desc: tl.tensor_descriptor,
     out: Matrix,
     x: Matrix,
     w: Bank,
@@ -76,6 +77,7 @@ def expert_gemm(
     epilogue: Epilogue,
     low: Low,
     mask: Mask,
+    ahead: tl.tuple,
     N: tl.tensor,
     K: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -92,7 +94,7 @@ def expert_gemm(
     """out[row of a pair] = epilogue(w[its expert] @ x[pair // share]), N columns wide.
 
     `route` is `Sorted` or, with INLINE (their number's limit), the `Keys`. With no `share`, x has
-    the pairs in the same rows as `out`.
+    the pairs in the same rows as `out`. `w_desc`, if given, loads the weights.
     """
     COLUMNS: tl.constexpr = BLOCK_N if LAYOUT == "plain" else BLOCK_N // 2
     depend(PDL)
@@ -121,6 +123,8 @@ def expert_gemm(
                 w_live = w_rows < N * (BLOCK_N // COLUMNS)
             w_rows, weight, places = w_rows.to(tl.int64), expert.to(tl.int64), rows.to(tl.int64)
             sources = places if share is None else (pairs // share).to(tl.int64)
+            if w_desc is not None:
+                streaming.read_once(1 if INLINE else end - start <= BLOCK_M, PDL)
             acc = pointer_product(
                 x.ptr + sources * x.stride_row,
                 live,
@@ -135,6 +139,9 @@ def expert_gemm(
                 scales=None
                 if scales is None
                 else fp8.sides(scales, sources, live, w_rows, w_live, expert),
+                w_box=None
+                if w_desc is None
+                else (w_desc, expert * w_desc.block_shape[0], col * w_desc.block_shape[1]),
             )
             if low is not None:
                 acc = pointer_product(
@@ -150,6 +157,9 @@ def expert_gemm(
                     PRECISION=PRECISION,
                     initial=acc,
                 )
+            if ahead is not None and PDL:  # memory would idle until the next kernel's first loads
+                bank, stride, size = ahead
+                prefetch(bank + weight * stride + col * size, size)
             n = col * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             if ACTIVATION != "none":
                 gate, up = gate_and_up(acc, LAYOUT)

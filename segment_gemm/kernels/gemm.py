@@ -6,7 +6,7 @@ from typing import Any
 
 from ..scheduler import gemm as scheduler
 from ..scheduler.tiles import Tile, ceil_div
-from . import directory, fp8, packing, sm80, sm90, tma
+from . import directory, fp8, packing, rowwise, sm80, sm90, tma
 from .operands import Gemm, Operand
 from .program import Program
 from .segments import Segments, describe, most_row_tiles
@@ -35,6 +35,9 @@ def grid_of(program: Program, tile: Tile, row_tiles: int, n: int) -> int:
 
 
 def _launch(program: Program, gemm: Gemm, segments: Segments, tile: Tile, blocks: int) -> None:
+    if tile.kernel == "rowwise":
+        rowwise.launch(program, gemm, segments, tile)
+        return
     if tile.kernel == "pointer":
         sm80.launch(program, gemm, segments, tile, blocks)
         return
@@ -111,13 +114,14 @@ def build_masked(
             ]
             build_masked(program, *each, expected, path)  # type: ignore[arg-type,call-arg]
         return
-    problem = replace(problem_of(out_rows, x_rows, w, count), rows=count * expected)
+    problem = replace(problem_of(out_rows, x_rows, w, count), rows=count * expected, masked=True)
     tile = scheduler.choose(problem, program.device, path).tile
     assert tile is not None
     row_tiles = ceil_div(height, tile.m)
+    tiles = count * row_tiles
     if tile.kernel == "tma":  # it strides over the tiles, so spare rows need cost no blocks
-        row_tiles = min(row_tiles, ceil_div(2 * expected, tile.m))
+        tiles = min(tiles, most_row_tiles(2 * count * expected, count, tile.m))
     scales = fp8.scales_of(x_scale, w_scale, w) if problem.itemsize == 1 else None
     segments = describe(counts, "counts", count, count * height, None, count)
-    blocks = grid_of(program, tile, count * row_tiles, n)
+    blocks = grid_of(program, tile, tiles, n)
     _launch(program, Gemm(out_rows, x_rows, w, scales), segments, tile, blocks)

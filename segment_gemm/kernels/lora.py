@@ -1,7 +1,7 @@
 """Turns the LoRA calls into launches."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,6 +26,11 @@ class Planned(NamedTuple):
     @property
     def layout(self) -> scheduler.Layout:
         return scheduler.layout(self.capacity, self.slots)
+
+    @property
+    def labels(self) -> Operand:
+        """Each row's slot, or -1."""
+        return self.buffer.narrow(0, *self.layout.slots)
 
     def tiles(self, height: int) -> tuple[tuple[Operand, Operand], int]:
         """The table and the order, and how many blocks to spread the tiles over."""
@@ -55,68 +60,92 @@ def _by_slice(values: Operand) -> Operand:
     )
 
 
-def _ranks(ranks: Operand | None, first: int = 0) -> lora_shrink.Ranks | None:
+def ranks_of(ranks: Operand | None, first: int = 0) -> lora_shrink.Ranks | None:
     if ranks is None:
         return None
     words = integers(_by_slice(ranks).narrow(0, first, 1))
     return lora_shrink.Ranks(words, words.ptr.strides[0])
 
 
-def _stack(weights: Operand) -> Operand:
+def scales_of(scales: Operand | None) -> Matrix | None:
+    return Matrix(replace(scales, aligned=False), *_by_slice(scales).strides) if scales else None
+
+
+def low_of(h: Operand) -> lora_expand.Low:
+    """`h` is [slices, T, R], or its partial sums."""
+    split = len(h.shape) == 4
+    *outer, stride_row, stride_rank = (0,) * (not split) + h.strides
+    # These strides grow with the rows, so they are specialised on only where that cannot show.
+    outer = [Hint(stride) if stride_row % VECTOR == 0 else stride for stride in outer]
+    return lora_expand.Low(
+        h, outer[0], outer[1], Hint(stride_row), Hint(stride_rank), h.shape[0] if split else 1
+    )
+
+
+def stack(weights: Operand) -> Operand:
     """Without the unit axis of vLLM's [slots, 1, rows, columns]."""
     shape, strides = weights.shape, weights.strides
     return replace(weights, shape=(shape[0], *shape[-2:]), strides=(strides[0], *strides[-2:]))
 
 
-def _shrink(
+def shrink_work(
+    parts: Operand,
+    x: Operand,
+    a: list[Operand],
+    planned: Planned,
+    ranks: lora_shrink.Ranks | None,
+    choice: scheduler.Shrink,
+) -> tuple[tuple[int, int, int], lora_shrink.Shrink, dict[str, Any]]:
+    """The grid and the arguments of `lora_shrink.shrink_block`."""
+    (rows, k), rank, tile = x.shape, a[0].shape[-2], choice.tile
+    tables, blocks = planned.tiles(tile.m)
+    banks, planes = tuple(bank(stack(weights)) for weights in a), parts.strides[0] // (rows * rank)
+    sizes = rows, Hint(k), Hint(rank), choice.steps, planes
+    constants = {
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "BLOCK_K": tile.k,
+        "SWAP": tile.swap,
+        "SLICES": tile.slices,
+        "GRAIN": VECTOR if rank % VECTOR == 0 else 1,
+        "ALIGNED": all(stack(weights).is_vectorizable() for weights in a),
+        "PRECISION": devices.precision(x.dtype),
+    }
+    work = lora_shrink.Shrink(parts, matrix(x), banks, *tables, ranks, *sizes)
+    return (choice.columns, choice.parts, blocks), work, constants
+
+
+def launch_shrink(
     program: Program,
     parts: Operand | None,
     x: Operand,
     a: list[Operand],
     planned: Planned,
     ranks: Operand | None,
+    y_width: int = 0,
 ) -> Operand:
-    """Returns `parts`, which is scratch if none is given."""
-    (rows, k), rank = x.shape, a[0].shape[-2]
-    choice = scheduler.shrink(
-        rows, planned.slots, k, rank, len(a), x.dtype.itemsize, program.device
-    )
+    """Returns `parts`, which is scratch if none is given. `y_width` is that of `add_delta`'s y."""
+    (rows, k), rank, size, device = x.shape, a[0].shape[-2], x.dtype.itemsize, program.device
+    choice = scheduler.shrink(rows, planned.slots, k, rank, len(a), size, device, y_width)
     parts = parts or program.scratch(torch.float32, choice.parts, len(a), rows, rank)
-    tile, banks = choice.tile, [bank(_stack(weights)) for weights in a]
-    tables, blocks = planned.tiles(tile.m)
-    together = len({weights.stride_k for weights in banks}) == 1  # else a tile cannot span slices
-    for first, group in enumerate([banks] if together else [[weights] for weights in banks]):
+    together = len({weights.strides[-1] for weights in a}) == 1  # else a tile cannot span slices
+    for first, group in enumerate([a] if together and rows else [[w] for w in a if rows]):
+        mine = parts.narrow(1, first, len(group))
+        grid, work, constants = shrink_work(mine, x, group, planned, ranks_of(ranks, first), choice)
         program.launch(
             lora_shrink.shrink,
-            (choice.columns, choice.parts, blocks),
-            parts.narrow(1, first, len(group)),
-            matrix(x),
-            tuple(group),
-            *tables,
-            _ranks(ranks, first),
-            rows,
-            Hint(k),
-            Hint(rank),
-            choice.steps,
-            len(a),
-            BLOCK_M=tile.m,
-            BLOCK_N=tile.n,
-            BLOCK_K=tile.k,
-            SWAP=tile.swap,
-            SLICES=tile.slices,
-            GRAIN=VECTOR if rank % VECTOR == 0 else 1,
-            ALIGNED=all(_stack(weights).is_vectorizable() for weights in a),
-            PRECISION=devices.precision(x.dtype),
-            warps=tile.warps,
-            stages=tile.stages,
-            registers=None
-            if program.device.reads_in_place and x.dtype.itemsize == 2
-            else ALL_REGISTERS,
+            grid,
+            work,
+            **constants,
+            STREAM_X=choice.tile.stages == 1,
+            warps=choice.tile.warps,
+            stages=choice.tile.stages,
+            registers=None if device.reads_in_place and size == 2 else ALL_REGISTERS,
         )
     return parts
 
 
-def _expand(
+def launch_expand(
     program: Program,
     y: Operand,
     h: Operand,
@@ -126,31 +155,29 @@ def _expand(
     scales: Operand | None,
     affine: list[Operand],
     accumulate: bool,
+    folded: Operand | None = None,
 ) -> None:
     rows, rank, widths = y.shape[0], h.shape[-1], [weights.shape[-2] for weights in b]
     choice = scheduler.expand(
         rows, planned.slots, sum(widths), rank, b[0].dtype.itemsize, program.device
     )
     tile, split = choice.tile, len(h.shape) == 4
-    *outer, stride_row, stride_rank = (0,) * (not split) + h.strides
-    # These strides grow with the rows, so they are specialised on only where that cannot show.
-    outer = [Hint(stride) if stride_row % VECTOR == 0 else stride for stride in outer]
-    low = lora_expand.Low(
-        h, outer[0], outer[1], Hint(stride_row), Hint(stride_rank), h.shape[0] if split else 1
-    )
     tables, blocks = planned.tiles(tile.m)
-    first = not program.launches
+    first, spans = not program.launches, sum(triton.cdiv(n, choice.steps * tile.n) for n in widths)
+    if folded:  # there is usually nothing left, which one wave of blocks finds out soonest
+        first, blocks = True, min(blocks, max(2 * program.device.sms // spans, 1))
     program.launch(
         lora_expand.expand,
-        (sum(triton.cdiv(width, choice.steps * tile.n) for width in widths), blocks),
+        (spans, blocks),
         matrix(y),
-        low,
-        tuple(bank(_stack(weights)) for weights in b),
+        low_of(h),
+        tuple(bank(stack(weights)) for weights in b),
         tuple(map(Hint, widths)),
         tuple(map(bank, affine)) or None,
         *tables,
-        _ranks(ranks),
-        scales and Matrix(replace(scales, aligned=False), *_by_slice(scales).strides),
+        ranks_of(ranks),
+        scales_of(scales),
+        folded,
         rows,
         Hint(rank),
         choice.steps,
@@ -182,8 +209,8 @@ def add_delta(
     slots: int,
 ) -> None:
     planned = Planned(buffer, capacity, slots, x.shape[0])
-    parts = _shrink(program, None, x, a, planned, ranks)
-    _expand(program, y, parts, b, planned, ranks, scales, affine, True)
+    parts = launch_shrink(program, None, x, a, planned, ranks, y.shape[1])
+    launch_expand(program, y, parts, b, planned, ranks, scales, affine, True)
 
 
 def shrink(
@@ -199,7 +226,7 @@ def shrink(
 ) -> None:
     """Into `h` [slices, T, R], or [parts, slices, T, R] to leave the sum to `expand`."""
     planned = Planned(buffer, capacity, slots, x.shape[0])
-    parts = _shrink(program, h if len(h.shape) == 4 else None, x, a, planned, ranks)
+    parts = launch_shrink(program, h if len(h.shape) == 4 else None, x, a, planned, ranks)
     if parts is not h:
         count, slices, rows, rank = parts.shape
         program.launch(
@@ -208,8 +235,8 @@ def shrink(
             Matrix(h, *h.strides[1:]),
             h.strides[0],
             parts,
-            buffer.narrow(0, *planned.layout.slots),
-            _ranks(ranks),
+            planned.labels,
+            ranks_of(ranks),
             rows,
             rank,
             count,
@@ -233,4 +260,4 @@ def expand(
     accumulate: bool,
 ) -> None:
     planned = Planned(buffer, capacity, slots, y.shape[0])
-    _expand(program, y, h, b, planned, ranks, scales, affine, accumulate)
+    launch_expand(program, y, h, b, planned, ranks, scales, affine, accumulate)

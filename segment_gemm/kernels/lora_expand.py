@@ -11,6 +11,7 @@ from .operands import VECTOR, Matrix
 from .packing import coordinates_of
 
 _VECTOR = tl.constexpr(VECTOR)
+FOLDED_ROWS = tl.constexpr(128)
 
 
 class Low(NamedTuple):
@@ -25,7 +26,7 @@ class Low(NamedTuple):
 
 
 @triton.jit
-def _pick(options: tl.tuple, which: tl.tensor) -> Any:
+def pick(options: tl.tuple, which: tl.tensor) -> Any:
     """options[which] of a tuple of equal tuples."""
     picked = ()  # type: tuple[Any, ...]
     for field in tl.static_range(len(options[0])):
@@ -37,7 +38,19 @@ def _pick(options: tl.tuple, which: tl.tensor) -> Any:
 
 
 @triton.jit
-def _load_ranked(
+def slice_of(widths: tl.tuple, span: tl.tensor, columns: tl.tensor) -> Any:
+    """Of a span of `columns`: its number within its slice, and the slice's number, start, width."""
+    piece, offset, width = 0, 0, tl.cast(widths[0], tl.int32)
+    for i in tl.static_range(1, len(widths)):
+        spans = tl.cdiv(width, columns)
+        past = span >= spans
+        span, piece = tl.where(past, span - spans, span), tl.where(past, i, piece)
+        offset, width = tl.where(past, offset + width, offset), tl.where(past, widths[i], width)
+    return span, piece, offset, width
+
+
+@triton.jit
+def load_ranked(
     ptrs: tl.tensor,
     mask: tl.tensor,
     r: tl.tensor,
@@ -45,19 +58,19 @@ def _load_ranked(
     R: tl.tensor,
     RANKED: tl.constexpr,
 ) -> tl.tensor:
-    """Whole vectors up to the rank. What the last one holds past it is for `_trimmed` to drop."""
+    """Whole vectors up to the rank. What the last one holds past it is for `trimmed` to drop."""
     if RANKED:
         mask &= r < tl.cdiv(rank, _VECTOR) * _VECTOR
     return tl.load(ptrs, mask & (r < R), 0.0)
 
 
 @triton.jit
-def _trimmed(tile: tl.tensor, r: tl.tensor, rank: tl.tensor, RANKED: tl.constexpr) -> tl.tensor:
+def trimmed(tile: tl.tensor, r: tl.tensor, rank: tl.tensor, RANKED: tl.constexpr) -> tl.tensor:
     return tl.where(r < rank, tile, tl.zeros_like(tile)) if RANKED else tile
 
 
 @triton.jit
-def _low(
+def summed(
     h: Low,
     h_rows: tl.tensor,
     live: tl.tensor,
@@ -69,16 +82,16 @@ def _low(
 ) -> tl.tensor:
     """The sum of h's parts, in their own order."""
     ptrs = h_rows + r.to(tl.int64) * h.stride_rank
-    total = _load_ranked(ptrs, live, r, rank, R, RANKED).to(tl.float32)
+    total = load_ranked(ptrs, live, r, rank, R, RANKED).to(tl.float32)
     if PARTS:  # independent loads, which share one latency but take registers
         for part in tl.static_range(1, PARTS):
             ptrs += h.stride_part
-            total += _load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
+            total += load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
     else:
         for _ in range(1, h.parts):
             ptrs += h.stride_part
-            total += _load_ranked(ptrs, live, r, rank, R, RANKED)
-    return _trimmed(total, r, rank, RANKED)
+            total += load_ranked(ptrs, live, r, rank, R, RANKED)
+    return trimmed(total, r, rank, RANKED)
 
 
 @triton.jit
@@ -92,6 +105,7 @@ def expand(
     order_ptr: tl.tensor,
     ranks: Ranks,
     scales: Matrix,
+    folded_ptr: tl.tensor,
     T: tl.tensor,
     R: tl.tensor,
     steps: tl.tensor,
@@ -109,7 +123,7 @@ def expand(
     """The grid is (spans of `steps` column tiles, row tiles). A span lies within one slice.
 
     Unless it is the call's FIRST kernel, it reads the plan and B before it waits for shrink.
-    DEEP says that R is more than BLOCK_R.
+    DEEP says that R is more than BLOCK_R. After `lora_fold`, it takes only the rows left over.
     """
     RANKED: tl.constexpr = ranks is not None
     DTYPE: tl.constexpr = b[0].ptr.dtype.element_ty
@@ -118,16 +132,17 @@ def expand(
     start_next_kernel(PDL)
     tile = tl.program_id(1)
     count, entry = tl.load(table), coordinates_of(table, tile)
+    if folded_ptr is not None:
+        marks, least = tl.cdiv(T, FOLDED_ROWS) * len(b), tl.zeros((256,), tl.int32)
+        for seen in range(0, marks, 256):
+            some = seen + tl.arange(0, 256)
+            least = tl.minimum(least, tl.load(folded_ptr + some, some < marks, 0))
+        count = tl.where(tl.min(least) < 0, count, 0)
 
-    span, piece, offset, width = tl.program_id(0), 0, 0, tl.cast(widths[0], tl.int32)
-    for i in tl.static_range(1, len(b)):
-        spans = tl.cdiv(width, steps * BLOCK_N)
-        past = span >= spans
-        span, piece = tl.where(past, span - spans, span), tl.where(past, i, piece)
-        offset, width = tl.where(past, offset + width, offset), tl.where(past, widths[i], width)
+    span, piece, offset, width = slice_of(widths, tl.program_id(0), steps * BLOCK_N)
     lo = span * steps * BLOCK_N
     hi = tl.minimum(lo + steps * BLOCK_N, width)
-    b_base, stride_slot, stride_n, stride_r = _pick(b, piece)
+    b_base, stride_slot, stride_n, stride_r = pick(b, piece)
     # Tiles are held as the product takes them: [row, column], or its transpose with SWAP.
     r, n = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_N)
     r_h, r_b = (r[:, None], r[None, :]) if SWAP else (r[None, :], r[:, None])
@@ -136,14 +151,17 @@ def expand(
     while tile < count:
         slot = entry[2].to(tl.int64)
         rows, live = rows_of(order_ptr, entry, tile, T, BLOCK_M)
-        rows, live = (rows[None, :], live[None, :]) if SWAP else (rows[:, None], live[:, None])
         rank, scale = rank_of(ranks, piece, slot, R), 1.0
+        if folded_ptr is not None:
+            live &= tl.load(folded_ptr + rows // FOLDED_ROWS * len(b) + piece, live, 0) < 0
+            rank *= tl.max(live.to(tl.int32))
+        rows, live = (rows[None, :], live[None, :]) if SWAP else (rows[:, None], live[:, None])
         if scales is not None:
             scale = tl.load(scales.ptr + piece * scales.stride_row + slot * scales.stride_col)
         if rank > 0:
             b_ptr = b_base + slot * stride_slot
             b_ptrs = b_ptr + n.to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
-            w = _load_ranked(b_ptrs + lo.to(tl.int64) * stride_n, n < hi - lo, r_b, rank, R, RANKED)
+            w = load_ranked(b_ptrs + lo.to(tl.int64) * stride_n, n < hi - lo, r_b, rank, R, RANKED)
             wait_for_earlier_kernels(PDL)
             y_ptrs = y.ptr + rows * y.stride_row + (offset + n).to(tl.int64) * y.stride_col
             old = (
@@ -152,25 +170,25 @@ def expand(
                 else 0.0
             )
             h_rows = h.ptr + tl.cast(piece, tl.int64) * h.stride_slice + rows * h.stride_row
-            low = _low(h, h_rows, live, r_h, rank, R, RANKED, PARTS).to(DTYPE)
+            low = summed(h, h_rows, live, r_h, rank, R, RANKED, PARTS).to(DTYPE)
             for col in range(lo, hi, BLOCK_N):
                 # The next step's loads are issued before this step's product.
                 at, inside, more = tl.cast(col, tl.int64), n < hi - col, n < hi - col - BLOCK_N
                 b_next = b_ptrs + (at + BLOCK_N) * stride_n
                 y_next = y_ptrs + (at + BLOCK_N) * y.stride_col
-                w_next = _load_ranked(b_next, more, r_b, rank, R, RANKED)
+                w_next = load_ranked(b_next, more, r_b, rank, R, RANKED)
                 old_next = tl.load(y_next, live & more, 0.0) if ACCUMULATE else 0.0
-                acc = _product(low, _trimmed(w, r_b, rank, RANKED), None, SWAP, PRECISION)
+                acc = _product(low, trimmed(w, r_b, rank, RANKED), None, SWAP, PRECISION)
                 if DEEP:
                     for done in range(BLOCK_R, rank, BLOCK_R):
                         further = b_ptrs + (at * stride_n + tl.cast(stride_r, tl.int64) * done)
-                        w_more = _load_ranked(further, inside, r_b + done, rank, R, RANKED)
-                        w_more = _trimmed(w_more, r_b + done, rank, RANKED)
-                        low_more = _low(h, h_rows, live, r_h + done, rank, R, RANKED, PARTS)
+                        w_more = load_ranked(further, inside, r_b + done, rank, R, RANKED)
+                        w_more = trimmed(w_more, r_b + done, rank, RANKED)
+                        low_more = summed(h, h_rows, live, r_h + done, rank, R, RANKED, PARTS)
                         acc = _product(low_more.to(DTYPE), w_more, acc, SWAP, PRECISION)
                 acc = acc * scale + old
                 if affine is not None:
-                    base, stride_pair, stride_term, stride_col = _pick(affine, piece)
+                    base, stride_pair, stride_term, stride_col = pick(affine, piece)
                     gains = base + slot * stride_pair + (col + n) * stride_col
                     acc = acc * tl.load(gains, inside) + tl.load(gains + stride_term, inside)
                 tl.store(y_ptrs + at * y.stride_col, acc.to(y.ptr.dtype.element_ty), live & inside)

@@ -35,19 +35,23 @@ def rows_of(
     return rows.to(tl.int64), rows < T
 
 
+class Shrink(NamedTuple):
+    parts_ptr: Any
+    x: Any
+    a: Any
+    table: Any
+    order_ptr: Any
+    ranks: Any
+    T: Any
+    K: Any
+    R: Any
+    steps: Any
+    planes: Any
+
+
 @triton.jit
 def shrink(
-    parts_ptr: tl.tensor,
-    x: Matrix,
-    a: tl.tuple,
-    table: tl.tensor,
-    order_ptr: tl.tensor,
-    ranks: Ranks,
-    T: tl.tensor,
-    K: tl.tensor,
-    R: tl.tensor,
-    steps: tl.tensor,
-    planes: tl.tensor,
+    work: Shrink,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -56,16 +60,52 @@ def shrink(
     GRAIN: tl.constexpr,
     ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
+    STREAM_X: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes parts[part, slice, row, :rank]. The grid is (columns, parts, row tiles).
+    depend(PDL)
+    block = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    shrink_block(
+        work,
+        block,
+        tl.num_programs(0),
+        tl.num_programs(2),
+        BLOCK_M,
+        BLOCK_N,
+        BLOCK_K,
+        SWAP,
+        SLICES,
+        GRAIN,
+        ALIGNED,
+        PRECISION,
+        STREAM_X,
+    )
+
+
+@triton.jit
+def shrink_block(
+    work: Shrink,
+    block: tl.tuple,
+    columns: tl.tensor,
+    tiles: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    SLICES: tl.constexpr,
+    GRAIN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STREAM_X: tl.constexpr = False,
+) -> None:
+    """Writes parts[part, slice, row, :rank], as one `block` of a grid (columns, parts, tiles).
 
     Columns run over the slot's own ranks, slice after slice, so a small adapter costs little
     and x is read once for all slices. Ranks are rounded up to GRAIN, which divides R, so that
     stores are whole vectors; what that puts past a rank is never used.
     """
-    depend(PDL)
-    tile, part = tl.program_id(2), tl.program_id(1)
+    parts_ptr, x, a, table, order_ptr, ranks, T, K, R, steps, planes = work
+    column, part, tile = block
     count, entry = tl.load(table), coordinates_of(table, tile)
     skipped = part * steps * (BLOCK_K * SLICES)
     depth = tl.minimum(steps * (BLOCK_K * SLICES), K - skipped)
@@ -75,7 +115,7 @@ def shrink(
         for i in tl.static_range(len(a)):
             starts += (total,)
             total += tl.cdiv(rank_of(ranks, i, slot, R), GRAIN) * GRAIN
-        for base in range(tl.program_id(0) * BLOCK_N, total, tl.num_programs(0) * BLOCK_N):
+        for base in range(column * BLOCK_N, total, columns * BLOCK_N):
             n = base + tl.arange(0, BLOCK_N).to(tl.int64)
             a_rows, target = (
                 a[0].ptr + slot.to(tl.int64) * a[0].stride_weight + n * a[0].stride_n,
@@ -100,11 +140,12 @@ def shrink(
                 SWAP,
                 SLICES,
                 PRECISION,
+                STREAM_X=STREAM_X,
             )
             target = tl.max_contiguous(tl.multiple_of(target, GRAIN), GRAIN)
             outs = parts_ptr + (part.to(tl.int64) * planes * T + rows[:, None]) * R + target
             tl.store(outs, acc, live[:, None] & (n < total))
-        tile += tl.num_programs(2)
+        tile += tiles
         entry = coordinates_of(table, tl.minimum(tile, count - 1))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .fp8 import load_each
+from .fp8 import load_each, load_scales, sides
 from .tma import ragged_at
 
 
@@ -15,12 +15,12 @@ def _scaled_step(
     right: tl.tensor,
     acc: tl.tensor,
     now: tl.tuple,
-    sides: tl.tuple,
+    both: tl.tuple,
     next_k: tl.tensor,
     depth: tl.tensor,
 ) -> Any:
     """FP8 tensor cores sum with few bits, so each step's product is added to `acc` in fp32."""
-    following = load_each(sides, next_k, depth)
+    following = load_each(both, next_k, depth)
     return acc + tl.dot(left, right) * (now[0][:, None] * now[1][None, :]), following
 
 
@@ -39,12 +39,16 @@ def pointer_product(
     PRECISION: tl.constexpr = "ieee",
     initial: tl.tensor = None,
     scales: tl.tuple = None,
+    w_box: tl.tuple = None,
+    STREAM_X: tl.constexpr = False,
 ) -> tl.tensor:
     """[m, n] from vectors of pointers to the m rows of x and the n rows of w, `depth` long.
 
     With SLICES above 1, each warp takes its own part of every step. That shortens the chain of
     dependent tensor-core instructions when a tile is too small to share among the warps.
-    FP8 operands need `scales`, from `fp8.sides`.
+    FP8 operands need `scales`, from `fp8.sides`. With SWAP, TMA can load the same rows of w
+    instead, from a `w_box` of (descriptor, weight, row). Without it, STREAM_X lets x leave L2
+    first, which needs a loop of one stage: see `streaming`.
     """
     x, w = (x_rows, x_live, stride_xk), (w_rows, w_live, stride_wk)
     if SWAP:
@@ -57,9 +61,10 @@ def pointer_product(
             BLOCK_K,
             SLICES,
             PRECISION,
+            w_box,
         ).T
     else:
-        return _accumulate(x, w, initial, scales, depth, BLOCK_K, SLICES, PRECISION)
+        return _accumulate(x, w, initial, scales, depth, BLOCK_K, SLICES, PRECISION, None, STREAM_X)
 
 
 @triton.jit
@@ -72,6 +77,8 @@ def _accumulate(
     BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
+    box: tl.tuple,
+    STREAM: tl.constexpr = False,
 ) -> tl.tensor:
     # Each side is loaded the way round that the product takes it: Triton does not copy a tile
     # asynchronously if it is contiguous along its rows and then transposed.
@@ -88,7 +95,11 @@ def _accumulate(
     if scales is not None:
         now = load_each(scales, 0, depth)
     for done in range(0, depth, SLICES * BLOCK_K):
-        a = tl.load(a_ptrs, left[1][:, None] & (across < depth - done), 0.0)
+        if box is None:
+            live = left[1][:, None] & (across < depth - done)
+            a = tl.load(a_ptrs, live, 0.0, eviction_policy="evict_first" if STREAM else "")
+        else:
+            a = box[0].load([box[1], box[2], done]).reshape(M, BLOCK_K)
         b = tl.load(b_ptrs, right[1][None, :] & (down < depth - done), 0.0)
         if scales is None:
             acc = tl.dot(a, b, acc, input_precision=PRECISION)
@@ -110,25 +121,35 @@ def tma_product(
     depth: tl.tensor,
     K_MAJOR: tl.constexpr,
     SWAP: tl.constexpr,
+    start: tl.tensor = 0,
     scales: tl.tuple = None,
+    SLICES: tl.constexpr = 1,
+    STAGES: tl.constexpr = None,
 ) -> tl.tensor:
-    """The tile at (row, col) of x[:end] @ w[weight].T. The descriptors' boxes give its size."""
+    """The tile at (row, col) of x[:end, start:depth] @ w[weight].T. The boxes give its size.
+
+    FP8 tiles are swapped, and lie within one block of the weights' `scales`. Those for each channel
+    are left to the caller. A step takes SLICES boxes, and STAGES has the scales loaded with them.
+    """
     M: tl.constexpr = x_desc.block_shape[2]
     BLOCK_K: tl.constexpr = x_desc.block_shape[3]
     N: tl.constexpr = w_desc.block_shape[1 if K_MAJOR else 2]
     acc = tl.zeros((N, M) if SWAP else (M, N), tl.float32)
     if scales is not None:
-        sides = (scales[1], scales[0]) if SWAP else scales
-        now = load_each(sides, 0, depth)
-    for k in range(0, depth, BLOCK_K):
-        a = x_desc.load(ragged_at(row, end, k)).reshape(M, BLOCK_K)
-        if K_MAJOR:
-            b = w_desc.load([weight, col, k]).reshape(N, BLOCK_K)
-        else:
-            b = w_desc.load([weight, k, col]).reshape(BLOCK_K, N).T
-        left, right = (b, a.T) if SWAP else (a, b.T)
-        if scales is None:
-            acc = tl.dot(left, right, acc)
-        else:
-            acc, now = _scaled_step(left, right, acc, now, sides, k + BLOCK_K, depth)
+        m = row + tl.arange(0, M)
+        x_side, w_side = sides(scales, m, m < end, col, scales.w_shift != 0, weight)
+    for done in tl.range(start, depth, SLICES * BLOCK_K, num_stages=STAGES):
+        for i in tl.static_range(SLICES):
+            k = done + i * BLOCK_K
+            a = x_desc.load(ragged_at(row, end, k)).reshape(M, BLOCK_K)
+            if K_MAJOR:
+                b = w_desc.load([weight, col, k]).reshape(N, BLOCK_K)
+            else:
+                b = w_desc.load([weight, k, col]).reshape(BLOCK_K, N).T
+            left, right = (b, a.T) if SWAP else (a, b.T)
+            if scales is None:
+                acc = tl.dot(left, right, acc)
+            else:
+                scale = load_scales(x_side, k, depth) * load_scales(w_side, k, depth)
+                acc += tl.dot(left, right) * scale[None, :]
     return acc.T if SWAP else acc

@@ -10,9 +10,9 @@ from .. import devices
 from ..scheduler import moe as scheduler
 from ..scheduler.lora import most_tiles
 from ..scheduler.tiles import SCALE_BLOCK, Tile, ceil_div, power_of_two
-from . import experts, fp8, gemm, sm90, sorting
+from . import experts, fp8, gemm, sm90, sorting, tma
 from .fusions import Epilogue, Gather
-from .operands import Gemm, Hint, Matrix, Operand, bank, integers, matrix
+from .operands import Descriptor, Gemm, Hint, Matrix, Operand, bank, integers, matrix
 from .program import Program
 
 
@@ -92,8 +92,33 @@ def _gather(step: Step, order: Operand) -> Gather | None:
     return Gather(step.x, Hint(step.x.strides[0]), order, step.share) if step.share else None
 
 
+def _weight_boxes(step: Step, tile: Tile) -> Descriptor | None:
+    """For TMA to load the weights, if it can. A gate's two halves become two weights."""
+    w, halves = step.w, 1 + (step.layout == "halves")
+    (count, n, k), (outer, stride, inner) = w.shape, w.strides
+    if halves == 2:
+        w = replace(w, shape=(2 * count, n // 2, k), strides=(n // 2 * stride, stride, inner))
+    if tma.why_not("", w) or (halves == 2 and outer != n * stride):
+        return None
+    return tma.weights(w, tile.n // halves, tile.k, count=halves)
+
+
+def _ahead(w: Operand, pairs: int, blocks: int) -> tuple[Operand, int, int] | None:
+    """(weights, their stride, elements): each block prefetches a part of its expert's `w`."""
+    (_, n, k), stride = w.shape, w.strides[0]
+    size = min(scheduler.AHEAD // w.dtype.itemsize, n * k * pairs) // blocks // w.vector * w.vector
+    return (w, stride, size) if w.is_vectorizable() and w.strides[1] >= k else None
+
+
 def _pointer_gemm(
-    program: Program, step: Step, tile: Tile, route: Any, top_k: int, blocks: int
+    program: Program,
+    step: Step,
+    tile: Tile,
+    route: Any,
+    top_k: int,
+    blocks: int,
+    boxes: Descriptor | None,
+    ahead: tuple[Operand, int, int] | None,
 ) -> None:
     low = mask = None
     if step.low:
@@ -106,6 +131,7 @@ def _pointer_gemm(
     program.launch(
         experts.expert_gemm,
         (blocks,),
+        boxes,
         matrix(step.out),
         matrix(step.x),
         bank(step.w),
@@ -115,6 +141,7 @@ def _pointer_gemm(
         step.epilogue,
         low,
         mask,
+        ahead,
         Hint(step.out.shape[1]),
         Hint(step.x.shape[1]),
         BLOCK_M=tile.m,
@@ -163,7 +190,14 @@ def _run(
             source, x_scale = step.unquantized
             fp8.build_quantize(program, x_scale, step.x, source, (1, SCALE_BLOCK))
         if tile.kernel == "pointer":
-            _pointer_gemm(program, step, tile, route, int(keys.width), blocks)
+            few = path == "sm90" and tile.m == 8  # so few that launches and first loads count
+            boxes = _weight_boxes(step, tile) if few else None
+            ahead = (
+                _ahead(steps[-1].w, pairs, blocks)
+                if few and step is steps[0] and steps[1:]
+                else None
+            )
+            _pointer_gemm(program, step, tile, route, int(keys.width), blocks, boxes, ahead)
         elif tile.kernel == "tma":
             sm90.launch(program, operands, route.table, tile, blocks)
         else:
@@ -175,7 +209,8 @@ def _run(
                 gather=_gather(step, route.order),
                 epilogue=step.epilogue,
                 gate=(step.activation, step.layout),
-                low=step.low and (step.low[0], step.low[1].b, step.low[1].columns),
+                low=step.low and (step.low[0], [step.low[1].b]),
+                columns=step.low and step.low[1].columns,
             )
     count, width = out.shape
     block = power_of_two(256, width, 1024)

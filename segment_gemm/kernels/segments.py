@@ -77,18 +77,53 @@ def _larger(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> Any:
 @triton.jit
 def scan_start() -> Any:
     """What `scan` carries from one stretch to the next: summed lengths, rows and tiles so far."""
-    return tl.full((), 0, tl.int64), tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    return tl.cast(0, tl.int64), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
 
 
 @triton.jit
-def scan(segments: Segments, problem: tl.tensor, carry: tl.tuple, block_m: tl.tensor) -> Any:
-    """The `Problems` numbered `problem` (a consecutive range), and the carry for the next range."""
+def weight_of(segments: Segments, segment: tl.tensor, real: tl.tensor) -> tl.tensor:
+    index = load_integers(segments.indices, segment, real & (segments.indexed != 0))
+    weight = tl.where(segments.indexed != 0, index, segment)
+    weight = tl.where((weight < NO_WEIGHT) | (weight >= segments.num_weights), BAD_WEIGHT, weight)
+    return tl.where(real, weight, NO_WEIGHT)
+
+
+@triton.jit
+def alone(segments: Segments, segment: tl.tensor, WIDTH: tl.constexpr) -> Any:
+    """(start, end, weight) of one segment, from offsets. Each warp finds them for itself."""
+    LANES: tl.constexpr = min(WIDTH, 32)
+    at, lanes = segment + 1 - segments.implicit_zero, tl.arange(0, LANES)
+    end, weight = (
+        load_integers(segments.offsets, at, at >= 0),
+        weight_of(segments, segment, at >= 0),
+    )
+    before = tl.zeros_like(lanes)
+    for base in tl.static_range(0, WIDTH, LANES):
+        before = tl.maximum(
+            before, load_integers(segments.offsets, base + lanes, base + lanes < at)
+        )
+    start = tl.minimum(tl.max(before), segments.rows)
+    return start, tl.minimum(tl.maximum(end, start), segments.rows), weight
+
+
+@triton.jit
+def scan(
+    segments: Segments,
+    problem: tl.tensor,
+    carry: tl.tuple,
+    block_m: tl.tensor,
+    skipped: tl.tensor = None,
+) -> Any:
+    """The `Problems` numbered `problem` (a consecutive range), and the carry for the next range.
+
+    The first `skipped` rows of each segment are left out.
+    """
     summed, rows_before, tiles_before = carry
     at, limit = problem - segments.implicit_zero, segments.count - segments.implicit_zero
     real = (problem >= 1) & (problem <= segments.count)
     end = load_integers(segments.offsets, at, (at >= 0) & (at <= limit))
     start = load_integers(segments.offsets, at - 1, (at >= 1) & (at <= limit + 1))
-    index = load_integers(segments.indices, problem - 1, real & (segments.indexed != 0))
+    weight = weight_of(segments, problem - 1, real)
     if segments.pitch != 0:
         start = tl.minimum(tl.maximum(at, 0), segments.count) * segments.pitch
         end = start + tl.minimum(tl.maximum(end, 0), segments.pitch)
@@ -101,13 +136,12 @@ def scan(segments: Segments, problem: tl.tensor, carry: tl.tuple, block_m: tl.te
     start = tl.minimum(tl.maximum(start, rows_before), segments.rows)
     end = tl.minimum(tl.maximum(end, rows_before), segments.rows)
     end = tl.where(problem > segments.count, segments.rows, end)
-
-    weight = tl.where(segments.indexed != 0, index, problem - 1)
-    weight = tl.where((weight < NO_WEIGHT) | (weight >= segments.num_weights), BAD_WEIGHT, weight)
+    if skipped is not None:
+        start = tl.where(real, tl.minimum(start + skipped, end), start)
     written = real | ((segments.fill != 0) & (problem <= segments.count + 1))
     tiles = tl.where(written, (end - start + block_m - 1) // block_m, 0)
     last = tiles_before + tl.cumsum(tiles, 0)
-    problems = Problems(start, end, tl.where(real, weight, NO_WEIGHT), last - tiles, last)
+    problems = Problems(start, end, weight, last - tiles, last)
     return problems, (summed, tl.max(end), tl.max(last))
 
 

@@ -14,7 +14,7 @@ from .fp8 import Scales
 from .mainloop import pointer_product
 from .operands import VECTOR, Bank, Gemm, Hint, Matrix, bank, matrix
 from .program import Program
-from .segments import Segments, filler, owner, place, scan, scan_start
+from .segments import Segments, alone, filler, owner, place, scan, scan_start
 
 _VECTOR = tl.constexpr(VECTOR)
 
@@ -31,6 +31,31 @@ def _unpacked(address: tl.tensor, lead: tl.tensor, like: tl.tensor, ALIGNED: tl.
 
 
 @triton.jit
+def _find(
+    segments: Segments,
+    row_tile: tl.tensor,
+    direct: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> Any:
+    """(start, end, weight, first) of a row tile's problem, which is empty if there is none.
+
+    If `direct` is the number of segments, their first tiles come first, and need no scan.
+    """
+    lanes = tl.arange(0, WIDTH)
+    if direct is None:
+        start, end, weight, first = owner(scan(segments, lanes, scan_start(), BLOCK_M)[0], row_tile)
+    elif row_tile < direct:
+        start, end, weight = alone(segments, row_tile, WIDTH)
+        end, first = tl.minimum(end, start + BLOCK_M), row_tile
+    else:
+        problems, _ = scan(segments, lanes, scan_start(), BLOCK_M, tl.where(direct > 0, BLOCK_M, 0))
+        start, end, weight, first = owner(problems, row_tile - direct)
+        first += direct
+    return start, end, weight, first
+
+
+@triton.jit
 def pointer_gemm(
     x: Matrix,
     w: Bank,
@@ -39,13 +64,13 @@ def pointer_gemm(
     scales: Scales,
     directory: tl.tensor,
     strides_ptr: tl.tensor,
+    direct: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
-    SLICES: tl.constexpr,
     INLINE: tl.constexpr,
     K_MAJOR: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -57,15 +82,14 @@ def pointer_gemm(
     Listed weights have a `directory`, and `strides_ptr` too if each has strides of its own.
     """
     depend(PDL)
-    if INLINE:
-        problems, carry = scan(tiles, tl.arange(0, INLINE), scan_start(), BLOCK_M)
-        row_tiles = carry[2]
-    else:
-        row_tiles = tl.load(tiles).to(tl.int32)
     tile, col_tiles = tl.program_id(0), tl.cdiv(N, BLOCK_N)
-    if tile < row_tiles * col_tiles:
+    if INLINE:
+        start, end, weight, first = _find(tiles, tile // col_tiles, direct, BLOCK_M, INLINE)
+        active = start < end
+    else:
+        active = tile < tl.load(tiles).to(tl.int32) * col_tiles
+    if active:
         if INLINE:
-            start, end, weight, first = owner(problems, tile // col_tiles)
             entry = packing.addresses(start, end, weight, first, x, w, out, directory, K_MAJOR)
         else:
             entry = packing.addresses_of(tiles, tile // col_tiles)
@@ -91,7 +115,7 @@ def pointer_gemm(
             K * usable.to(tl.int32),
             BLOCK_K,
             SWAP,
-            SLICES,
+            1,
             PRECISION,
             None,
             None if scales is None else fp8.sides(scales, entry[8] + m, m < rows, n, n < N, weight),
@@ -118,6 +142,10 @@ def launch(
         if tile.inline
         else packing.pack(program, segments, tile.m, operands, k_major, directory)
     )
+    direct = 0 if tile.direct and tile.inline else None
+    if direct == 0 and not (segments.lengths or segments.pitch) and segments.count <= segments.rows:
+        direct, rest = segments.count, segments.rows // tile.m + 2 * segments.fill
+        blocks = (direct + rest) * triton.cdiv(w.shape[1], tile.n)
     stored = x, w.as_stored(), out
     program.launch(
         pointer_gemm,
@@ -127,13 +155,13 @@ def launch(
         scales,
         directory,
         strides,
+        direct,
         Hint(w.shape[1]),
         Hint(w.shape[2]),
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
         SWAP=tile.swap,
-        SLICES=tile.slices,
         INLINE=tile.inline,
         K_MAJOR=k_major,
         ALIGNED=sum(operand.is_vectorizable() << bit for bit, operand in enumerate(stored)),

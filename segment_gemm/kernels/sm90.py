@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..scheduler.tiles import Tile
-from . import fp8, packing, tma
+from . import fp8, packing, streaming, tma
 from .common import depend
 from .fp8 import Scales
 from .mainloop import tma_product
@@ -29,6 +29,8 @@ def tma_gemm(
     K_MAJOR: tl.constexpr,
     TMA_STORE: tl.constexpr,
     FLATTEN: tl.constexpr,
+    SLICES: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`tiles` is the packed table or, with INLINE (the scan's width), the `Segments` themselves.
@@ -50,20 +52,16 @@ def tma_gemm(
             start, end, weight, first = packing.coordinates_of(tiles, tile // col_tiles)
         row, col = place(tile, first, end - start, col_tiles, BLOCK_M)
         row, col = start + row, col * BLOCK_N
+        if BLOCK_M <= 64:
+            streaming.read_once(end - start <= BLOCK_M, PDL)
         # A negative weight is outside the descriptor, so nothing is read for it.
         m, n = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N)
         acc = tma_product(
-            x_desc,
-            row,
-            end,
-            w_desc,
-            weight,
-            col,
-            K,
-            K_MAJOR,
-            SWAP,
-            None if scales is None else fp8.sides(scales, m, m < end, n, n < N, weight),
+            x_desc, row, end, w_desc, weight, col, K, K_MAJOR, SWAP, 0, scales, SLICES, STAGES
         )
+        if scales is not None:
+            channels = fp8.of_columns(scales, n, (n < N) & (scales.w_shift == 0), weight)
+            acc *= fp8.load_scales(channels, 0, 1)[None, :]
         acc = tl.where(weight >= 0, acc, filler(weight))
         if TMA_STORE:
             result = acc.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_N)
@@ -102,6 +100,8 @@ def launch(
         K_MAJOR=w.is_row_major(),
         TMA_STORE=tma_store,
         FLATTEN=bool(tile.per_sm),
+        SLICES=tile.slices,
+        STAGES=tile.stages if scales else None,
         warps=tile.warps,
         stages=tile.stages,
     )

@@ -15,7 +15,8 @@ from .operands import Hint, Operand, integers
 from .packing import COORDINATES
 from .program import Program
 
-STEP = 1024  # keys that a block handles at a time
+STEP = 1024  # keys that a block counts at a time
+GROUP = 64  # keys that it places at a time, comparing each with every other
 ALONE = 2 * STEP  # up to here each block counts all the keys itself, which saves a launch
 MOST_CHUNKS = 32
 
@@ -54,12 +55,13 @@ def bucket_of(keys: Keys, at: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _histogram(
-    keys: Keys, start: tl.tensor, span: tl.tensor, BINS: tl.constexpr, STEP: tl.constexpr
+    keys: Keys, start: tl.tensor, end: tl.tensor, BINS: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
     counts = tl.zeros((BINS,), tl.int32)
-    for base in range(start, tl.minimum(start + span, keys.count), STEP):
-        bucket = bucket_of(keys, base + tl.arange(0, STEP))
-        counts += tl.histogram(tl.maximum(bucket, 0), BINS, bucket >= 0)
+    for base in range(start, tl.minimum(end, keys.count), STEP):
+        at = base + tl.arange(0, STEP)
+        bucket = bucket_of(keys, at)
+        counts += tl.histogram(tl.maximum(bucket, 0), BINS, (bucket >= 0) & (at < end))
     return counts
 
 
@@ -73,7 +75,8 @@ def count_keys(
     PDL: tl.constexpr,
 ) -> None:
     depend(PDL)
-    counts = _histogram(keys, tl.program_id(0) * span, span, BINS, STEP)
+    start = tl.program_id(0) * span
+    counts = _histogram(keys, start, start + span, BINS, STEP)
     tl.store(counts_ptr + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
@@ -96,8 +99,8 @@ def _write_tiles(
         tl.store(
             table + (1 + first) * COORDINATES + done + at, entry, done + at < mine * COORDINATES
         )
-    if bucket == tl.num_programs(0) - 1:
-        tl.store(table, first + mine)
+    if bucket == 0:
+        tl.store(table, tl.sum(tiles))
         tl.store(table + 1, 0)
 
 
@@ -109,41 +112,49 @@ def place_keys(
     counts_ptr: tl.tensor,
     keys: Keys,
     span: tl.tensor,
+    run: tl.tensor,
     num_labels: tl.tensor,
     PLACES: tl.constexpr,
     BINS: tl.constexpr,
     STEP: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    GROUP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One block for each bucket and each chunk of `span` keys."""
+    """A block for each `run` of keys, which divides a chunk's `span`, then one for each bucket."""
     depend(PDL)
-    bucket, chunk, bins = tl.program_id(0), tl.program_id(1), tl.arange(0, BINS)
-    if tl.num_programs(1) == 1:
-        counts, earlier = _histogram(keys, 0, span, BINS, STEP), 0
+    start, bins = tl.program_id(0) * run, tl.arange(0, BINS)
+    bucket = tl.program_id(0) - (tl.num_programs(0) - keys.buckets)
+    chunks, earlier = tl.cdiv(num_labels, span), tl.zeros((BINS,), tl.int32)
+    if chunks <= 1:
+        counts = _histogram(keys, 0, span, BINS, STEP)
     else:
-        chunks, counts = tl.arange(0, CHUNKS), tl.zeros((BINS,), tl.int32)
-        earlier = tl.sum(tl.load(counts_ptr + chunks * BINS + bucket, chunks < chunk, 0))
-        for base in range(0, tl.num_programs(1), 8):
+        counts = earlier
+        for base in range(0, chunks, 8):
             for i in tl.static_range(8):  # independent loads, so that they share one latency
-                counts += tl.load(
-                    counts_ptr + (base + i) * BINS + bins, base + i < tl.num_programs(1), 0
-                )
-    start = tl.sum(tl.where(bins < bucket, counts, 0))
-    place = start + earlier
-    for base in range(chunk * span, tl.minimum(chunk * span + span, num_labels), STEP):
-        at = base + tl.arange(0, STEP)
-        key = bucket_of(keys, at)
-        mine = key == bucket
-        places = place + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(order_ptr + places, at, mine)
-        label = tl.where(mine, places, -1) if PLACES else key
-        tl.store(labels_ptr + at, label, mine | ((key < 0) & (bucket == 0) & (at < num_labels)))
-        place = tl.max(places) + 1
-    if chunk == 0:
-        size = tl.sum(tl.where(bins == bucket, counts, 0))
+                found = tl.load(counts_ptr + (base + i) * BINS + bins, base + i < chunks, 0)
+                counts += found
+                earlier += tl.where(base + i < start // span, found, 0)
+    if bucket >= 0:
+        first, size = (
+            tl.sum(tl.where(bins < bucket, counts, 0)),
+            tl.sum(tl.where(bins == bucket, counts, 0)),
+        )
         for i in tl.static_range(len(tables)):
-            _write_tiles(tables[i][0], tables[i][1], counts, bucket, start, size)
+            _write_tiles(tables[i][0], tables[i][1], counts, bucket, first, size)
+    else:
+        earlier += _histogram(keys, start // span * span, start, BINS, STEP)
+        free, lanes = tl.cumsum(counts, 0) - counts + earlier, tl.arange(0, GROUP)
+        for base in range(start, tl.minimum(start + run, num_labels), GROUP):
+            at = base + lanes
+            key = tl.gather(bucket_of(keys, at), lanes, 0)  # or each comparison would load it anew
+            ahead = (key[:, None] == key[None, :]) & (lanes[:, None] < lanes[None, :])
+            places = tl.gather(free, tl.maximum(key, 0), 0) + tl.sum(ahead.to(tl.int32), 0)
+            tl.store(order_ptr + places, at, key >= 0)
+            tl.store(
+                labels_ptr + at, tl.where(key >= 0, places, -1) if PLACES else key, at < num_labels
+            )
+            if run > GROUP:
+                free += tl.histogram(tl.maximum(key, 0), BINS, key >= 0)
 
 
 def sort(
@@ -160,11 +171,11 @@ def sort(
     """
     size, bins = labels.shape[0], max(32, triton.next_power_of_2(keys.buckets))
     span = ALONE if size <= ALONE else triton.cdiv(size, MOST_CHUNKS * STEP) * STEP
-    chunks = max(triton.cdiv(size, span), 1)
+    chunks, run = triton.cdiv(size, span), GROUP if size <= ALONE else span // (STEP // GROUP)
     counts = program.scratch(torch.int32, chunks, bins) if chunks > 1 else order
-    options: dict[str, Any] = {"BINS": bins, "STEP": STEP, "warps": 8, "registers": 64}
+    options: dict[str, Any] = {"BINS": bins, "STEP": STEP, "warps": 8, "registers": 128}
     if chunks > 1:
         program.launch(count_keys, (chunks,), counts, keys, span, **options)
-    args = order, labels, tuple(tables), counts, keys, span, size
-    grid = keys.buckets, chunks
-    program.launch(place_keys, grid, *args, PLACES=places, CHUNKS=MOST_CHUNKS, **options)
+    args = order, labels, tuple(tables), counts, keys, span, run, size
+    grid = (triton.cdiv(size, run) + keys.buckets,)
+    program.launch(place_keys, grid, *args, PLACES=places, GROUP=GROUP, **options)

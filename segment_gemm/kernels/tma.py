@@ -71,9 +71,9 @@ def _descriptor(
     return Descriptor(operand, lambda base: GluonDescriptor(base, *fields, layout))
 
 
-def weights(w: Operand, n: int, k: int, gluon: bool = False) -> Descriptor:
-    """Tiles of n by k from `w` [weight, N, K], described in memory order."""
-    stored, box = w.as_stored(), (1, n, k) if w.is_row_major() else (1, k, n)
+def weights(w: Operand, n: int, k: int, gluon: bool = False, count: int = 1) -> Descriptor:
+    """Tiles of n by k from `count` weights of `w` [weight, N, K], described in memory order."""
+    stored, box = w.as_stored(), (count, n, k) if w.is_row_major() else (count, k, n)
     return _descriptor(stored, stored.shape, stored.strides, box, gluon)
 
 

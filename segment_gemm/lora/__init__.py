@@ -2,7 +2,8 @@
 
 from .ahead import warmup
 from .delta import add_delta, expand, shrink
+from .fused import linear
 from .planning import plan
 from .pool import Pool, attach
 
-__all__ = ["Pool", "add_delta", "attach", "expand", "plan", "shrink", "warmup"]
+__all__ = ["Pool", "add_delta", "attach", "expand", "linear", "plan", "shrink", "warmup"]

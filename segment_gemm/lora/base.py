@@ -1,10 +1,13 @@
 """The base layer's own weight and bias, as far as this rank holds them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..checks import FLOATS
 from . import sharding
+from .fusing import Fusing
 from .layers import Linear
 from .sharding import Part
 from .targets import Site
@@ -49,7 +52,9 @@ def out_by_in(module: nn.Module, weight: Tensor) -> Tensor:
 
 def _respond(layer: Linear, x: Tensor) -> Tensor:
     """The base layer's output. Calling `forward` leaves out the hooks."""
-    return layer.site.module.forward(x.to(layer.dtype)).float()
+    forward: Any = layer.site.module.forward
+    splice = getattr(forward, "__self__", None)
+    return (splice.original if isinstance(splice, Fusing) else forward)(x.to(layer.dtype)).float()
 
 
 def bias(layer: Linear) -> Tensor:

@@ -52,6 +52,7 @@ class Batch:
         self.device = device
         self.on_gpu = device.type == "cuda"
         self.active: frozenset[int] = frozenset()  # rows of the rank table that are in use
+        self.affine = False  # some adapter in use has gains or biases
         self.forward: Forward | None = None
         self._num_slots = slots
         self._placeholders = placeholders
@@ -61,10 +62,11 @@ class Batch:
         # The number of names, the slot of each, then -1s. Captured graphs read it.
         self._table = torch.full((MOST_NAMES + 2,), -1, dtype=torch.int32, device=device)
 
-    def select(self, slots: list[int], active: frozenset[int]) -> None:
+    def select(self, slots: list[int], active: frozenset[int], affine: bool) -> None:
         """One slot or -1 for each name. No names means the base model."""
         self.forward = self._encoded_early = None
         self.active, self._names, self._uniform = active, len(slots), len(set(slots)) <= 1
+        self.affine = affine
         self._table.fill_(-1)
         if slots:
             values = on_host([len(slots), *slots], torch.int32, self.device)

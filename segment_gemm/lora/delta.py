@@ -42,9 +42,9 @@ def add_delta(
         affine: for each slice, fp32 [slots, 2, out_i] of (gain, bias). An adapter's rows then
             become gain * (y + delta) + bias, which is what DoRA and LoRA biases need.
     """
-    buffer, sizes = _opened(plan)
-    slices = _listed(a), _listed(b)
-    return _add_delta(y, x, *slices, buffer, ranks, scales, _listed(affine), *sizes, backend)
+    buffer, sizes = opened(plan)
+    slices = listed(a), listed(b)
+    return _add_delta(y, x, *slices, buffer, ranks, scales, listed(affine), *sizes, backend)
 
 
 def shrink(
@@ -61,16 +61,16 @@ def shrink(
     Entries past a row's rank are zero. Rows with no adapter are zero in a new result, and left
     as they were in `out`.
     """
-    buffer, sizes = _opened(plan)
-    return _shrink(out, x, _listed(a), buffer, ranks, *sizes, out is None, False, backend)
+    buffer, sizes = opened(plan)
+    return _shrink(out, x, listed(a), buffer, ranks, *sizes, out is None, False, backend)
 
 
 def shrink_parts(
     x: Tensor, a: Slices, plan: Plan, *, ranks: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """`shrink` less its last launch: partial sums [parts, slices, T, R], for `expand` alone."""
-    buffer, sizes = _opened(plan)
-    return _shrink(None, x, _listed(a), buffer, ranks, *sizes, True, True, backend)
+    buffer, sizes = opened(plan)
+    return _shrink(None, x, listed(a), buffer, ranks, *sizes, True, True, backend)
 
 
 def expand(
@@ -89,16 +89,16 @@ def expand(
 
     Without `accumulate`, the rows that have an adapter are overwritten instead.
     """
-    buffer, sizes = _opened(plan)
+    buffer, sizes = opened(plan)
     options = *sizes, bool(accumulate), backend
-    return _expand(y, h, _listed(b), buffer, ranks, scales, _listed(affine), *options)
+    return _expand(y, h, listed(b), buffer, ranks, scales, listed(affine), *options)
 
 
-def _listed(slices: Slices) -> list[Tensor]:
+def listed(slices: Slices) -> list[Tensor]:
     return list(slices) if isinstance(slices, list | tuple) else [slices]  # type: ignore[list-item]
 
 
-def _opened(plan: Plan) -> tuple[Tensor, tuple[int, int]]:
+def opened(plan: Plan) -> tuple[Tensor, tuple[int, int]]:
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is a {type(plan).__name__}; it should be a result of lora.plan")
     return plan._buffer, (plan.capacity, plan.num_slots)
@@ -170,6 +170,7 @@ def _check_b(
     scales: Tensor | None,
     affine: list[Tensor],
     slots: int,
+    y_name: str = "y",
 ) -> None:
     """`low` is (slices, T, R)."""
     widths = [width for width, _ in _check_slices("b", b, dtypes, y, slots)]
@@ -178,7 +179,7 @@ def _check_b(
             raise ValueError(f"{name} has {len(given)} slices; it should have {low[0]}")
     for i, weights in enumerate(b):
         checks.shape(f"b[{i}]", weights, (*weights.shape[:-1], low[2]))
-    checks.shape("y", y, (low[1], sum(widths)))
+    checks.shape(y_name, y, (low[1], sum(widths)))
     _check_per_slot("scales", scales, checks.FLOATS, y, len(b), slots)
     if affine:
         _check_slices("affine", affine, (torch.float32,), y, slots)
@@ -186,7 +187,7 @@ def _check_b(
             checks.shape(f"affine[{i}]", terms, (terms.shape[0], 2, widths[i]))
 
 
-def _check_add_delta(
+def check_add_delta(
     y: Tensor,
     x: Tensor,
     a: list[Tensor],
@@ -198,10 +199,11 @@ def _check_add_delta(
     capacity: int,
     slots: int,
     backend: str,
+    name: str = "y",
 ) -> Tensor:
     rank = _check_a(x, a, buffer, ranks, capacity, slots)
-    checks.tensor("y", y, 2, checks.FLOATS, x.device)
-    _check_b(y, (len(a), x.shape[0], rank), b, (x.dtype,), scales, affine, slots)
+    checks.tensor(name, y, 2, checks.FLOATS, x.device)
+    _check_b(y, (len(a), x.shape[0], rank), b, (x.dtype,), scales, affine, slots, name)
     return y
 
 
@@ -252,7 +254,7 @@ def _check_expand(
 @ops.define(
     "lora_add_delta(Tensor(a!) y, Tensor x, Tensor[] a, Tensor[] b, Tensor plan, Tensor? ranks, "
     "Tensor? scales, Tensor[] affine, SymInt capacity, SymInt slots, str backend)",
-    _check_add_delta,
+    check_add_delta,
 )
 def _add_delta(*args: Any) -> object:
     y, x, a, b, buffer, ranks, scales, affine, capacity, slots, backend = args

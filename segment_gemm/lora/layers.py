@@ -49,14 +49,19 @@ class Layer:
         """Starts to act on the module. The result's `remove()` ends that."""
         site = self.site
         if site.shard is not None and site.shard.reach in _SPLICES:
-            return _SPLICES[site.shard.reach](site.path, site.module, self, self._idle)
+            return _SPLICES[site.shard.reach](site.path, site.module, self, self.idle)
         return site.module.register_forward_hook(self, prepend=True, with_kwargs=True)
 
-    def _idle(self) -> bool:
+    def idle(self) -> bool:
         return self.rows.isdisjoint(self.batch.active) and not self.batch.capturing()
 
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape[:-1]
+
+    def tokens_of(self, x: Tensor, capturing: bool) -> Tokens:
+        shape = self.token_shape(x)
+        swapped = len(shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
+        return self.batch.tokens(self.site, shape, swapped, capturing)
 
     def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
         """Changes `y`, [tokens, outputs], in place. `x` is the module's own input."""
@@ -89,8 +94,7 @@ class Layer:
             )
         if not output.numel():
             return None
-        swapped = len(shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
-        tokens = batch.tokens(site, shape, swapped, capturing)
+        tokens = self.tokens_of(x, capturing)
         if output.dtype == self.dtype:
             output = output.contiguous()
             self.add(output.view(-1, site.outputs), x, tokens, capturing)

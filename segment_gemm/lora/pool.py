@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from .. import checks
-from . import files, sharding
+from . import files, fusing, sharding
 from . import targets as targeting
 from .adapter import MOST_RANK, Loader
 from .batch import MOST_NAMES, Batch
@@ -61,6 +61,7 @@ def attach(
     targets: str | Iterable[str] | None = None,
     max_head_bytes: int = 2**31,
     shards: Mapping[str, sharding.Declaration] | None = None,
+    fuse: bool = True,
 ) -> "Pool":
     """Hooks a pool of LoRA adapters to `model`, and allocates all its slots.
 
@@ -70,6 +71,9 @@ def attach(
 
     Layers sharded by torch's or Transformers' tensor parallelism get slots for this rank's shard.
     `shards` describes hand-made ones: {module name: ("column" or "row", range held, total)}.
+
+    With `fuse`, plain linear layers run as `lora.linear` where that is faster. Without it, the base
+    product is always torch's, so rows with no adapter keep the base model's exact bits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it should be a torch.nn.Module")
@@ -81,7 +85,7 @@ def attach(
     with torch.inference_mode(False):  # the slots are written later, in any mode
         every_site = targeting.find(model, sharding.declared(model, shards))
         attachment = _attach(
-            model, every_site, slots, max_rank, targeting.names(targets), max_head_bytes
+            model, every_site, slots, max_rank, targeting.names(targets), max_head_bytes, fuse
         )
     return Pool(attachment, max_rank)
 
@@ -98,6 +102,7 @@ def _attach(
     max_rank: int,
     targets: list[str],
     max_head_bytes: int,
+    fuse: bool,
 ) -> _Attachment:
     sites = targeting.select(every_site, targets)
     device = targeting.device_of(model, sites)
@@ -135,7 +140,9 @@ def _attach(
                 member.family = family
 
     loader = Loader(model, every_site, layers, targets, max_rank, None if heads_fit else head_bytes)
-    hooks = [layer.hook() for layer in layers]
+    hooks = [
+        fusing.Fusing(layer) if fuse and fusing.suits(layer) else layer.hook() for layer in layers
+    ]
     for module in targeting.entries(model):
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
@@ -350,7 +357,9 @@ class Pool:
             -1 if adapter is None or adapter.slot is None else adapter.slot for adapter in rows
         ]
         images = {a.slot: a.image for a in set(rows) if a is not None and a.slot is not None}
-        attached.batch.select(slots, frozenset().union(*(image.rows for image in images.values())))
+        active = frozenset().union(*(image.rows for image in images.values()))
+        affine = any(bank.affine for image in images.values() for bank, _, _ in image.stacks)
+        attached.batch.select(slots, active, affine)
         attached.memory.show(images.items())
 
 

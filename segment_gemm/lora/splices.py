@@ -19,18 +19,18 @@ class Splice:
     def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
         self._path, self._module, self._hook, self._idle = path, module, hook, idle
         self._overridden = "forward" in vars(module)
-        self._forward: Any = module.forward
+        self.original: Any = module.forward
         module.forward = self.forward  # type: ignore[method-assign]
 
     def remove(self) -> None:
         del self._module.forward
         if self._overridden:
-            self._module.forward = self._forward  # type: ignore[method-assign]
+            self._module.forward = self.original  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(*args, **kwargs)
-        return (self._forward if self._idle() else self._adapted)(*args, **kwargs)
+        return (self.original if self._idle() else self._adapted)(*args, **kwargs)
 
     def _adapted(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -45,7 +45,7 @@ class InWrapper(Splice):
 
     def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
         super().__init__(path, module, hook, idle)
-        wrapper, cells = self._forward, list(self._forward.__closure__)
+        wrapper, cells = self.original, list(self.original.__closure__)
         at = wrapper.__code__.co_freevars.index(INNER_FORWARD)
         self._inner, cells[at] = cells[at].cell_contents, CellType(self._hooked)
         self._copy = FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(cells))
@@ -63,7 +63,7 @@ class AtProduct(Splice):
     def _adapted(self, *args: Any, **kwargs: Any) -> Any:
         weight: Any = self._module.weight
         with Logits(weight, self._changed) as products:
-            output = self._forward(*args, **kwargs)
+            output = self.original(*args, **kwargs)
         if not products.seen:
             raise ValueError(
                 f"{self._path} did not call F.linear(x, self.weight), so an adapter cannot be "

@@ -13,9 +13,10 @@ from .tiles import SCALE_BLOCK, Tile, ceil_div, fit, power_of_two
 
 THIN = 64  # a K or N up to this is one step or one tile
 LONG = 4096  # from this K up, blocks have to stay in step to share their operands in L2
-MANY_WAVES = 16  # from here the last wave's idle blocks cost less than drifting apart does
+ROWWISE_BLOCKS = 8  # for each multiprocessor: two waves
 
 SPECIALIZED = Tile("specialized", 128, 256, 64, 4, per_sm=1)
+PRODUCER_SCAN = 64  # problems that its producer warp can pack for itself
 
 REASONS = {
     "tiny": "a few rows by a thin weight: latency decides",
@@ -23,7 +24,7 @@ REASONS = {
     "32": "tens of rows in a segment: reading the weights decides",
     "64": "too few rows or tiles to fill larger tiles",
     "large": "long segments",
-    "huge": "many waves of deep tiles, which share L2 best in a fixed order",
+    "wide": "FP8 weights enough to fill the card: reading them decides",
 }
 
 
@@ -39,6 +40,7 @@ class Problem:
     no_tma_load: str = ""  # why TMA cannot read the operands, if it cannot
     no_tma_store: str = ""
     listed: bool = False  # the weights are in separate allocations
+    masked: bool = False  # segments are counts within equal stretches
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,10 @@ def _why_not_tma(problem: Problem, path: str) -> str:
 
 
 def fp8_tile(kernel: Any, size: str) -> Tile:
-    """A step is one block of scales. Swapped, a thread needs few of the weights' scales."""
+    """A slice is one block of scales. Swapped, a thread needs few of the weights' scales."""
     rows = 64 if size == "large" else int(size)
+    if kernel == "tma" and rows < 64:  # DRAM is faster in runs of 256 bytes
+        return Tile(kernel, rows, 128, SCALE_BLOCK, 2, swap=True, slices=2)
     return Tile(kernel, rows, 128, SCALE_BLOCK, 3 if rows == 16 else 4, swap=True)
 
 
@@ -83,16 +87,16 @@ def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
         few = (
             tile(16, 128, depth, 1)
             if depth == THIN
-            else Tile("pointer", 16, 256, depth, 1, swap=True)
+            else Tile("pointer", 16, 256, depth, 1, swap=True, direct=True)
         )
-        many = tile(128, 128, depth, 2, per_sm=2) if tma else tile(64, 128, depth, 1)
+        many = tile(64, 256, depth, 2, per_sm=2) if tma else tile(64, 128, depth, 1)
         return {"16": few, "64": many}
     if n <= THIN:
         width = power_of_two(16, n, THIN)
         many = tile(64, width, 256, 4) if width == 16 else tile(64, width, 128, 3)
         menu = {"16": tile(16, 64, 256, 5), "64": many}
-        if k >= 1024:
-            menu["tiny"] = Tile("pointer", 8, 16, 256, 5, swap=True, slices=4)
+        if k >= 1024 and not (problem.listed or problem.masked):
+            menu["tiny"] = Tile("rowwise", 1, 4, 2048, 1)
         return menu
     # A pipeline deeper than K is long only costs occupancy.
     menu = {
@@ -115,22 +119,24 @@ def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
     # The kernel reuses a listed weight's descriptor two tiles later, when the ring has wrapped.
     shallow = problem.listed and problem.k * problem.itemsize < 128 * SPECIALIZED.stages
     if device.gluon and tma and "large" in menu and problem.n > 128 and not shallow:
-        if problem.k >= LONG and problem.itemsize == 2 and not problem.listed:
-            menu["huge"] = menu["large"]
         menu["large"] = replace(SPECIALIZED, k=128 // problem.itemsize)
+        # Blocks can take tiles in a fixed order where these all take equally long.
+        if problem.itemsize == 1 or problem.k >= LONG:
+            name = "wide" if problem.itemsize == 1 else "large"
+            menu[name] = replace(menu["large"], inline=PRODUCER_SCAN)
     return menu
 
 
 def _forms(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
     """`tile` for more and more segments: packed in each block while they fit one scan."""
-    if tile.kernel != "specialized":
-        tile = fit(tile, device, problem.itemsize)
-    widths = [device.scan_width]
+    if tile.kernel == "specialized":
+        return list(dict.fromkeys([tile, replace(tile, inline=0)]))
+    tile, widths = fit(tile, device, problem.itemsize), [device.scan_width]
     if min(problem.n, problem.k) > THIN or problem.itemsize == 1:
         widths *= tile.m <= 64  # large tiles run long enough to hide a launch
     elif tile.m <= 16:
         widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4
-    return [replace(tile, inline=width) for width in widths] + [tile]
+    return [replace(tile, inline=width) for width in widths] + [tile] * (tile.kernel != "rowwise")
 
 
 def candidates(problem: Problem, device: Device, path: str) -> list[Tile]:
@@ -147,28 +153,30 @@ def blocks(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
 
 def size_class(rows: int, segments: int, n: int, k: int, device: Device) -> list[str]:
     """The menu entries that suit a batch, best first."""
-    mean = rows / max(segments, 1)
+    mean, waves = rows / max(segments, 1), blocks(rows, segments, n, 128, 256) / device.sms
+    wide = ["wide"] * (waves >= 0.7 and (mean > 8 or k >= LONG))
     # Routing is skewed, so a tile should be twice the mean length or weights are read twice.
     if mean <= 8 or rows <= 16:
-        one_wave = blocks(rows, segments, n, 8, 16) <= device.sms
-        return ["tiny"] * one_wave + ["16"]
+        return ["tiny"] * (rows * ceil_div(n, 4) <= ROWWISE_BLOCKS * device.sms) + wide + ["16"]
     if mean <= 16 or rows <= 32:
-        return ["32", "16"]
-    waves = blocks(rows, segments, n, 128, 256) / device.sms
+        return wide + ["32", "16"]
     # The specialised kernel spends little on a half-empty tile, given enough of them to even out.
     if mean <= (48 if device.gluon and waves >= 4 else 64) or waves < 0.5:
         idle = blocks(rows, segments, n, 64, 128) < device.sms / 3
-        return ["32"] * idle + ["64"]
-    return ["huge"] * (waves >= MANY_WAVES and mean >= 256) + ["large", "64"]
+        return wide + ["32"] * idle + ["64"]
+    return ["large", "64"]
 
 
 def choose(problem: Problem, device: Device, path: str) -> Choice:
     """The tile for a call on `path`, "sm90" or "sm80"."""
     menu = _menu(problem, device, path)
-    suited = size_class(problem.rows, problem.segments, problem.n, problem.k, device)
-    name = next(name for name in suited if name in menu)
-    forms = _forms(menu[name], problem, device)
-    tile = next(t for t in forms if not t.inline or problem.segments + 2 <= t.inline)
+    name, tile = next(
+        (name, tile)
+        for name in size_class(problem.rows, problem.segments, problem.n, problem.k, device)
+        if name in menu
+        for tile in _forms(menu[name], problem, device)
+        if not tile.inline or problem.segments + 2 <= tile.inline
+    )
     thin = min(problem.n, problem.k) <= THIN and name == "64"
     reason = "many rows by a thin weight: moving the rows decides" if thin else REASONS[name]
     if no_tma := _why_not_tma(problem, path):

@@ -10,6 +10,7 @@ from .tiles import Tile, ceil_div, fit, power_of_two
 HEIGHTS = (8, 16, 64)  # of row tiles; a plan has a table for each
 USUAL_RANK = 64  # grids are sized for this at most; blocks loop over what a larger one adds
 MOST_PARTS = 8
+KEPT_IN_L2 = 20 * 2**20  # bytes; an H100 has 50 MB, in two halves that copy each other
 
 
 class Layout(NamedTuple):
@@ -60,22 +61,32 @@ def _shrink_tile(rows: int, slots: int, width: int) -> tuple[Tile, int]:
     return Tile("pointer", 16, 64, 128, 4, swap=True), 528
 
 
-def parts(rows: int, slots: int, k: int, rank: int, slices: int) -> int:
-    """How many ways K is split. It does not depend on the device, so a tracer can know it."""
-    tile, wanted = _shrink_tile(rows, slots, rank * slices)
+def _parts(rows: int, slots: int, k: int, rank: int, slices: int, tile: Tile, wanted: int) -> int:
     tiles = blocks(rows, slots, min(rank, USUAL_RANK) * slices, tile.m, tile.n)
     return max(1, min(MOST_PARTS, round(wanted / max(tiles, 1)), k // (tile.k * tile.slices)))
 
 
+def parts(rows: int, slots: int, k: int, rank: int, slices: int) -> int:
+    """How many ways `shrink` alone splits K. No device matters, so a tracer can know it."""
+    return _parts(rows, slots, k, rank, slices, *_shrink_tile(rows, slots, rank * slices))
+
+
 def shrink(
-    rows: int, slots: int, k: int, rank: int, slices: int, itemsize: int, device: Device
+    rows: int, slots: int, k: int, rank: int, slices: int, itemsize: int, device: Device, n: int = 0
 ) -> Shrink:
-    tile = _shrink_tile(rows, slots, rank * slices)[0]
+    """`n` is the width of a y that is read next."""
+    tile, wanted = _shrink_tile(rows, slots, rank * slices)
+    # The base layer has just written y. It stays in L2 if x is marked to leave first, which only a
+    # loop of one stage can do.
+    crowded = 0 < rows * n * itemsize <= KEPT_IN_L2 < rows * k * itemsize / 2
+    if crowded and tile.m == 64 and tile.n <= 32 and device.reads_in_place:
+        tile, wanted = replace(tile, stages=1, warps=4), 528
+    count = _parts(rows, slots, k, rank, slices, tile, wanted)
     if itemsize == 4:
         tile = Tile("pointer", max(tile.m, 16), min(tile.n, 32), 32, 3, warps=tile.warps)
     elif tile.m == 64 and not device.reads_in_place:
         tile = replace(tile, k=64)
-    tile, count = fit(tile, device, itemsize), parts(rows, slots, k, rank, slices)
+    tile = fit(tile, device, itemsize)
     columns = ceil_div(min(rank, USUAL_RANK) * slices, tile.n)
     return Shrink(tile, columns, count, ceil_div(k, count * tile.k * tile.slices))
 

@@ -8,6 +8,7 @@ from .tiles import Tile, ceil_div, fit, power_of_two
 
 MOST_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs run in chunks
 UNSORTED = 64  # up to this many (token, expert) pairs, each block finds its own rows
+AHEAD = 6 * 2**20  # bytes that memory can deliver between one small kernel and the next
 GRANULE = 16  # adjacent low-rank columns that belong to one adapter slot
 
 
@@ -44,18 +45,13 @@ def _gathering(size: str, problem: gemm.Problem, device: Device) -> Tile:
 def choose(problem: gemm.Problem, device: Device, path: str, plain: bool) -> Tile:
     """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in."""
     if not sorts(problem.rows, problem.segments):
-        return replace(_gathering("16", problem, device), inline=UNSORTED)
+        few = _gathering("16", problem, device)
+        if problem.itemsize == 2 and device.reads_in_place:  # few experts, so many small blocks
+            few = replace(few, m=8, stages=6) if plain else Tile("pointer", 8, 32, 256, 3, 2, True)
+        return replace(few, inline=UNSORTED)
     tile = gemm.choose(problem, device, path).tile
     assert tile is not None
     if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
         return replace(tile, inline=0)
-    if (
-        tile.kernel == "tma"
-        and tile.m == 128
-        and tile.n == 256
-        and device.gluon
-        and not problem.no_tma_store
-    ):
-        return gemm.SPECIALIZED
     sizes = gemm.size_class(problem.rows, problem.segments, problem.n, problem.k, device)
-    return _gathering(next(s for s in sizes if s not in ("tiny", "huge")), problem, device)
+    return _gathering(next(s for s in sizes if s not in ("tiny", "wide")), problem, device)

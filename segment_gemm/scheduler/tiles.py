@@ -12,19 +12,22 @@ SCALE_BLOCK = 128  # of K and of N, for FP8 scales
 class Tile:
     """A block computes m rows by n columns, k deep at a step."""
 
-    kernel: Literal["specialized", "tma", "pointer"]
+    kernel: Literal["specialized", "tma", "pointer", "rowwise"]
     m: int
     n: int
     k: int
     stages: int
     warps: int = 4
     swap: bool = False  # weights on the tensor core's 64-row side, tokens on its narrow one
-    slices: int = 1  # k-deep slices that a step gives to different warps
+    slices: int = 1  # k-deep slices in one step; in a pointer kernel, each for a warp of its own
     inline: int = 0  # problems that a block can pack for itself, making the call one launch
     per_sm: int = 0  # persistent blocks on each multiprocessor; 0 launches one for each tile
+    direct: bool = False  # a segment's first tile is found without a scan
 
     def __str__(self) -> str:
         notes = [f"{self.kernel} kernel {self.m}x{self.n}x{self.k}", f"{self.stages} stages"]
+        if self.kernel == "rowwise":
+            return f"{notes[0]}, one launch"
         notes += ["operands swapped"] * self.swap + [f"K in {self.slices} slices"] * (
             self.slices > 1
         )
@@ -45,7 +48,8 @@ def fit(tile: Tile, device: Device, itemsize: int) -> Tile:
     """Drop stages and halve the depth until the operands fit in shared memory and registers."""
     if not device.reads_in_place and tile.m >= 64 and tile.m * tile.n * tile.k > 2**17 * tile.warps:
         return fit(replace(tile, k=tile.k // 2), device, itemsize)
-    buffers = max(tile.stages - (not device.reads_in_place or tile.slices > 1), 1)
+    by_warps = tile.slices > 1 and tile.kernel == "pointer"
+    buffers = max(tile.stages - (not device.reads_in_place or by_warps), 1)
     if buffers * (tile.m + tile.n) * tile.k * tile.slices * itemsize <= device.shared_memory - 2048:
         return tile
     if tile.stages > 3:

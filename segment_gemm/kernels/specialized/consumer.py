@@ -8,7 +8,7 @@ from ..segments import filler
 from . import rings
 from .compat import barrier, gl, gluon, hopper, mbarrier, reinterpret, tma_store, tma_store_wait
 from .rings import Shared
-from .work import HALF, PART, ROWS, Work, depth_of, steps_of, swizzled
+from .work import HALF, PART, ROWS, TALL, WIDE, Work, depth_of, steps_of, swizzled
 
 FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 
@@ -41,10 +41,17 @@ def _multiply(
         acc = hopper.warpgroup_mma(xs.index(2 * slot + WHO), w, acc, use_acc=i > 0, is_async=True)
         # This step's product stays in flight; the one before it has finished with its stage.
         acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
-        mbarrier.arrive(shared.stages.empty.index((slot + STAGES - 1) % STAGES), pred=i > 0)
+        mbarrier.arrive(shared.stages.empty.index(slot - 1 & STAGES - 1), pred=i > 0)
     result = hopper.warpgroup_mma_wait(0, (acc,))
-    mbarrier.arrive(shared.stages.empty.index((step + steps - 1) % STAGES))
+    mbarrier.arrive(shared.stages.empty.index(step + steps - 1 & STAGES - 1))
     return result
+
+
+@gluon.jit
+def _scaled_sum(product: gl.tensor, scale: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """Impure, or LLVM moves it past the next wgmma, whose product then needs registers too."""
+    terms = [product, scale[:, None], acc]
+    return gl.inline_asm_elementwise(FMA, "=f,f,f,f", terms, gl.float32, False, 1)
 
 
 @gluon.jit
@@ -68,28 +75,30 @@ def _multiply_fp8(
     ws = reinterpret(shared.w, shared.w.dtype, [2 * STAGES, HALF, DEPTH], swizzled(X_TYPE))
     zero, x_given = gl.zeros([ROWS, HALF], gl.float32, layout), work.scales.x_given != 0
     w_given = (work.scales.w_given != 0) & (work.scales.w_shift != 0)
-    accs = (zero, zero) if HALVES == 2 else (zero,)  # type: tuple[Any, ...]
+    first, last, scale = zero, zero, gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
+    # A step's last product stays in flight while the next step is awaited and its scales are read.
+    product = hopper.warpgroup_mma_init(zero)
     for i in range(steps):
-        slot, sums = rings.when_full(shared.stages, step + i), ()  # type: Any, tuple[Any, ...]
+        slot = rings.when_full(shared.stages, step + i)
         x_scale = (
             shared.x_scales.index(slot).slice(WHO * ROWS, ROWS).load(gl.SliceLayout(1, layout))
         )
-        x_scale, w_scales = (
-            gl.where(x_given, x_scale, 1.0),
-            rings.scalars(shared.w_scales.index(slot)),
-        )
+        w_scales = rings.scalars(shared.w_scales.index(slot))
+        x_scale, x = gl.where(x_given, x_scale, 1.0), xs.index(2 * slot + WHO)
+        done = hopper.warpgroup_mma_wait(0, (product,))
+        mbarrier.arrive(shared.stages.empty.index(slot - 1 & STAGES - 1), pred=i > 0)
+        last = _scaled_sum(done, scale, last)
         for half in gl.static_range(HALVES):
-            x, w = xs.index(2 * slot + WHO), ws.index(2 * slot + half).permute((1, 0))
-            product = hopper.warpgroup_mma(x, w, zero, use_acc=False, is_async=True)
-            product = hopper.warpgroup_mma_wait(0, (product,))
-            if half == HALVES - 1:
-                mbarrier.arrive(shared.stages.empty.index(slot))
+            w = ws.index(2 * slot + half).permute((1, 0))
+            product = hopper.warpgroup_mma(x, w, done, use_acc=work.K < 0, is_async=True)
             scale = x_scale * gl.where(w_given, w_scales[half], 1.0)
-            # Impure, or LLVM moves it past the next wgmma, whose product then needs registers too.
-            terms = [product, scale[:, None], accs[half]]
-            sums += (gl.inline_asm_elementwise(FMA, "=f,f,f,f", terms, gl.float32, False, 1),)
-        accs = sums
-    return accs
+            if half < HALVES - 1:
+                done = hopper.warpgroup_mma_wait(0, (product,))
+                first = _scaled_sum(done, scale, first)
+    done = hopper.warpgroup_mma_wait(0, (product,))
+    mbarrier.arrive(shared.stages.empty.index(step + steps - 1 & STAGES - 1))
+    last = _scaled_sum(done, scale, last)
+    return (first, last) if HALVES == 2 else (last,)
 
 
 @gluon.jit
@@ -100,6 +109,13 @@ def _channel_scales(
     n = col + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
     scales = fp8.load_scales(fp8.of_columns(work.scales, n + offset, n < work.N, weight), 0, 1)
     return gl.convert_layout(scales, gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+@gluon.jit
+def _bias(work: Work, col: gl.tensor, like: gl.tensor) -> gl.tensor:
+    n = col + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
+    bias = gl.load(work.bias[0] + n.to(gl.int64) * work.bias[1], n < work.N)
+    return gl.convert_layout(bias, gl.SliceLayout(0, like.type.layout))[None, :]
 
 
 @gluon.jit
@@ -128,6 +144,8 @@ def _store(
                 part *= _channel_scales(work, col + i * PART, 0, weight, part)
                 if LAYOUT != "plain":
                     up *= _channel_scales(work, col + i * PART, work.N, weight, up)
+        if work.bias is not None:
+            part += _bias(work, col + i * PART, part)
         if ACTIVATION != "none":
             pairs = gl.load(work.gather.order + m, m < end, 0)
             part = finish(
@@ -162,9 +180,11 @@ def consume(
     turn, step, counts = 0, 0, steps_of(work, depth_of(shared.w.dtype))
     row, end, code, weight = rings.announced(shared, turn)
     while end > 0:
-        steps, wide, col = gl.where(weight < 0, 0, counts[0] + counts[1]), code % 2, code // 2 * 2
+        steps, wide, col = gl.where(weight < 0, 0, counts[0] + counts[1]), code & WIDE, code & -HALF
+        if work.folded is not None:
+            steps += weight
         tile = row + WHO * ROWS, end, col, weight
-        if (end - row <= work.short) & (WHO == 1):
+        if (code & TALL == 0) & (WHO == 1):
             for i in range(steps):
                 slot = rings.when_full(shared.stages, step + i)
                 barrier()  # a warp that missed this phase would wait for the next but one

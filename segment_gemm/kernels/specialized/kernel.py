@@ -1,12 +1,12 @@
-"""The warp-specialised Gluon kernel, for large segments of 16-bit or FP8 operands.
+"""The warp-specialised Gluon kernel, for large segments of 16-bit operands, and for most FP8 ones.
 
-One producer warp claims 128 x 256 tiles from the table's counter and loads them by TMA. Two
-consumer warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile
-of at most `short` rows. The last `halved` tiles of a call are claimed in halves of 128 columns,
-so that the blocks finish close together.
+One producer warp loads 128 x 256 tiles by TMA. It claims them from the table's counter or, where
+they all take equally long, scans the segments itself and takes them in a fixed order. Two consumer
+warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile of at most
+`short` rows. A last wave that is at most half full runs in halves of 128 columns.
 
-For experts, the producer is four warps that gather rows with cp.async, which TMA cannot do; a
-tile's 256 columns are 128 of the gate and their 128 partners; and LoRA is extra steps along K.
+For experts, the producer is four warps that gather rows with cp.async, which TMA cannot do, and a
+tile's 256 columns are 128 of the gate and their 128 partners. LoRA is extra steps along K.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from ..common import depend
 from ..fusions import Epilogue, Gather
 from ..operands import Gemm, Hint, Operand
 from ..program import Program
+from ..segments import Segments
 from . import rings
 from .compat import gl, gluon, hopper
 from .consumer import consume
@@ -32,8 +33,11 @@ def specialized_gemm(
     w_desc: hopper.tma.tensor_descriptor,
     low_desc: hopper.tma.tensor_descriptor,
     b_desc: hopper.tma.tensor_descriptor,
+    second_b_desc: hopper.tma.tensor_descriptor,
+    third_b_desc: hopper.tma.tensor_descriptor,
     work: Work,
     STAGES: gl.constexpr,
+    INLINE: gl.constexpr,
     K_MAJOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
@@ -44,12 +48,13 @@ def specialized_gemm(
     COPIERS: gl.constexpr = 128 if GATHER else 0 if work.scales is None else 32
     # Gathered rows have no descriptor, and their boxes are the size of the result's.
     shared = rings.allocate(out_desc if GATHER else x_desc, w_desc, out_desc, STAGES, 1 + COPIERS)
+    descs = x_desc, w_desc, low_desc, b_desc, second_b_desc, third_b_desc
     depend(PDL)
     gl.warp_specialize(
         [
             (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
             (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
-            (produce, ((x_desc, w_desc, low_desc, b_desc), work, shared, K_MAJOR, LAYOUT)),
+            (produce, (descs, work, shared, INLINE, K_MAJOR, LAYOUT)),
         ],
         [4, 4 if GATHER else 1],
         [216 if COPIERS else 232, 72 if COPIERS else 40],
@@ -59,14 +64,20 @@ def specialized_gemm(
 def launch(
     program: Program,
     gemm: Gemm,
-    table: Operand,
+    tiles: Segments | Operand,
     tile: Tile,
     gather: Gather | None = None,
     epilogue: Epilogue | None = None,
     gate: tuple[str, str] = ("none", "plain"),
-    low: tuple[Operand, Operand, Operand] | None = None,
+    low: tuple[Operand, list[Operand]] | None = None,
+    columns: Operand | None = None,
+    folded: tuple[Any, ...] | None = None,
+    bias: Operand | None = None,
 ) -> None:
-    """`gate` is (activation, layout), and `low` LoRA's (rows, B, columns in use)."""
+    """`gate` is (activation, layout), and `low` LoRA's rows and each slice's B.
+
+    With `low` come the `columns` in use for experts, or a linear layer's `Work.folded`.
+    """
 
     def rows(operand: Operand) -> Any:
         return tma.ragged(operand, ROWS.value, BYTES.value // operand.dtype.itemsize, gluon=True)
@@ -76,9 +87,9 @@ def launch(
 
     out, x, w, scales, listed = gemm
     n, k = out.shape[1], w.shape[2]
-    halved = program.device.sms // 2 if gate[1] == "plain" else 0
     # A short tile that runs ahead of its neighbours makes them read a deep weight twice.
     short = ROWS.value if k < LONG or scales else 0
+    low_descs = [rows(low[0]), *map(weights, low[1])] if low else []
     depth = Hint(k) if gather else k
     program.launch(
         specialized_gemm,
@@ -86,20 +97,22 @@ def launch(
         rows(out),
         None if gather else rows(x),
         weights(w),
-        *((rows(low[0]), weights(low[1])) if low else (None, None)),
+        *[*low_descs, None, None, None, None][:4],
         Work(
-            table,
+            tiles,
             n,
             depth,
-            halved,
             short,
             gather,
             epilogue,
-            low and (low[2], low[0].shape[1]),
+            (columns, low[0].shape[1]) if low and columns else None,
+            folded,
+            bias and (bias, bias.strides[0]),
             scales,
             listed and (listed.table, max(w.strides[1:])),
         ),
         STAGES=tile.stages,
+        INLINE=tile.inline,
         K_MAJOR=w.is_row_major(),
         ACTIVATION=gate[0],
         LAYOUT=gate[1],

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from .. import fp8, packing, tma
-from ..segments import place
+from .. import fp8, packing, streaming, tma
+from ..segments import owner, place, scan, scan_start
 from . import rings
 from .compat import copies_arrive, copy_async, gl, gluon, hopper, mbarrier, reinterpret, tma_load
 from .rings import Shared
-from .work import BYTES, HALF, ROWS, Work, depth_of, steps_of, swizzled
+from .work import BYTES, HALF, ROWS, TALL, WIDE, Work, depth_of, steps_of, swizzled
 
 
 @gluon.jit
@@ -61,9 +61,12 @@ def _load_tile(
     weight: gl.tensor,
     steps: gl.tuple,
     step: gl.tensor,
+    once: gl.tensor,
     K_MAJOR: gl.constexpr,
 ) -> None:
+    """`once` says that no other tile reads these weights."""
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    streaming.read_once(once, True)
     if work.gather is not None:
         DTYPE: gl.constexpr = work.gather.ptr.dtype.element_ty
         layout: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
@@ -79,6 +82,8 @@ def _load_tile(
         x_side, w_side = _scale_sides(work, tile, weight)
     for i in range(steps[0]):
         slot = rings.when_empty(shared.stages, step + i)
+        if once & (i % 2 == 0):  # two stages together: DRAM is faster in runs of 256 bytes
+            rings.when_empty(shared.stages, step + i + 1)
         if work.gather is None:
             _load_stage(shared, slot, descs[0], w_desc, tile, i * DEPTH, K_MAJOR)
         else:
@@ -102,6 +107,36 @@ def _load_tile(
 
 
 @gluon.jit
+def _folded(work: Work, row: gl.tensor, col: gl.tensor) -> Any:
+    """A tile's slice, the rank that is folded into it, and its rows' slot."""
+    piece = 0 * col
+    for i in gl.static_range(2, len(work.folded)):
+        piece += (col >= work.folded[i]).to(gl.int32)
+    rank = gl.load(work.folded[0] + row // (2 * ROWS) * (len(work.folded) - 1) + piece)
+    return piece, gl.maximum(rank, 0), gl.load(work.folded[1] + row)
+
+
+@gluon.jit
+def _load_folded(
+    descs: gl.tuple,
+    work: Work,
+    shared: Shared,
+    slot: gl.tensor,
+    tile: gl.tuple,
+    piece: gl.tensor,
+    adapter: gl.tensor,
+    k: gl.tensor,
+) -> None:
+    row, end, _, columns, wide, tall = tile
+    for i in gl.static_range(len(work.folded) - 1):
+        if piece == i:
+            start = 0 if i == 0 else work.folded[1 + i]
+            within = columns[0] - start, columns[1] - start
+            low = row + i * end, end + i * end, adapter, within, wide, tall
+            _load_stage(shared, slot, descs[2], descs[3 + i], low, k, True)
+
+
+@gluon.jit
 def _described(
     like: hopper.tma.tensor_descriptor, work: Work, weight: gl.tensor, K_MAJOR: gl.constexpr
 ) -> Any:
@@ -115,27 +150,51 @@ def _described(
 
 @gluon.jit
 def produce(
-    descs: gl.tuple, work: Work, shared: Shared, K_MAJOR: gl.constexpr, LAYOUT: gl.constexpr
+    descs: gl.tuple,
+    work: Work,
+    shared: Shared,
+    INLINE: gl.constexpr,
+    K_MAJOR: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> None:
     COLUMNS: gl.constexpr = 2 * HALF if LAYOUT == "plain" else HALF
-    table, col_tiles = work.table, (work.N + COLUMNS - 1) // COLUMNS
-    steps, w_desc, described, rebuilds = steps_of(work, depth_of(shared.w.dtype)), descs[1], 0, 0
-    total = gl.load(table) * col_tiles
-    whole = gl.maximum(total - work.halved, 0)
+    DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    col_tiles, blocks = (work.N + COLUMNS - 1) // COLUMNS, gl.num_programs(0)
+    steps, w_desc, described, rebuilds = steps_of(work, DEPTH), descs[1], 0, 0
+    if INLINE:
+        lanes = gl.arange(0, INLINE, gl.BlockedLayout([INLINE // 32], [32], [1], [0]))
+        problems, carry = scan(work.tiles, lanes, scan_start(), 2 * ROWS)
+        total = carry[2] * col_tiles
+    else:
+        total = gl.load(work.tiles) * col_tiles
+    # Half a tile takes well over half the time, so only a last wave that then fits is halved.
+    whole = total - gl.where(
+        (LAYOUT == "plain") & (total % blocks <= blocks // 2), total % blocks, 0
+    )
     turn, step, claim = 0, 0, gl.program_id(0)
     while claim < 2 * total - whole:
         late = gl.maximum(claim - whole, 0)
         tile = claim - late + late // 2
-        start, end, weight, first = packing.coordinates_of(table, tile // col_tiles)
+        if INLINE:
+            start, end, weight, first = owner(problems, tile // col_tiles)
+        else:
+            start, end, weight, first = packing.coordinates_of(work.tiles, tile // col_tiles)
         row, col = place(tile, first, end - start, col_tiles, 2 * ROWS)
         row, col = start + row, col * COLUMNS + late % 2 * HALF
         wide = (claim < whole) & ((work.N - col > HALF) | (LAYOUT != "plain"))
+        tall, once = end - row > work.short, end - start <= 2 * ROWS
+        code = col + wide.to(gl.int32) * WIDE + tall.to(gl.int32) * TALL
         if LAYOUT == "halves":
             columns = col, work.N + col
         else:
             columns = col * (2 * HALF // COLUMNS), col * (2 * HALF // COLUMNS) + HALF
         if col < work.N:
-            rings.announce(shared, turn, row, end, col + wide.to(gl.int32), weight)
+            if work.folded is None:
+                rings.announce(shared, turn, row, end, code, weight)
+            else:  # there is one weight, so its field counts the extra steps
+                piece, rank, adapter = _folded(work, row, col)
+                extra = (rank + DEPTH - 1) // DEPTH
+                rings.announce(shared, turn, row, end, code, extra)
             turn += 1
             if weight >= 0:
                 if work.listed is not None:
@@ -147,15 +206,15 @@ def produce(
                         else:
                             w_desc = _described(descs[1], work, weight, K_MAJOR)
                         described, rebuilds = weight, rebuilds + 1
-                loads = (
-                    row,
-                    end,
-                    weight if work.listed is None else 0 * weight,
-                    columns,
-                    wide,
-                    end - row > work.short,
-                )
-                _load_tile(descs, w_desc, work, shared, loads, weight, steps, step, K_MAJOR)
+                at = weight if work.listed is None else 0 * weight
+                loads = row, end, at, columns, wide, tall
+                _load_tile(descs, w_desc, work, shared, loads, weight, steps, step, once, K_MAJOR)
                 step += steps[0] + steps[1]
-        claim = gl.num_programs(0) + gl.atomic_add(table + 1, 1, sem="relaxed")
+                if work.folded is not None:
+                    # The first step starts before rank 0, so that the last ends at the rank.
+                    for k in range(rank - extra * DEPTH, rank, DEPTH):
+                        slot = rings.when_empty(shared.stages, step)
+                        _load_folded(descs, work, shared, slot, loads, piece, adapter, k)
+                        step += 1
+        claim = blocks + (claim if INLINE else gl.atomic_add(work.tiles + 1, 1, sem="relaxed"))
     rings.announce(shared, turn, 0, 0, 0, 0)

@@ -29,6 +29,7 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _ring(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
+    gl.static_assert(SLOTS & SLOTS - 1 == 0, "a turn's slot and phase are its low bits")
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
@@ -67,15 +68,15 @@ def allocate(
 @gluon.jit
 def when_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
     SLOTS: gl.constexpr = ring.full.shape[0]
-    mbarrier.wait(ring.empty.index(turn % SLOTS), (turn // SLOTS & 1) ^ 1)
-    return turn % SLOTS
+    mbarrier.wait(ring.empty.index(turn & SLOTS - 1), (turn & SLOTS == 0).to(gl.int32))
+    return turn & SLOTS - 1
 
 
 @gluon.jit
 def when_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
     SLOTS: gl.constexpr = ring.full.shape[0]
-    mbarrier.wait(ring.full.index(turn % SLOTS), turn // SLOTS & 1)
-    return turn % SLOTS
+    mbarrier.wait(ring.full.index(turn & SLOTS - 1), (turn & SLOTS != 0).to(gl.int32))
+    return turn & SLOTS - 1
 
 
 @gluon.jit

@@ -9,19 +9,22 @@ ROWS = gl.constexpr(64)  # of one consumer
 HALF = gl.constexpr(128)  # columns of a narrow tile, and of one load of weights
 BYTES = gl.constexpr(128)  # of K in one stage
 PART = gl.constexpr(64)  # columns of one store
+WIDE = gl.constexpr(1)  # flags in the low bits of a tile's column: it has two HALFs,
+TALL = gl.constexpr(2)  # and rows for both consumers
 
 
 class Work(NamedTuple):
     """Nothing nested here may be a constant 1: Triton 3.6 loses it on the way into a partition."""
 
-    table: Any
+    tiles: Any  # the packed table, or the `Segments` for the producer to scan
     N: Any  # columns of the result
     K: Any
-    halved: Any
     short: Any
     gather: Any
     epilogue: Any
     low: Any  # LoRA's (pointer to the columns in use, width)
+    folded: Any  # a linear layer's (ranks by tile and slice, slots by row, later slices' starts)
+    bias: Any  # (pointer, stride)
     scales: Any
     listed: Any  # for weights in separate allocations, (their addresses, leading dimension)
 

@@ -1,0 +1,155 @@
+"""The scheduler's pick on random shapes and routings, beside our other tiles and torch.
+
+    python benchmarks/sweep.py [--shapes 200] [--seed 0] [--json FILE]
+
+Every tile is checked against fp32, then timed in a CUDA graph with its weights rotated. The table
+lists the shapes on which the pick is over 10% behind our best tile, or behind torch's grouped_mm.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+from torch.nn import functional
+
+import segment_gemm as sg
+from segment_gemm import devices, kernels
+from segment_gemm.bench import measure
+from segment_gemm.bench.workloads import Gemm
+from segment_gemm.kernels.operands import Operand
+from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.scheduler.tiles import Tile
+
+GPU = torch.device("cuda", 0)
+DTYPES = {2: torch.bfloat16, 1: torch.float8_e4m3fn}
+MOST_FLOPS, POOL = 4e11, 2**29  # the pool's elements hold x, and every copy of the weights
+
+
+def shapes(seed: int) -> Iterator[Gemm]:
+    """A quarter are FP8, and a fifth thin. Sizes are log-uniform."""
+    rng = random.Random(seed)
+
+    def size(least: float, most: float, step: int = 1) -> int:
+        return step * math.ceil(least * (most / least) ** rng.random() / step)
+
+    while True:
+        kind, groups = rng.random(), size(0.7, 256)
+        k, n = (size(512, 16384, 128 if kind < 0.25 else 64) for _ in range(2))
+        if kind > 0.8:
+            k, n = rng.sample([k, rng.choice([16, 32, 64])], 2)
+        rows, skew = size(groups / 2, groups * 2048), rng.choice([0, 0.5, 1.0])
+        load = Gemm("", "", rows, groups, k, n, skew, 1 if kind < 0.25 else 2)
+        if load.flops() < MOST_FLOPS and max(groups * n * k, rows * max(n, k)) < POOL:
+            yield load
+
+
+def tiles(load: Gemm) -> list[Tile]:
+    """The pick, then every other tile for these weights in its best form for these segments."""
+    problem = scheduler.Problem(load.rows, load.groups, load.d_out, load.d_in, load.itemsize)
+    facts, found = devices.facts(GPU), {}
+    path = devices.path("auto", GPU)
+    pick = scheduler.choose(problem, facts, path).tile
+    assert pick is not None
+    for tile in [pick, *scheduler.candidates(problem, facts, path)]:
+        fits = not tile.inline or load.groups + 2 <= tile.inline
+        if fits and (tile is pick or load.rows <= 64 * load.groups * tile.m):
+            found.setdefault(tile if tile.per_sm else replace(tile, inline=0), tile)
+    return list(found.values())
+
+
+def build(program: Any, out: Any, x: Any, w: Any, indptr: Any, scales: Any, tile: Tile) -> None:
+    options = "indptr", indptr.shape[0] - 1, True, False, "", tile
+    kernels.gemm.build(program, out, x, [w], indptr, None, *(scales or [None, None]), *options)
+
+
+def compile_tile(load: Gemm, tile: Tile) -> None:
+    program, dtype = kernels.program.Program(devices.facts(GPU), 0), DTYPES[load.itemsize]
+    out = Operand.dense(0, torch.bfloat16, load.rows, load.d_out)
+    x = Operand.dense(0, dtype, load.rows, load.d_in)
+    w = Operand.dense(0, dtype, load.groups, load.d_out, load.d_in)
+    build(program, out, x, w, Operand.dense(0, torch.int32, load.groups + 1), None, tile)
+    program.load()
+
+
+def times(load: Gemm, pool: Tensor) -> dict[str, float]:
+    """Microseconds by tile, the pick first, and then torch's in bf16."""
+    (rows, k), shape = (load.rows, load.d_in), (load.groups, load.d_out, load.d_in)
+    lens, size = load.seg_lens(), math.prod(shape)
+    copies = min(measure.weight_copies(load.weight_bytes(), GPU), POOL // size, 64)
+    x, ws = pool[-rows * k :].view(rows, k), pool[: copies * size].view(copies, *shape)
+    indptr = torch.tensor([0, *accumulate(lens)], dtype=torch.int32, device=GPU)
+    want = torch.cat([a.float() @ w.float().T for a, w in zip(x.split(lens), ws[0], strict=True)])
+    out, scales = torch.empty_like(want, dtype=torch.bfloat16), []
+    runs: dict[str, list[Callable[[], object]]] = {}
+    if load.itemsize == 1:
+        blocks = load.groups, load.d_out // 128, k // 128
+        scales = [torch.ones(k // 128, rows, device=GPU).T, torch.ones(blocks, device=GPU)]
+    for tile in tiles(load):
+        program = kernels.program.run(build, out.fill_(math.nan), x, ws[0], indptr, scales, tile)
+        if not (error := measure.worst_row_error(out, want)) < measure.TOLERANCE:
+            raise AssertionError(f"{tile} has a row that is off by {error:.2g} on {load}")
+
+        def run(tensors: list[Tensor], program: Any = program) -> None:
+            program.run(tensors, [tensor.data_ptr() for tensor in tensors])
+
+        runs[str(tile)] = [partial(run, [out, x, w, indptr, *scales]) for w in ws]
+    if load.itemsize == 2:
+        runs["torch"] = [partial(functional.grouped_mm, x, w.mT, offs=indptr[1:]) for w in ws]
+    return {name: measure.call_us(each, GPU, brief=True) for name, each in runs.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--shapes", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every time")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json is in the folder {args.json.parent}, which does not exist")
+    loads = [load for _, load in zip(range(args.shapes), shapes(args.seed), strict=False)]
+    distinct = {(tile, load.itemsize): (load, tile) for load in loads for tile in tiles(load)}
+    with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as workers:
+        list(workers.map(compile_tile, *zip(*distinct.values(), strict=True)))
+    values = measure.seeded_normal(GPU)(POOL)
+    pools = {size: values.to(dtype) for size, dtype in DTYPES.items()}
+    cases, behind, to_best, to_torch = [], [], [], []
+    with measure.side_stream(GPU):
+        for load in loads:
+            us = times(load, pools[load.itemsize])
+            sizes = {key: value for key, value in asdict(load).items() if value != ""}
+            cases.append(sizes | {"us": {name: round(time, 2) for name, time in us.items()}})
+            theirs, pick = us.pop("torch", math.inf), next(iter(us))
+            best = min(us, key=us.__getitem__)
+            to_best.append(us[pick] / us[best])
+            to_torch += [theirs / us[pick]] * (load.itemsize == 2)
+            if to_best[-1] > 1.1 or theirs < us[pick]:
+                behind.append([*sizes.values(), pick, us[pick], best, us[best], theirs])
+    print(tabulate(behind, [*sizes, "pick", "us", "best", "us", "torch"], floatfmt=".1f"))
+    mean = statistics.geometric_mean
+    print(f"the pick over our best time: {mean(to_best):.3f}, at worst {max(to_best):.2f}")
+    print(f"torch's time over the pick's: {mean(to_torch):.2f}, at worst {min(to_torch):.2f}")
+    if args.json:
+        results = {"device": torch.cuda.get_device_name(), "seed": args.seed, "cases": cases}
+        results["versions"] = {module.__name__: str(module.__version__) for module in (sg, torch)}
+        args.json.write_text(json.dumps(results).replace(', {"rows', ',\n{"rows') + "\n")
+
+
+if __name__ == "__main__":
+    main()

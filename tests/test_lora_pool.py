@@ -283,12 +283,15 @@ def test_half_precision(autocast):
 
 @pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
 @pytest.mark.parametrize("dora", [False, True])
-@pytest.mark.parametrize("length", [3, 2048 if GPU else 40])
+@pytest.mark.parametrize("length", [3, 2048 if GPU else 128])
 def test_plain_linear_layers_are_fused_where_that_wins(monkeypatch, dora, length):
     if not GPU:  # the pool's side alone: the call itself then takes torch's GEMM
         monkeypatch.setattr(fusing, "devices", SimpleNamespace(facts=lambda device: H100))
         monkeypatch.setattr(fusing.scheduler, "folds", lambda *args: True)
-    base, ids = build(hidden_size=1024 if GPU else 32, num_hidden_layers=1), tokens(2, length)
+    sizes = (
+        {"hidden_size": 512, "intermediate_size": 4096, "initializer_range": 0.01} if GPU else {}
+    )
+    base, ids = build(**sizes, num_hidden_layers=1), tokens(2, length)
     oracle, calls = tuned(base, **ALL, r=8, use_dora=dora), counted(monkeypatch, fused, "run")
     want = [logits(each, ids)[row] for row, each in enumerate((oracle, base))]
     model, pool = serving(base.to(HALF), {"a": oracle})

@@ -1,7 +1,9 @@
 """Compiles a kernel for given stand-in arguments, once. Needs neither tensors nor a GPU."""
 
+import hashlib
 import math
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +61,16 @@ def _assumptions(vector: int, arg: Any) -> _Leaf:
     return _Leaf("i32" if -(2**31) <= arg < 2**31 else "i64", multiple)
 
 
+@cache
+def _sources() -> str:
+    """A digest of all that the kernels are made of."""
+    package = Path(__file__).parents[1]
+    files = sorted(
+        path for part in ("kernels", "scheduler") for path in (package / part).rglob("*.py")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
 def compile_kernel(
     kernel: Any,
     args: tuple[Any, ...],
@@ -95,6 +107,8 @@ def compile_kernel(
 
         source_type = GluonASTSource
     signature = dict(zip(kernel.arg_names, types, strict=True))
+    # Triton 3.6's own digest depends on what was compiled earlier, so its disk cache would miss.
+    kernel.hash = f"{_sources()} {kernel.fn.__module__}.{kernel.fn.__name__}"
     source = source_type(kernel, signature, constexprs, attributes)
     code = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     return compiled.setdefault(key, streaming.assemble(code, options))

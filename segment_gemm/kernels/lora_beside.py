@@ -1,15 +1,11 @@
-"""A linear layer with LoRA for a few rows: shrink runs beside the base GEMM, in one launch.
-
-Both write partial sums along K, and a second kernel adds them up and expands each row.
-"""
+"""A linear layer with LoRA for a few rows: shrink runs beside the base GEMM, in one launch."""
 
 import triton
 import triton.language as tl
 
 from . import streaming
 from .common import depend, start_next_kernel, wait_for_earlier_kernels
-from .lora_expand import Low, load_ranked, pick, slice_of, summed, trimmed
-from .lora_shrink import Ranks, Shrink, rank_of, shrink_block
+from .lora_shrink import Shrink, shrink_block
 from .mainloop import tma_product
 from .operands import Matrix
 
@@ -18,7 +14,8 @@ from .operands import Matrix
 def products(
     x_desc: tl.tensor_descriptor,
     w_desc: tl.tensor_descriptor,
-    base_ptr: tl.tensor,
+    base: Matrix,
+    bias: tl.tuple,
     N: tl.tensor,
     depth: tl.tensor,
     work: Shrink,
@@ -34,7 +31,7 @@ def products(
     BASE_SWAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first blocks are shrink's `grid`. The others write base[part, row], `depth` of K each."""
+    """The first blocks are shrink's `grid`. Each `depth` of K has its own T rows of `base`."""
     ROWS: tl.constexpr = x_desc.block_shape[2]
     COLUMNS: tl.constexpr = w_desc.block_shape[1]
     depend(PDL)
@@ -65,66 +62,30 @@ def products(
             x_desc, 0, work.T, w_desc, 0, col, end, True, BASE_SWAP, start=part * depth
         )
         m, n = tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLUMNS)
-        outs = base_ptr + (part * work.T + m).to(tl.int64) * N + n
-        tl.store(outs, acc, (m < work.T) & (n < N))
+        if bias is not None:
+            acc += tl.load(bias[0] + n.to(tl.int64) * bias[1], (n < N) & (part == 0), 0.0)[None, :]
+        outs = base.ptr + (part * work.T + m).to(tl.int64) * base.stride_row
+        outs += n.to(tl.int64) * base.stride_col
+        tl.store(outs, acc.to(base.ptr.dtype.element_ty), (m < work.T) & (n < N))
 
 
 @triton.jit
-def finish(
+def sum_base(
     y: Matrix,
-    base: tl.tuple,
-    bias: tl.tuple,
-    h: Low,
-    b: tl.tuple,
-    widths: tl.tuple,
-    affine: tl.tuple,
-    slots_ptr: tl.tensor,
-    ranks: Ranks,
-    scales: Matrix,
-    R: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    BLOCK_R: tl.constexpr,
+    base_ptr: tl.tensor,
+    N: tl.tensor,
+    parts: tl.tensor,
+    BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (rows, column tiles). It reads B before it waits for `products`."""
-    RANKED: tl.constexpr = ranks is not None
+    """The grid is (column tiles, rows). It lets `expand` start at once, to load B meanwhile."""
     start_next_kernel(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    span, piece, offset, width = slice_of(widths, tl.program_id(1), BLOCK_N)
-    n, r = span * BLOCK_N + tl.arange(0, BLOCK_N).to(tl.int64), tl.arange(0, BLOCK_R)[None, :]
-    inside, slot = n < width, tl.load(slots_ptr + row).to(tl.int64)
-    rank, scale = tl.where(slot >= 0, rank_of(ranks, piece, slot, R), 0), 1.0
-    b_base, stride_slot, stride_n, stride_r = pick(b, piece)
-    b_rows, adapted = b_base + slot * stride_slot + n[:, None] * stride_n, inside & (rank > 0)
-    w = load_ranked(b_rows + r.to(tl.int64) * stride_r, adapted[:, None], r, rank, R, RANKED)
-    if scales is not None:
-        scale = tl.load(
-            scales.ptr + piece * scales.stride_row + slot * scales.stride_col, rank > 0, 0.0
-        )
-    total = tl.zeros((BLOCK_N,), tl.float32)
-    if bias is not None:
-        total += tl.load(bias[0] + (offset + n) * bias[1], inside)
+    row, n = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     wait_for_earlier_kernels(PDL)
-
-    base_ptr, N, parts = base
+    total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
-        at = (part * tl.num_programs(0) + row) * N + offset + n
-        total += tl.load(base_ptr + at, inside & (part < parts), 0.0)
-    h_row = h.ptr + tl.cast(piece, tl.int64) * h.stride_slice + row * h.stride_row
-    terms = trimmed(w, r, rank, RANKED) * summed(h, h_row, rank > 0, r, rank, R, RANKED, PARTS)
-    for done in range(BLOCK_R, rank, BLOCK_R):
-        more = r + done
-        w = load_ranked(
-            b_rows + more.to(tl.int64) * stride_r, adapted[:, None], more, rank, R, RANKED
-        )
-        terms += trimmed(w, more, rank, RANKED) * summed(
-            h, h_row, rank > 0, more, rank, R, RANKED, PARTS
-        )
-    total += tl.sum(terms, 1) * scale
-    if affine is not None:
-        gains, stride_pair, stride_term, stride_col = pick(affine, piece)
-        gains += slot * stride_pair + n * stride_col
-        total = total * tl.load(gains, adapted, 1.0) + tl.load(gains + stride_term, adapted, 0.0)
-    outs = y.ptr + row * y.stride_row + (offset + n) * y.stride_col
-    tl.store(outs, total.to(y.ptr.dtype.element_ty), inside)
+        at = (part * tl.num_programs(1) + row) * N + n
+        total += tl.load(base_ptr + at, (n < N) & (part < parts), 0.0)
+    outs = y.ptr + row * y.stride_row + n.to(tl.int64) * y.stride_col
+    tl.store(outs, total.to(y.ptr.dtype.element_ty), n < N)

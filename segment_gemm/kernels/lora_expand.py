@@ -26,7 +26,7 @@ class Low(NamedTuple):
 
 
 @triton.jit
-def pick(options: tl.tuple, which: tl.tensor) -> Any:
+def _pick(options: tl.tuple, which: tl.tensor) -> Any:
     """options[which] of a tuple of equal tuples."""
     picked = ()  # type: tuple[Any, ...]
     for field in tl.static_range(len(options[0])):
@@ -38,7 +38,7 @@ def pick(options: tl.tuple, which: tl.tensor) -> Any:
 
 
 @triton.jit
-def slice_of(widths: tl.tuple, span: tl.tensor, columns: tl.tensor) -> Any:
+def _slice_of(widths: tl.tuple, span: tl.tensor, columns: tl.tensor) -> Any:
     """Of a span of `columns`: its number within its slice, and the slice's number, start, width."""
     piece, offset, width = 0, 0, tl.cast(widths[0], tl.int32)
     for i in tl.static_range(1, len(widths)):
@@ -50,7 +50,7 @@ def slice_of(widths: tl.tuple, span: tl.tensor, columns: tl.tensor) -> Any:
 
 
 @triton.jit
-def load_ranked(
+def _load_ranked(
     ptrs: tl.tensor,
     mask: tl.tensor,
     r: tl.tensor,
@@ -58,14 +58,14 @@ def load_ranked(
     R: tl.tensor,
     RANKED: tl.constexpr,
 ) -> tl.tensor:
-    """Whole vectors up to the rank. What the last one holds past it is for `trimmed` to drop."""
+    """Whole vectors up to the rank. What the last one holds past it is for `_trimmed` to drop."""
     if RANKED:
         mask &= r < tl.cdiv(rank, _VECTOR) * _VECTOR
     return tl.load(ptrs, mask & (r < R), 0.0)
 
 
 @triton.jit
-def trimmed(tile: tl.tensor, r: tl.tensor, rank: tl.tensor, RANKED: tl.constexpr) -> tl.tensor:
+def _trimmed(tile: tl.tensor, r: tl.tensor, rank: tl.tensor, RANKED: tl.constexpr) -> tl.tensor:
     return tl.where(r < rank, tile, tl.zeros_like(tile)) if RANKED else tile
 
 
@@ -82,16 +82,16 @@ def summed(
 ) -> tl.tensor:
     """The sum of h's parts, in their own order."""
     ptrs = h_rows + r.to(tl.int64) * h.stride_rank
-    total = load_ranked(ptrs, live, r, rank, R, RANKED).to(tl.float32)
+    total = _load_ranked(ptrs, live, r, rank, R, RANKED).to(tl.float32)
     if PARTS:  # independent loads, which share one latency but take registers
         for part in tl.static_range(1, PARTS):
             ptrs += h.stride_part
-            total += load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
+            total += _load_ranked(ptrs, live & (part < h.parts), r, rank, R, RANKED)
     else:
         for _ in range(1, h.parts):
             ptrs += h.stride_part
-            total += load_ranked(ptrs, live, r, rank, R, RANKED)
-    return trimmed(total, r, rank, RANKED)
+            total += _load_ranked(ptrs, live, r, rank, R, RANKED)
+    return _trimmed(total, r, rank, RANKED)
 
 
 @triton.jit
@@ -139,10 +139,10 @@ def expand(
             least = tl.minimum(least, tl.load(folded_ptr + some, some < marks, 0))
         count = tl.where(tl.min(least) < 0, count, 0)
 
-    span, piece, offset, width = slice_of(widths, tl.program_id(0), steps * BLOCK_N)
+    span, piece, offset, width = _slice_of(widths, tl.program_id(0), steps * BLOCK_N)
     lo = span * steps * BLOCK_N
     hi = tl.minimum(lo + steps * BLOCK_N, width)
-    b_base, stride_slot, stride_n, stride_r = pick(b, piece)
+    b_base, stride_slot, stride_n, stride_r = _pick(b, piece)
     # Tiles are held as the product takes them: [row, column], or its transpose with SWAP.
     r, n = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_N)
     r_h, r_b = (r[:, None], r[None, :]) if SWAP else (r[None, :], r[:, None])
@@ -161,7 +161,7 @@ def expand(
         if rank > 0:
             b_ptr = b_base + slot * stride_slot
             b_ptrs = b_ptr + n.to(tl.int64) * stride_n + r_b.to(tl.int64) * stride_r
-            w = load_ranked(b_ptrs + lo.to(tl.int64) * stride_n, n < hi - lo, r_b, rank, R, RANKED)
+            w = _load_ranked(b_ptrs + lo.to(tl.int64) * stride_n, n < hi - lo, r_b, rank, R, RANKED)
             wait_for_earlier_kernels(PDL)
             y_ptrs = y.ptr + rows * y.stride_row + (offset + n).to(tl.int64) * y.stride_col
             old = (
@@ -176,19 +176,19 @@ def expand(
                 at, inside, more = tl.cast(col, tl.int64), n < hi - col, n < hi - col - BLOCK_N
                 b_next = b_ptrs + (at + BLOCK_N) * stride_n
                 y_next = y_ptrs + (at + BLOCK_N) * y.stride_col
-                w_next = load_ranked(b_next, more, r_b, rank, R, RANKED)
+                w_next = _load_ranked(b_next, more, r_b, rank, R, RANKED)
                 old_next = tl.load(y_next, live & more, 0.0) if ACCUMULATE else 0.0
-                acc = _product(low, trimmed(w, r_b, rank, RANKED), None, SWAP, PRECISION)
+                acc = _product(low, _trimmed(w, r_b, rank, RANKED), None, SWAP, PRECISION)
                 if DEEP:
                     for done in range(BLOCK_R, rank, BLOCK_R):
                         further = b_ptrs + (at * stride_n + tl.cast(stride_r, tl.int64) * done)
-                        w_more = load_ranked(further, inside, r_b + done, rank, R, RANKED)
-                        w_more = trimmed(w_more, r_b + done, rank, RANKED)
+                        w_more = _load_ranked(further, inside, r_b + done, rank, R, RANKED)
+                        w_more = _trimmed(w_more, r_b + done, rank, RANKED)
                         low_more = summed(h, h_rows, live, r_h + done, rank, R, RANKED, PARTS)
                         acc = _product(low_more.to(DTYPE), w_more, acc, SWAP, PRECISION)
                 acc = acc * scale + old
                 if affine is not None:
-                    base, stride_pair, stride_term, stride_col = pick(affine, piece)
+                    base, stride_pair, stride_term, stride_col = _pick(affine, piece)
                     gains = base + slot * stride_pair + (col + n) * stride_col
                     acc = acc * tl.load(gains, inside) + tl.load(gains + stride_term, inside)
                 tl.store(y_ptrs + at * y.stride_col, acc.to(y.ptr.dtype.element_ty), live & inside)

@@ -11,7 +11,7 @@ from ..scheduler.gemm import SPECIALIZED
 from ..scheduler.tiles import ceil_div, power_of_two
 from . import gemm, lora, lora_beside, lora_fold, tma
 from .lora import Planned
-from .operands import Gemm, Hint, Operand, bank, matrix
+from .operands import Gemm, Hint, Operand, matrix
 from .program import Program
 
 
@@ -37,46 +37,35 @@ def beside(
 ) -> None:
     """It takes `folded`'s arguments, but has no use for `h`: its own shrink costs no time."""
     (rows, k), n, rank = x.shape, y.shape[1], a[0].shape[-2]
-    planned, widths = Planned(buffer, capacity, slots, rows), [w.shape[-2] for w in b]
+    planned = Planned(buffer, capacity, slots, rows)
     choice = scheduler.beside(rows, slots, n, k, rank, len(a), program.device)
     tile, depth = choice.tile, ceil_div(k, choice.parts * choice.tile.k) * choice.tile.k
     h = program.scratch(torch.float32, choice.shrink.parts, len(a), rows, rank)
-    base = program.scratch(torch.float32, choice.parts, rows, n)
-    grid, work, constants = lora.shrink_work(h, x, a, planned, lora.ranks_of(ranks), choice.shrink)
+    base = program.scratch(torch.float32, choice.parts * rows, n) if choice.parts > 1 else y
+    low_grid, work, constants = lora.shrink_work(
+        h, x, a, planned, lora.ranks_of(ranks), choice.shrink
+    )
     program.launch(
         lora_beside.products,
-        (math.prod(grid) + choice.parts * ceil_div(n, tile.n),),
+        (math.prod(low_grid) + choice.parts * ceil_div(n, tile.n),),
         tma.ragged(x, tile.m, tile.k),
         tma.weights(_bank(weight), tile.n, tile.k),
-        base,
+        matrix(base),
+        bias and (bias, Hint(bias.strides[0])),
         Hint(n),
         depth,
         work,
-        grid,
+        low_grid,
         **constants,
         BASE_SWAP=tile.swap,
         warps=tile.warps,
         stages=tile.stages,
     )
-    program.launch(
-        lora_beside.finish,
-        (rows, sum(ceil_div(width, choice.finish.n) for width in widths)),
-        matrix(y),
-        (base, Hint(n), choice.parts),
-        bias and (bias, Hint(bias.strides[0])),
-        lora.low_of(h),
-        tuple(bank(lora.stack(weights)) for weights in b),
-        tuple(map(Hint, widths)),
-        tuple(map(bank, affine)) or None,
-        planned.labels,
-        lora.ranks_of(ranks),
-        lora.scales_of(scales),
-        Hint(rank),
-        BLOCK_N=choice.finish.n,
-        BLOCK_R=choice.finish.k,
-        PARTS=scheduler.MOST_PARTS,
-        warps=choice.finish.warps,
-    )
+    if base is not y:
+        args = matrix(y), base, Hint(n), choice.parts
+        grid = ceil_div(n, 1024), rows
+        program.launch(lora_beside.sum_base, grid, *args, BLOCK=1024, PARTS=scheduler.MOST_PARTS)
+    lora.launch_expand(program, y, h, b, planned, ranks, scales, affine, True)
 
 
 def prepare_fold(

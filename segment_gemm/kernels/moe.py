@@ -190,7 +190,7 @@ def _run(
             source, x_scale = step.unquantized
             fp8.build_quantize(program, x_scale, step.x, source, (1, SCALE_BLOCK))
         if tile.kernel == "pointer":
-            few = path == "sm90" and tile.m == 8  # so few that launches and first loads count
+            few = path == "sm90" and tile.m == 8  # a few small experts
             boxes = _weight_boxes(step, tile) if few else None
             ahead = (
                 _ahead(steps[-1].w, pairs, blocks)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .. import devices
 from ..scheduler import linear as scheduler
+from ..scheduler.gemm import SPECIALIZED
 from . import fused
 from .layers import Layer, Linear
 from .splices import Splice
@@ -41,18 +42,21 @@ class Fusing(Splice):
             return self._changed(x, self.original(x))
         rows, capturing, h = x.numel() // site.inputs, batch.capturing(), None
         few = 0 < rows <= scheduler.FEW_ROWS
-        # Folding takes no gains or biases, and a graph must be ready for adapters that have them.
-        if not few and (
-            capturing
-            or batch.affine
-            or not scheduler.folds(rows, [site.outputs], site.inputs, self._facts)
-        ):
+        if not (few or self._folds(x, rows, capturing)):
             return self._changed(x, self.original(x))
         tokens = layer.tokens_of(x, capturing)
         if layer.family and not few:
             h = layer.family.shrunk(layer, x, tokens, capturing)
         options = h, layer.a, layer.b, tokens.plan, layer.ranks, layer.scales, layer.affine * few
         return fused.run(None, layer.flat(x), weight, bias, *options).view(*x.shape[:-1], -1)
+
+    def _folds(self, x: Tensor, rows: int, capturing: bool) -> bool:
+        """Folding takes no gains or biases, and a graph must be ready for adapters with them."""
+        site, length = self._layer.site, x.shape[-2] if x.ndim > 1 else 1
+        whole = length % SPECIALIZED.m == 0 or length >= 4 * SPECIALIZED.m  # few tiles mix requests
+        if capturing or self._layer.batch.affine or not whole:
+            return False
+        return scheduler.folds(rows, [site.outputs], site.inputs, self._facts)
 
     def _is_plain(self, x: Any, weight: Any, bias: Any) -> bool:
         """Checked on each call: a model can be quantised, cast or moved after `attach`."""

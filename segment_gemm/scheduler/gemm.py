@@ -13,7 +13,7 @@ from .tiles import SCALE_BLOCK, Tile, ceil_div, fit, power_of_two
 
 THIN = 64  # a K or N up to this is one step or one tile
 LONG = 4096  # from this K up, blocks have to stay in step to share their operands in L2
-ROWWISE_BLOCKS = 8  # for each multiprocessor: two waves
+MANY_WAVES = 16  # from here, waiting to stay in step costs less than drifting apart does
 
 SPECIALIZED = Tile("specialized", 128, 256, 64, 4, per_sm=1)
 PRODUCER_SCAN = 64  # problems that its producer warp can pack for itself
@@ -24,7 +24,8 @@ REASONS = {
     "32": "tens of rows in a segment: reading the weights decides",
     "64": "too few rows or tiles to fill larger tiles",
     "large": "long segments",
-    "wide": "FP8 weights enough to fill the card: reading them decides",
+    "narrow": "too few weights to fill the card with wider tiles",
+    "fixed": "tiles that are few or equally long, so one launch takes them in a fixed order",
 }
 
 
@@ -78,7 +79,8 @@ def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
         return replace(sized, **options)  # type: ignore[arg-type]
 
     if problem.itemsize == 1:
-        return {size: fp8_tile(plain.kernel, size) for size in ("16", "32", "64", "large")}
+        menu = {size: fp8_tile(plain.kernel, size) for size in ("16", "32", "64", "large")}
+        return menu | ({"narrow": replace(menu["16"], n=64, stages=3)} if tma else {})
     if problem.itemsize == 4:
         width = power_of_two(16, n, 64)
         return {"16": tile(16, width, 32, 3, swap=False), "64": tile(64, width, 32, 3)}
@@ -94,7 +96,8 @@ def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
     if n <= THIN:
         width = power_of_two(16, n, THIN)
         many = tile(64, width, 256, 4) if width == 16 else tile(64, width, 128, 3)
-        menu = {"16": tile(16, 64, 256, 5), "64": many}
+        few = tile(16, 64, 256, 5) if width > 16 else Tile("pointer", 16, 16, 256, 5, swap=True)
+        menu = {"16": few, "64": many}
         if k >= 1024 and not (problem.listed or problem.masked):
             menu["tiny"] = Tile("rowwise", 1, 4, 2048, 1)
         return menu
@@ -120,17 +123,16 @@ def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
     shallow = problem.listed and problem.k * problem.itemsize < 128 * SPECIALIZED.stages
     if device.gluon and tma and "large" in menu and problem.n > 128 and not shallow:
         menu["large"] = replace(SPECIALIZED, k=128 // problem.itemsize)
-        # Blocks can take tiles in a fixed order where these all take equally long.
-        if problem.itemsize == 1 or problem.k >= LONG:
-            name = "wide" if problem.itemsize == 1 else "large"
-            menu[name] = replace(menu["large"], inline=PRODUCER_SCAN)
+        menu["fixed"] = replace(menu["large"], inline=PRODUCER_SCAN)
+        if problem.itemsize == 1:  # it is faster than the plain tiles even when mostly empty
+            menu["32"] = menu["64"] = menu["large"]
     return menu
 
 
 def _forms(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
     """`tile` for more and more segments: packed in each block while they fit one scan."""
     if tile.kernel == "specialized":
-        return list(dict.fromkeys([tile, replace(tile, inline=0)]))
+        return [tile]
     tile, widths = fit(tile, device, problem.itemsize), [device.scan_width]
     if min(problem.n, problem.k) > THIN or problem.itemsize == 1:
         widths *= tile.m <= 64  # large tiles run long enough to hide a launch
@@ -142,7 +144,7 @@ def _forms(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
 def candidates(problem: Problem, device: Device, path: str) -> list[Tile]:
     """Every tile that `choose` can return for these operands, whatever the rows and segments."""
     menu = _menu(problem, device, path).values()
-    return [form for tile in menu for form in _forms(tile, problem, device)]
+    return list(dict.fromkeys(form for tile in menu for form in _forms(tile, problem, device)))
 
 
 def blocks(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
@@ -151,20 +153,35 @@ def blocks(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
     return max(used, rows / tile_m + (used - 1) / 2) * ceil_div(n, tile_n)
 
 
-def size_class(rows: int, segments: int, n: int, k: int, device: Device) -> list[str]:
+def size_class(problem: Problem, device: Device) -> list[str]:
     """The menu entries that suit a batch, best first."""
-    mean, waves = rows / max(segments, 1), blocks(rows, segments, n, 128, 256) / device.sms
-    wide = ["wide"] * (waves >= 0.7 and (mean > 8 or k >= LONG))
+    rows, n, k, mean = problem.rows, problem.n, problem.k, problem.rows / max(problem.segments, 1)
+
+    def waves(tile_m: int, tile_n: int) -> float:
+        return blocks(rows, problem.segments, n, tile_m, tile_n) / device.sms
+
     # Routing is skewed, so a tile should be twice the mean length or weights are read twice.
-    if mean <= 8 or rows <= 16:
-        return ["tiny"] * (rows * ceil_div(n, 4) <= ROWWISE_BLOCKS * device.sms) + wide + ["16"]
-    if mean <= 16 or rows <= 32:
-        return wide + ["32", "16"]
+    # But the smallest tile that still gives each block a multiprocessor finishes soonest.
+    few, large = mean <= 8 or rows <= 16, waves(128, 256)
+    if k <= THIN:
+        return ["16"] * (few or waves(16, 256) <= 2) + ["64"]
+    if n <= THIN:
+        tiny = rows * ceil_div(n, 4) <= (12 if few else 4) * device.sms
+        return ["tiny"] * tiny + ["16"] * (few or (n > 16 and waves(16, 64) <= 1)) + ["64"]
+    if problem.itemsize == 1:
+        fixed = ["fixed"] * (large <= 1.2 or mean <= 64)
+        streams = few and ((k < LONG and large >= 1.2) or not device.gluon)
+        size = "16" if few else "32" if mean <= 16 else "64" if mean <= 64 else "large"
+        narrow = waves(16, 64) <= 1 and k >= 1024
+        return ["narrow"] * narrow + ["16"] * streams + fixed + [size]
+    if few or waves(16, 64) <= 1:
+        return ["16"]
+    if mean <= 16 or waves(32, 64) <= 0.9:
+        return ["32", "16"]
     # The specialised kernel spends little on a half-empty tile, given enough of them to even out.
-    if mean <= (48 if device.gluon and waves >= 4 else 64) or waves < 0.5:
-        idle = blocks(rows, segments, n, 64, 128) < device.sms / 3
-        return wide + ["32"] * idle + ["64"]
-    return ["large", "64"]
+    if mean <= (40 if device.gluon else 64) or waves(64, 128) <= 0.85:
+        return ["64"]
+    return ["fixed"] * (large <= 1.2 or (k >= LONG and large < MANY_WAVES)) + ["large", "64"]
 
 
 def choose(problem: Problem, device: Device, path: str) -> Choice:
@@ -172,7 +189,7 @@ def choose(problem: Problem, device: Device, path: str) -> Choice:
     menu = _menu(problem, device, path)
     name, tile = next(
         (name, tile)
-        for name in size_class(problem.rows, problem.segments, problem.n, problem.k, device)
+        for name in size_class(problem, device)
         if name in menu
         for tile in _forms(menu[name], problem, device)
         if not tile.inline or problem.segments + 2 <= tile.inline

@@ -18,7 +18,6 @@ class Beside(NamedTuple):
     tile: Tile  # of the base GEMM
     parts: int  # blocks along its K
     shrink: lora.Shrink
-    finish: Tile  # k runs over the rank
 
 
 def beside(rows: int, slots: int, n: int, k: int, rank: int, slices: int, device: Device) -> Beside:
@@ -30,7 +29,7 @@ def beside(rows: int, slots: int, n: int, k: int, rank: int, slices: int, device
     places = int(device.sms / 2 / columns / blocks(rows, slots, 1, low.m, 1))
     count = max(1, min(2, places, k // 1024))
     shrink = lora.Shrink(low, columns, count, ceil_div(k, count * low.k * low.slices))
-    return Beside(tile, parts, shrink, Tile("pointer", 1, 512, 16, 1))
+    return Beside(tile, parts, shrink)
 
 
 def foldable(widths: Sequence[int], device: Device) -> bool:
@@ -42,7 +41,7 @@ def foldable(widths: Sequence[int], device: Device) -> bool:
 def folds(rows: int, widths: Sequence[int], k: int, device: Device) -> bool:
     """Whether folding saves more than the specialised kernel's last wave wastes."""
     tile, n = SPECIALIZED, sum(widths)
-    if not (rows and foldable(widths, device)):
+    if 2 * rows * n <= lora.KEPT_IN_L2 or not foldable(widths, device):  # a pass over L2 is cheap
         return False
     waves, rest = divmod(ceil_div(rows, tile.m) * ceil_div(n, tile.n), device.sms)
     last = 0 if not rest else 0.62 if rest <= device.sms // 2 else 1

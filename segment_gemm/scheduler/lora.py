@@ -77,9 +77,10 @@ def shrink(
     """`n` is the width of a y that is read next."""
     tile, wanted = _shrink_tile(rows, slots, rank * slices)
     # The base layer has just written y. It stays in L2 if x is marked to leave first, which only a
-    # loop of one stage can do.
+    # loop of one stage can do, and that needs several blocks on each multiprocessor.
     crowded = 0 < rows * n * itemsize <= KEPT_IN_L2 < rows * k * itemsize / 2
-    if crowded and tile.m == 64 and tile.n <= 32 and device.reads_in_place:
+    enough = blocks(rows, slots, 1, 64, 1) * MOST_PARTS >= 2 * device.sms
+    if crowded and enough and tile.m == 64 and tile.n <= 32 and device.reads_in_place:
         tile, wanted = replace(tile, stages=1, warps=4), 528
     count = _parts(rows, slots, k, rank, slices, tile, wanted)
     if itemsize == 4:

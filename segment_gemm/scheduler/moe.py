@@ -8,6 +8,7 @@ from .tiles import Tile, ceil_div, fit, power_of_two
 
 MOST_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs run in chunks
 UNSORTED = 64  # up to this many (token, expert) pairs, each block finds its own rows
+SMALL_EXPERT = 2**23  # weights in one projection, up to which launches and first loads count
 AHEAD = 6 * 2**20  # bytes that memory can deliver between one small kernel and the next
 GRANULE = 16  # adjacent low-rank columns that belong to one adapter slot
 
@@ -46,12 +47,13 @@ def choose(problem: gemm.Problem, device: Device, path: str, plain: bool) -> Til
     """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in."""
     if not sorts(problem.rows, problem.segments):
         few = _gathering("16", problem, device)
-        if problem.itemsize == 2 and device.reads_in_place:  # few experts, so many small blocks
-            few = replace(few, m=8, stages=6) if plain else Tile("pointer", 8, 32, 256, 3, 2, True)
+        small = problem.k <= gemm.LONG and problem.n * problem.k <= SMALL_EXPERT
+        if small and problem.itemsize == 2 and device.reads_in_place:  # in many small blocks
+            few = Tile("pointer", 8, *((64, 128, 3, 4) if plain else (32, 256, 3, 2)), swap=True)
         return replace(few, inline=UNSORTED)
     tile = gemm.choose(problem, device, path).tile
     assert tile is not None
     if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
         return replace(tile, inline=0)
-    sizes = gemm.size_class(problem.rows, problem.segments, problem.n, problem.k, device)
-    return _gathering(next(s for s in sizes if s not in ("tiny", "wide")), problem, device)
+    sizes = gemm.size_class(problem, device)
+    return _gathering(next(s for s in sizes if s in ("16", "32", "64", "large")), problem, device)

@@ -1,9 +1,9 @@
 """The warp-specialised Gluon kernel, for large segments of 16-bit operands, and for most FP8 ones.
 
 One producer warp loads 128 x 256 tiles by TMA. It claims them from the table's counter or, where
-they all take equally long, scans the segments itself and takes them in a fixed order. Two consumer
-warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile of at most
-`short` rows. A last wave that is at most half full runs in halves of 128 columns.
+they are few or equally long, scans the segments itself and takes them in a fixed order. Two
+consumer warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile of
+at most `short` rows. A last wave that is at most half full runs in halves of 128 columns.
 
 For experts, the producer is four warps that gather rows with cp.async, which TMA cannot do, and a
 tile's 256 columns are 128 of the gate and their 128 partners. LoRA is extra steps along K.
@@ -23,6 +23,7 @@ from . import rings
 from .compat import gl, gluon, hopper
 from .consumer import consume
 from .producer import produce
+from .scales import follow
 from .work import BYTES, HALF, ROWS, Work
 
 
@@ -47,18 +48,31 @@ def specialized_gemm(
     # Threads that copy with cp.async. Each arrives on a stage's barrier, and needs registers.
     COPIERS: gl.constexpr = 128 if GATHER else 0 if work.scales is None else 32
     # Gathered rows have no descriptor, and their boxes are the size of the result's.
-    shared = rings.allocate(out_desc if GATHER else x_desc, w_desc, out_desc, STAGES, 1 + COPIERS)
+    boxes = out_desc if GATHER else x_desc
+    shared = rings.allocate(boxes, w_desc, out_desc, STAGES, 1 + COPIERS, 2 + (COPIERS == 32))
     descs = x_desc, w_desc, low_desc, b_desc, second_b_desc, third_b_desc
     depend(PDL)
-    gl.warp_specialize(
-        [
-            (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
-            (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
-            (produce, (descs, work, shared, INLINE, K_MAJOR, LAYOUT)),
-        ],
-        [4, 4 if GATHER else 1],
-        [216 if COPIERS else 232, 72 if COPIERS else 40],
-    )
+    if COPIERS == 32:
+        gl.warp_specialize(
+            [
+                (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
+                (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
+                (produce, (descs, work, shared, INLINE, K_MAJOR, LAYOUT)),
+                (follow, (work, shared)),
+            ],
+            [4, 1, 1],
+            [216, 72, 72],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
+                (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
+                (produce, (descs, work, shared, INLINE, K_MAJOR, LAYOUT)),
+            ],
+            [4, 4 if GATHER else 1],
+            [216 if GATHER else 232, 72 if GATHER else 40],
+        )
 
 
 def launch(

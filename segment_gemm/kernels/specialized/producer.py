@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from .. import fp8, packing, streaming, tma
-from ..segments import owner, place, scan, scan_start
-from . import rings
+from ...scheduler import gemm as scheduler
+from .. import packing, streaming, tma
+from ..segments import Problems, place, scan, scan_start
+from . import rings, scales
 from .compat import copies_arrive, copy_async, gl, gluon, hopper, mbarrier, reinterpret, tma_load
 from .rings import Shared
 from .work import BYTES, HALF, ROWS, TALL, WIDE, Work, depth_of, steps_of, swizzled
+
+MANY_WAVES = gl.constexpr(scheduler.MANY_WAVES)
+MOST_POLLS = gl.constexpr(200)  # about as long as the deepest tile
 
 
 @gluon.jit
@@ -39,19 +43,6 @@ def _load_stage(
 
 
 @gluon.jit
-def _scale_sides(work: Work, tile: gl.tuple, weight: gl.tensor) -> Any:
-    """Where a tile's scales lie. Those for each channel are left to the consumers' epilogue."""
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    rows, half = tile[0] + gl.arange(0, 2 * ROWS, layout), gl.arange(0, 2, layout)
-    live = rows < tile[1]
-    if work.gather is not None:
-        rows = gl.load(work.gather.order + rows, live, 0) // work.gather.share
-    columns = gl.where(half == 0, tile[3][0], tile[3][1])
-    blocks = ((half == 0) | tile[4]) & (work.scales.w_shift != 0)
-    return fp8.sides(work.scales, rows, live, columns, blocks, weight)
-
-
-@gluon.jit
 def _load_tile(
     descs: gl.tuple,
     w_desc: hopper.tma.tensor_descriptor,
@@ -78,8 +69,8 @@ def _load_tile(
         xs = reinterpret(
             shared.x, DTYPE, [shared.x.shape[0] // 2, 2 * ROWS, DEPTH], swizzled(DTYPE)
         )
-    if work.scales is not None:
-        x_side, w_side = _scale_sides(work, tile, weight)
+        if work.scales is not None:
+            sides = scales.sides(work, tile[0], tile[1], tile[3], tile[4], weight)
     for i in range(steps[0]):
         slot = rings.when_empty(shared.stages, step + i)
         if once & (i % 2 == 0):  # two stages together: DRAM is faster in runs of 256 bytes
@@ -89,14 +80,8 @@ def _load_tile(
         else:
             _load_stage(shared, slot, None, w_desc, tile, i * DEPTH, K_MAJOR)
             copy_async(xs.index(slot), ptrs + i * DEPTH, live & (k < work.K - i * DEPTH))
-        if work.scales is not None:  # with the stage, or consumers would wait for their misses
-            copy_async(
-                shared.x_scales.index(slot), x_side[0] + gl.cast(i, gl.int64) * x_side[2], x_side[1]
-            )
-            copy_async(
-                shared.w_scales.index(slot), w_side[0] + gl.cast(i, gl.int64) * w_side[2], w_side[1]
-            )
-        if work.gather is not None or work.scales is not None:
+            if work.scales is not None:
+                scales.copy(shared, slot, sides, i)
             copies_arrive(shared.stages.full.index(slot), increment_count=False)
     if work.low is not None:
         for i in range(steps[1]):
@@ -149,6 +134,27 @@ def _described(
 
 
 @gluon.jit
+def _owner(p: Problems, row_tile: gl.tensor) -> Any:
+    """As `segments.owner`. After a plain sum ptxas knows that the lanes agree, and keeps the loads'
+    loop on the uniform datapath, where it is a third faster."""
+    hit = ((p.first <= row_tile) & (row_tile < p.last)).to(gl.int32)
+    return gl.sum(p.start * hit), gl.sum(p.end * hit), gl.sum(p.weight * hit), gl.sum(p.first * hit)
+
+
+@gluon.jit
+def _await_wave(claimed_ptr: gl.tensor, claim: gl.tensor) -> gl.tensor:
+    """Waits for most of a wave to be claimed: deep tiles share L2 only if they start together.
+
+    Returns False on giving up, as when other work holds some of the multiprocessors.
+    """
+    blocks = gl.num_programs(0)
+    seen, needed, polls = claim - blocks + 1, claim // blocks * blocks - blocks // 8, 0
+    while (seen < needed) & (polls < MOST_POLLS):
+        seen, polls = gl.load(claimed_ptr, volatile=True), polls + 1
+    return seen >= needed
+
+
+@gluon.jit
 def produce(
     descs: gl.tuple,
     work: Work,
@@ -172,11 +178,12 @@ def produce(
         (LAYOUT == "plain") & (total % blocks <= blocks // 2), total % blocks, 0
     )
     turn, step, claim = 0, 0, gl.program_id(0)
+    in_step = (work.short == 0) & (total >= MANY_WAVES * blocks)
     while claim < 2 * total - whole:
         late = gl.maximum(claim - whole, 0)
         tile = claim - late + late // 2
         if INLINE:
-            start, end, weight, first = owner(problems, tile // col_tiles)
+            start, end, weight, first = _owner(problems, tile // col_tiles)
         else:
             start, end, weight, first = packing.coordinates_of(work.tiles, tile // col_tiles)
         row, col = place(tile, first, end - start, col_tiles, 2 * ROWS)
@@ -216,5 +223,10 @@ def produce(
                         slot = rings.when_empty(shared.stages, step)
                         _load_folded(descs, work, shared, slot, loads, piece, adapter, k)
                         step += 1
-        claim = blocks + (claim if INLINE else gl.atomic_add(work.tiles + 1, 1, sem="relaxed"))
+        if INLINE:
+            claim += blocks
+        else:
+            claim = blocks + gl.atomic_add(work.tiles + 1, 1, sem="relaxed")
+            if in_step & (claim < whole):
+                in_step = _await_wave(work.tiles + 1, claim)
     rings.announce(shared, turn, 0, 0, 0, 0)

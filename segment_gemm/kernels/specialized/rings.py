@@ -28,13 +28,13 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _ring(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
+def _ring(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     gl.static_assert(SLOTS & SLOTS - 1 == 0, "a turn's slot and phase are its low bits")
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
         mbarrier.init(full.index(slot), count=ARRIVALS)
-        mbarrier.init(empty.index(slot), count=2)
+        mbarrier.init(empty.index(slot), count=READERS)
     return Ring(full, empty)
 
 
@@ -50,8 +50,9 @@ def allocate(
     out_desc: hopper.tma.tensor_descriptor,
     STAGES: gl.constexpr,
     ARRIVALS: gl.constexpr,
+    READERS: gl.constexpr,
 ) -> Shared:
-    """ARRIVALS is how many the producer makes on a stage's `full` barrier."""
+    """There are ARRIVALS on a stage's `full` barrier, and READERS of the queue."""
     SCALED: gl.constexpr = STAGES if w_desc.dtype.is_fp8() else 1
     return Shared(
         _boxes(x_desc, 2 * STAGES),
@@ -60,8 +61,8 @@ def allocate(
         gl.allocate_shared_memory(gl.float32, [SCALED, 2 * x_desc.block_type.shape[2]], PLAIN),
         gl.allocate_shared_memory(gl.float32, [SCALED, 2], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
-        _ring(STAGES, 1),
-        _ring(STAGES, ARRIVALS),
+        _ring(STAGES, 1, READERS),
+        _ring(STAGES, ARRIVALS, 2),
     )
 
 
@@ -92,9 +93,9 @@ def announce(
 
 @gluon.jit
 def scalars(few: gl.shared_memory_descriptor) -> Any:
-    """Each element of a short vector in shared memory, for every thread of a consumer."""
+    """Each element of a short vector in shared memory, for every thread."""
     COUNT: gl.constexpr = few.shape[0]
-    layout: gl.constexpr = gl.BlockedLayout([COUNT], [32], [4], [0])
+    layout: gl.constexpr = gl.BlockedLayout([COUNT], [32], [gl.num_warps()], [0])
     values, i = few.load(layout), gl.arange(0, COUNT, layout)
     fields = ()  # type: tuple[Any, ...]
     for field in gl.static_range(COUNT):

@@ -108,7 +108,12 @@ def times(load: Gemm, pool: Tensor) -> dict[str, float]:
         runs[str(tile)] = [partial(run, [out, x, w, indptr, *scales]) for w in ws]
     if load.itemsize == 2:
         runs["torch"] = [partial(functional.grouped_mm, x, w.mT, offs=indptr[1:]) for w in ws]
-    return {name: measure.call_us(each, GPU, brief=True) for name, each in runs.items()}
+    us = {name: measure.call_us(each, GPU, brief=True) for name, each in runs.items()}
+    best = min(us.values())
+    if next(iter(us.values())) > 1.03 * best:  # the first in line meets a card that is still hot
+        for name in reversed([name for name in us if us[name] < 1.5 * best]):
+            us[name] = min(us[name], measure.call_us(runs[name], GPU, brief=True))
+    return us
 
 
 def main() -> None:

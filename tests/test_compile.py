@@ -1,6 +1,7 @@
 """Every GEMM kernel compiles for its architectures with no GPU, to the code that it should."""
 
 import re
+from dataclasses import replace
 
 import machine_code
 import pytest
@@ -16,10 +17,10 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
 
 
-def program_for(card, tile, dtype, column_major):
+def program_for(card, tile, dtype, column_major, out_dtype=None):
     program, dense = kernels.program.Program(card), Operand.dense
     tensors = (
-        dense(0, sg.checks.result_dtype(dtype), 512, 512),
+        dense(0, out_dtype or sg.checks.result_dtype(dtype), 512, 512),
         dense(1, dtype, 512, 512),
         [dense(2, dtype, 8, 512, 512)],
     )
@@ -57,6 +58,17 @@ def compile_tiles(capability, kernel):
 )
 def test_tiles_compile(capability, kernel):
     assert int(machine_code.in_compiler(compile_tiles, capability, kernel)) >= 2
+
+
+def compile_wide_results():
+    tiles = every_tile(replace(H100, gluon=False), 2)
+    persistent = {(t.m, t.n): t for t in tiles if t.kernel == "tma" and t.per_sm}.values()
+    programs = [program_for(H100, t, torch.bfloat16, True, torch.float32) for t in persistent]
+    return max(program.compile()[-1].metadata.shared for program in programs)
+
+
+def test_an_fp32_result_fits_in_shared_memory():
+    assert 0 < int(machine_code.in_compiler(compile_wide_results)) <= H100.shared_memory
 
 
 def compilations_after_warmup():
@@ -132,7 +144,8 @@ def compile_experts(capability):
         lora = [dense(0, torch.int32, tokens), dense(0, torch.int32, 2)]
         lora += [dense(0, bf16, 32, *shape) for shape in shapes]
         options = lora * bool(low), ("silu", "halves", 0.0, 0.0), False, 8, path
-        kernels.moe.fused(program, x, x, *weights, *routing, *[None] * 5, *options)
+        bias = dense(0, bf16, 32, 1024) if low else None
+        kernels.moe.fused(program, x, x, *weights, *routing, bias, *[None] * 4, *options)
         codes = machine_code.check(program, f"{tokens} tokens, {dtype}, {low} columns")
         count += sum("mma" in ptx for ptx in codes)
     return count

@@ -60,7 +60,9 @@ def _preparer(code: Any) -> Callable[..., Callable[[], None]]:
     The launcher encodes every TMA descriptor anew before its C call, which takes longer than the
     call. So a copy of it runs up to that point, once.
     """
-    launcher, in_c = code.run, code.run.launch
+    if isinstance(launcher := code.run, partial):  # it failed to load before: this raises why
+        launcher()
+    in_c = launcher.launch
     if code.metadata.global_scratch_size:
         return partial(partial, _with_allocator, launcher)
     if inspect.isfunction(in_c):

@@ -12,7 +12,7 @@ from ..scheduler import moe as scheduler
 from . import fp8, streaming
 from .common import depend, load_integers, prefetch
 from .fp8 import Scales
-from .fusions import Epilogue, finish, gate_and_up
+from .fusions import Epilogue, biases_of, finish, gate_and_up
 from .mainloop import pointer_product
 from .operands import Bank, Matrix
 from .packing import coordinates_of
@@ -160,15 +160,14 @@ def expert_gemm(
             if ahead is not None and PDL:  # memory would idle until the next kernel's first loads
                 bank, stride, size = ahead
                 prefetch(bank + weight * stride + col * size, size)
-            n = col * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            n = col * COLUMNS + tl.arange(0, COLUMNS)
             if ACTIVATION != "none":
                 gate, up = gate_and_up(acc, LAYOUT)
-                acc = finish(
-                    gate, up, pairs[:, None], n, N, expert, epilogue, ACTIVATION, LAYOUT, FAST
-                )
+                biases = biases_of(epilogue, n, N, expert, LAYOUT)
+                acc = finish(gate, up, pairs[:, None], biases, epilogue, ACTIVATION, LAYOUT, FAST)
             if mask is not None:
                 slot = load_integers(mask.token_slots, pairs // mask.top_k, live)
-                acc = tl.where(slot[:, None] == n // GRANULE % mask.slots, acc, 0.0)
+                acc = tl.where(slot[:, None] == n[None, :] // GRANULE % mask.slots, acc, 0.0)
             outs = out.ptr + places[:, None] * out.stride_row + n * out.stride_col
             tl.store(outs, acc.to(out.ptr.dtype.element_ty), live[:, None] & (n < N))
 

@@ -67,19 +67,32 @@ def gate_and_up(acc: tl.tensor, LAYOUT: tl.constexpr) -> Any:
 
 
 @triton.jit
+def biases_of(
+    epilogue: Epilogue, n: tl.tensor, N: tl.tensor, expert: tl.tensor, LAYOUT: tl.constexpr
+) -> Any:
+    """Of the gate and of its partner, for output columns `n` of the N."""
+    if epilogue.bias is None:
+        return ()
+    else:
+        bias, n = epilogue.bias, tl.minimum(n, N - 1).to(tl.int64)
+        row = bias.ptr + expert.to(tl.int64) * bias.stride_row
+        first = 2 * n if LAYOUT == "interleaved" else n
+        second = first + (1 if LAYOUT == "interleaved" else N if LAYOUT == "halves" else 0)
+        return tl.load(row + first * bias.stride_col), tl.load(row + second * bias.stride_col)
+
+
+@triton.jit
 def finish(
     gate: tl.tensor,
     up: tl.tensor,
     pairs: tl.tensor,
-    n: tl.tensor,
-    N: tl.tensor,
-    expert: tl.tensor,
+    biases: tl.tuple,
     epilogue: Epilogue,
     ACTIVATION: tl.constexpr,
     LAYOUT: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    """Output columns `n` of the N, for a column of `pairs`, from what `gate_and_up` returned."""
+    """The output for a column of `pairs`, from what `gate_and_up` and `biases_of` returned."""
     if epilogue.scale is not None:
         weights, top_k = epilogue.scale, epilogue.top_k
         at = (pairs // top_k).to(tl.int64) * weights.stride_row + (pairs % top_k).to(
@@ -88,13 +101,7 @@ def finish(
         scale = tl.load(weights.ptr + at).to(tl.float32)
         gate, up = gate * scale, up * scale
     if epilogue.bias is not None:
-        bias, n = epilogue.bias, tl.minimum(n, N - 1).to(tl.int64)
-        row = bias.ptr + expert.to(tl.int64) * bias.stride_row
-        first = 2 * n if LAYOUT == "interleaved" else n
-        gate += tl.load(row + first * bias.stride_col).to(tl.float32)
-        if LAYOUT != "plain":
-            second = first + 1 if LAYOUT == "interleaved" else first + N
-            up += tl.load(row + second * bias.stride_col).to(tl.float32)
+        gate, up = gate + biases[0][None, :], up + biases[1][None, :]
     if ACTIVATION == "gpt_oss":  # comparisons, unlike min and max, let a NaN through
         limit = epilogue.limit
         gate = tl.where(gate > limit, limit, gate)

@@ -143,7 +143,11 @@ def launch(
         else packing.pack(program, segments, tile.m, operands, k_major, directory)
     )
     direct = 0 if tile.direct and tile.inline else None
-    if direct == 0 and not (segments.lengths or segments.pitch) and segments.count <= segments.rows:
+    if (
+        direct == 0
+        and not (segments.lengths or segments.pitch)
+        and segments.count <= 4 * segments.rows
+    ):
         direct, rest = segments.count, segments.rows // tile.m + 2 * segments.fill
         blocks = (direct + rest) * triton.cdiv(w.shape[1], tile.n)
     stored = x, w.as_stored(), out

@@ -99,7 +99,7 @@ def launch(
         INLINE=tile.inline,
         K_MAJOR=w.is_row_major(),
         TMA_STORE=tma_store,
-        FLATTEN=bool(tile.per_sm),
+        FLATTEN=bool(tile.per_sm) and tma_store,  # other stores need the stages' memory
         SLICES=tile.slices,
         STAGES=tile.stages if scales else None,
         warps=tile.warps,

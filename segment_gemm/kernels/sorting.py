@@ -82,24 +82,16 @@ def count_keys(
 
 @triton.jit
 def _write_tiles(
-    table: tl.tensor,
-    block_m: tl.tensor,
-    counts: tl.tensor,
-    bucket: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
+    table: tl.tensor, block_m: tl.tensor, counts: tl.tensor, block: tl.tensor, blocks: tl.tensor
 ) -> None:
-    tiles = tl.cdiv(counts, block_m)
-    first = tl.sum(tl.where(tl.arange(0, counts.shape[0]) < bucket, tiles, 0))
-    mine = tl.cdiv(size, block_m)
-    at = tl.arange(0, 64 * COORDINATES)
-    field = at % COORDINATES
-    entry = tl.where(field < 2, start + field * size, tl.where(field == 2, bucket, first))
-    for done in range(0, mine * COORDINATES, 64 * COORDINATES):
-        tl.store(
-            table + (1 + first) * COORDINATES + done + at, entry, done + at < mine * COORDINATES
-        )
-    if bucket == 0:
+    """The blocks share out each bucket's tiles."""
+    ends, tiles = tl.cumsum(counts, 0), tl.cdiv(counts, block_m)
+    first = tl.cumsum(tiles, 0) - tiles
+    fields = ends - counts, ends, tl.arange(0, counts.shape[0]), first
+    for nth in range(block, tl.max(tiles), blocks):
+        for field in tl.static_range(COORDINATES):
+            tl.store(table + (1 + first + nth) * COORDINATES + field, fields[field], nth < tiles)
+    if block == 0:
         tl.store(table, tl.sum(tiles))
         tl.store(table + 1, 0)
 
@@ -120,10 +112,10 @@ def place_keys(
     GROUP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A block for each `run` of keys, which divides a chunk's `span`, then one for each bucket."""
+    """A block for each `run` of keys, which divides a chunk's `span`, then some for each table."""
     depend(PDL)
     start, bins = tl.program_id(0) * run, tl.arange(0, BINS)
-    bucket = tl.program_id(0) - (tl.num_programs(0) - keys.buckets)
+    placing = tl.cdiv(num_labels, run)
     chunks, earlier = tl.cdiv(num_labels, span), tl.zeros((BINS,), tl.int32)
     if chunks <= 1:
         counts = _histogram(keys, 0, span, BINS, STEP)
@@ -134,13 +126,14 @@ def place_keys(
                 found = tl.load(counts_ptr + (base + i) * BINS + bins, base + i < chunks, 0)
                 counts += found
                 earlier += tl.where(base + i < start // span, found, 0)
-    if bucket >= 0:
-        first, size = (
-            tl.sum(tl.where(bins < bucket, counts, 0)),
-            tl.sum(tl.where(bins == bucket, counts, 0)),
+    if placing <= tl.program_id(0):
+        block, blocks = (
+            (tl.program_id(0) - placing) // len(tables),
+            (tl.num_programs(0) - placing) // len(tables),
         )
         for i in tl.static_range(len(tables)):
-            _write_tiles(tables[i][0], tables[i][1], counts, bucket, first, size)
+            if (tl.program_id(0) - placing) % len(tables) == i:
+                _write_tiles(tables[i][0], tables[i][1], counts, block, blocks)
     else:
         earlier += _histogram(keys, start // span * span, start, BINS, STEP)
         free, lanes = tl.cumsum(counts, 0) - counts + earlier, tl.arange(0, GROUP)
@@ -177,5 +170,5 @@ def sort(
     if chunks > 1:
         program.launch(count_keys, (chunks,), counts, keys, span, **options)
     args = order, labels, tuple(tables), counts, keys, span, run, size
-    grid = (triton.cdiv(size, run) + keys.buckets,)
+    grid = (triton.cdiv(size, run) + len(tables) * min(1 + size // 256, MOST_CHUNKS),)
     program.launch(place_keys, grid, *args, PLACES=places, GROUP=GROUP, **options)

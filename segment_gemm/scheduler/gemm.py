@@ -163,16 +163,17 @@ def size_class(problem: Problem, device: Device) -> list[str]:
     # Routing is skewed, so a tile should be twice the mean length or weights are read twice.
     # But the smallest tile that still gives each block a multiprocessor finishes soonest.
     few, large = mean <= 8 or rows <= 16, waves(128, 256)
+    brief = large <= 1.2 or large * k * problem.itemsize <= 10_000  # then a launch's 3 us count
     if k <= THIN:
         return ["16"] * (few or waves(16, 256) <= 2) + ["64"]
     if n <= THIN:
         tiny = rows * ceil_div(n, 4) <= (12 if few else 4) * device.sms
         return ["tiny"] * tiny + ["16"] * (few or (n > 16 and waves(16, 64) <= 1)) + ["64"]
     if problem.itemsize == 1:
-        fixed = ["fixed"] * (large <= 1.2 or mean <= 64)
-        streams = few and ((k < LONG and large >= 1.2) or not device.gluon)
+        fixed = ["fixed"] * (brief or mean <= 64)
+        streams = few and ((k > 1024 and large >= 1.2) or not device.gluon)
         size = "16" if few else "32" if mean <= 16 else "64" if mean <= 64 else "large"
-        narrow = waves(16, 64) <= 1 and k >= 1024
+        narrow = waves(16, 64) <= 1.2 and k >= 2048
         return ["narrow"] * narrow + ["16"] * streams + fixed + [size]
     if few or waves(16, 64) <= 1:
         return ["16"]
@@ -181,7 +182,7 @@ def size_class(problem: Problem, device: Device) -> list[str]:
     # The specialised kernel spends little on a half-empty tile, given enough of them to even out.
     if mean <= (40 if device.gluon else 64) or waves(64, 128) <= 0.85:
         return ["64"]
-    return ["fixed"] * (large <= 1.2 or (k >= LONG and large < MANY_WAVES)) + ["large", "64"]
+    return ["fixed"] * (brief or (k >= LONG and large < MANY_WAVES)) + ["large", "64"]
 
 
 def choose(problem: Problem, device: Device, path: str) -> Choice:

@@ -2,27 +2,33 @@
 
 from typing import Any
 
-from .. import fp8, tma
-from ..fusions import finish, gate_and_up, halves
+from ..fusions import gate_and_up, halves
 from ..segments import filler
-from . import rings
-from .compat import barrier, gl, gluon, hopper, mbarrier, reinterpret, tma_store, tma_store_wait
+from . import epilogue, rings
+from .compat import barrier, gl, gluon, hopper, mbarrier, reinterpret, tma_store_wait
+from .epilogue import Held
 from .rings import Shared
-from .work import HALF, PART, ROWS, TALL, WIDE, Work, depth_of, steps_of, swizzled
+from .work import HALF, ROWS, TALL, WIDE, Work, depth_of, steps_of, swizzled
 
 FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 
 
 @gluon.jit
 def _multiply(
+    out_desc: hopper.tma.tensor_descriptor,
     shared: Shared,
+    held: Held,
     step: gl.tensor,
     steps: gl.tensor,
     WHO: gl.constexpr,
+    HOLDS: gl.constexpr,
     WIDTH: gl.constexpr,
     K_MAJOR: gl.constexpr,
 ) -> gl.tensor:
-    """One consumer's ROWS x WIDTH of a tile, from the `steps` stages that start at `step`."""
+    """One consumer's ROWS x WIDTH of a tile, from the `steps` stages that start at `step`.
+
+    Each of the first steps also stores one part of the tile before.
+    """
     STAGES: gl.constexpr = shared.stages.full.shape[0]
     VIEWS: gl.constexpr = 2 * HALF // WIDTH
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
@@ -42,6 +48,8 @@ def _multiply(
         # This step's product stays in flight; the one before it has finished with its stage.
         acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
         mbarrier.arrive(shared.stages.empty.index(slot - 1 & STAGES - 1), pred=i > 0)
+        if HOLDS and i < held.count:
+            epilogue.store(out_desc, shared, held, i, i + 1, WHO)
     result = hopper.warpgroup_mma_wait(0, (acc,))
     mbarrier.arrive(shared.stages.empty.index(step + steps - 1 & STAGES - 1))
     return result
@@ -64,7 +72,8 @@ def _multiply_fp8(
     HALVES: gl.constexpr,
 ) -> Any:
     """One or two HALVES. Each stage's product is scaled and added in fp32, a half at a time so
-    that it fits the registers, while the other consumer has the tensor cores."""
+    that it fits the registers, while the other consumer has the tensor cores. The last product is
+    left in flight, for `_last_half`."""
     STAGES: gl.constexpr = shared.stages.full.shape[0]
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
     X_TYPE: gl.constexpr = (
@@ -95,76 +104,15 @@ def _multiply_fp8(
             if half < HALVES - 1:
                 done = hopper.warpgroup_mma_wait(0, (product,))
                 first = _scaled_sum(done, scale, first)
+    return first, last, product, scale
+
+
+@gluon.jit
+def _last_half(shared: Shared, sums: gl.tuple, end_step: gl.tensor) -> gl.tensor:
+    _, last, product, scale = sums
     done = hopper.warpgroup_mma_wait(0, (product,))
-    mbarrier.arrive(shared.stages.empty.index(step + steps - 1 & STAGES - 1))
-    last = _scaled_sum(done, scale, last)
-    return (first, last) if HALVES == 2 else (last,)
-
-
-@gluon.jit
-def _channel_scales(
-    work: Work, col: gl.tensor, offset: gl.tensor, weight: gl.tensor, like: gl.tensor
-) -> gl.tensor:
-    """Loaded one for each thread and then shared out: sixteen addresses each would spill."""
-    n = col + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
-    scales = fp8.load_scales(fp8.of_columns(work.scales, n + offset, n < work.N, weight), 0, 1)
-    return gl.convert_layout(scales, gl.SliceLayout(0, like.type.layout))[None, :]
-
-
-@gluon.jit
-def _bias(work: Work, col: gl.tensor, like: gl.tensor) -> gl.tensor:
-    n = col + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
-    bias = gl.load(work.bias[0] + n.to(gl.int64) * work.bias[1], n < work.N)
-    return gl.convert_layout(bias, gl.SliceLayout(0, like.type.layout))[None, :]
-
-
-@gluon.jit
-def _store(
-    out_desc: hopper.tma.tensor_descriptor,
-    work: Work,
-    shared: Shared,
-    accs: gl.tuple,
-    tile: gl.tuple,
-    WHO: gl.constexpr,
-    ACTIVATION: gl.constexpr,
-    LAYOUT: gl.constexpr,
-) -> None:
-    """`accs` is a tile's one or two HALFs, or for a gated layout its gate and its partner."""
-    row, end, col, weight = tile
-    gates, ups = halves(accs[0]), halves(accs[len(accs) - 1])
-    if LAYOUT == "plain" and len(accs) == 2:
-        gates, ups = gates + ups, gates + ups
-    buffers = reinterpret(shared.out, out_desc.dtype, [4, ROWS, PART], swizzled(out_desc.dtype))
-    for i in gl.static_range(len(gates)):
-        part, up = gates[i], ups[i]
-        m = row + gl.arange(0, ROWS, gl.SliceLayout(1, part.type.layout))[:, None]
-        n = col + i * PART + gl.arange(0, PART, gl.SliceLayout(0, part.type.layout))[None, :]
-        if work.scales is not None:
-            if work.scales.w_shift == 0:  # a scale for each channel holds along all of K
-                part *= _channel_scales(work, col + i * PART, 0, weight, part)
-                if LAYOUT != "plain":
-                    up *= _channel_scales(work, col + i * PART, work.N, weight, up)
-        if work.bias is not None:
-            part += _bias(work, col + i * PART, part)
-        if ACTIVATION != "none":
-            pairs = gl.load(work.gather.order + m, m < end, 0)
-            part = finish(
-                part,
-                up,
-                pairs,
-                n,
-                work.N,
-                weight,
-                work.epilogue,
-                ACTIVATION,
-                LAYOUT,
-                out_desc.dtype.is_bf16(),
-            )
-        tma_store_wait(1)  # the store before last has read this buffer
-        buffers.index(2 * WHO + i % 2).store(part.to(out_desc.dtype))
-        hopper.fence_async_shared()
-        at = tma.ragged_at(row, end, col + i * PART)
-        tma_store(out_desc, at, shared.out.index(2 * WHO + i % 2))
+    mbarrier.arrive(shared.stages.empty.index(end_step - 1 & shared.stages.full.shape[0] - 1))
+    return _scaled_sum(done, scale, last)
 
 
 @gluon.jit
@@ -177,37 +125,62 @@ def consume(
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> None:
+    DTYPE: gl.constexpr = out_desc.dtype
+    PARTS: gl.constexpr = 4 if LAYOUT == "plain" else 2
+    HOLDS: gl.constexpr = (  # scales and biases need the registers that would hold a tile
+        work.scales is None
+        and work.bias is None
+        and (ACTIVATION == "none" or work.epilogue.bias is None)
+    )
     turn, step, counts = 0, 0, steps_of(work, depth_of(shared.w.dtype))
     row, end, code, weight = rings.announced(shared, turn)
-    while end > 0:
-        steps, wide, col = gl.where(weight < 0, 0, counts[0] + counts[1]), code & WIDE, code & -HALF
+    held = Held(epilogue.filled(0.0, DTYPE, PARTS), 0 * row, row, end, code)
+    while (end > 0) | (held.count > 0):
+        steps = gl.where((weight < 0) | (end == 0), 0, counts[0] + counts[1])
         if work.folded is not None:
             steps += weight
-        tile = row + WHO * ROWS, end, col, weight
-        if (code & TALL == 0) & (WHO == 1):
-            for i in range(steps):
-                slot = rings.when_full(shared.stages, step + i)
-                barrier()  # a warp that missed this phase would wait for the next but one
-                mbarrier.arrive(shared.stages.empty.index(slot))
-        elif ACTIVATION == "none" and weight < 0:
-            layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
-            fill = gl.full([ROWS, HALF], filler(weight), gl.float32, layout)
-            for i in range(1 + wide):
-                half = tile[0], end, col + i * HALF, weight
-                _store(out_desc, work, shared, (fill,), half, WHO, ACTIVATION, LAYOUT)
-        elif LAYOUT != "plain" or wide == 1:
-            if work.scales is None:
-                acc = _multiply(shared, step, steps, WHO, 2 * HALF, K_MAJOR)
+        wide, col, idle = code & WIDE, code & -HALF, (code & TALL == 0) & (WHO == 1)
+        if HOLDS and idle | (steps < PARTS):
+            epilogue.store(out_desc, shared, held, 0, held.count, WHO)
+            held = Held(held.parts, 0 * row, row, end, col)
+        if end > 0:
+            row, count = row + WHO * ROWS, 2 + 2 * wide if LAYOUT == "plain" else 2
+            tile = row, end, col, weight
+            if idle:
+                for i in range(steps):
+                    slot = rings.when_full(shared.stages, step + i)
+                    barrier()  # a warp that missed this phase would wait for the next but one
+                    mbarrier.arrive(shared.stages.empty.index(slot))
+                parts, count = epilogue.filled(0.0, DTYPE, PARTS), 0
+            elif ACTIVATION == "none" and weight < 0:
+                parts = epilogue.filled(filler(weight), DTYPE, PARTS)
+            elif LAYOUT == "plain" and wide == 0:
+                if work.scales is None:
+                    one = _multiply(out_desc, shared, held, step, steps, WHO, HOLDS, HALF, K_MAJOR)
+                else:
+                    sums = _multiply_fp8(work, shared, step, steps, WHO, 1)
+                    one = _last_half(shared, sums, step + steps)
+                two = epilogue.finished(work, (one,), tile, DTYPE, ACTIVATION, LAYOUT)
+                parts = two + two
+            elif work.scales is None:
+                acc = _multiply(out_desc, shared, held, step, steps, WHO, HOLDS, 2 * HALF, K_MAJOR)
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
+                parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
             else:
-                both = _multiply_fp8(work, shared, step, steps, WHO, 2)
-            _store(out_desc, work, shared, both, tile, WHO, ACTIVATION, LAYOUT)
-        else:
-            if work.scales is None:
-                narrow = (_multiply(shared, step, steps, WHO, HALF, K_MAJOR),)
-            else:
-                narrow = _multiply_fp8(work, shared, step, steps, WHO, 1)
-            _store(out_desc, work, shared, narrow, tile, WHO, ACTIVATION, LAYOUT)
-        turn, step = turn + 1, step + steps
-        row, end, code, weight = rings.announced(shared, turn)
+                sums = _multiply_fp8(work, shared, step, steps, WHO, 2)
+                if LAYOUT == "plain":  # the first half is stored while the second still multiplies
+                    two = epilogue.finished(work, (sums[0],), tile, DTYPE, ACTIVATION, LAYOUT)
+                    epilogue.store(out_desc, shared, Held(two, count, row, end, col), 0, 2, WHO)
+                    one, col, count = _last_half(shared, sums, step + steps), col + HALF, 2
+                    second = row, end, col, weight
+                    two = epilogue.finished(work, (one,), second, DTYPE, ACTIVATION, LAYOUT)
+                    parts = two + two
+                else:
+                    both = sums[0], _last_half(shared, sums, step + steps)
+                    parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
+            held, turn, step = Held(parts, count, row, end, col), turn + 1, step + steps
+            if not HOLDS:
+                epilogue.store(out_desc, shared, held, 0, count, WHO)
+                held = Held(parts, 0 * row, row, end, col)
+            row, end, code, weight = rings.announced(shared, turn)
     tma_store_wait(0)

@@ -3,7 +3,7 @@
 One producer warp loads 128 x 256 tiles by TMA. It claims them from the table's counter or, where
 they are few or equally long, scans the segments itself and takes them in a fixed order. Two
 consumer warpgroups each multiply and store 64 of a tile's rows, and the second sits out a tile of
-at most `short` rows. A last wave that is at most half full runs in halves of 128 columns.
+at most `short` rows. A last wave that is at most half full runs in halves or quarters.
 
 For experts, the producer is four warps that gather rows with cp.async, which TMA cannot do, and a
 tile's 256 columns are 128 of the gate and their 128 partners. LoRA is extra steps along K.
@@ -61,7 +61,7 @@ def specialized_gemm(
                 (follow, (work, shared)),
             ],
             [4, 1, 1],
-            [216, 72, 72],
+            [232, 40, 40],
         )
     else:
         gl.warp_specialize(

@@ -173,29 +173,29 @@ def produce(
         total = carry[2] * col_tiles
     else:
         total = gl.load(work.tiles) * col_tiles
-    # Half a tile takes well over half the time, so only a last wave that then fits is halved.
-    whole = total - gl.where(
-        (LAYOUT == "plain") & (total % blocks <= blocks // 2), total % blocks, 0
-    )
+    # Half a tile takes well over half the time, so a last wave is split only if it then fits.
+    split = gl.where((LAYOUT == "plain") & (total % blocks <= blocks // 2), total % blocks, 0)
+    whole, shift = total - split, gl.where((work.scales is None) & (split <= blocks // 4), 2, 1)
     turn, step, claim = 0, 0, gl.program_id(0)
     in_step = (work.short == 0) & (total >= MANY_WAVES * blocks)
-    while claim < 2 * total - whole:
+    while claim < whole + (split << shift):
         late = gl.maximum(claim - whole, 0)
-        tile = claim - late + late // 2
+        tile, quarter = claim - late + (late >> shift), (claim >= whole) & (shift == 2)
         if INLINE:
             start, end, weight, first = _owner(problems, tile // col_tiles)
         else:
             start, end, weight, first = packing.coordinates_of(work.tiles, tile // col_tiles)
         row, col = place(tile, first, end - start, col_tiles, 2 * ROWS)
-        row, col = start + row, col * COLUMNS + late % 2 * HALF
+        row += start + gl.where(quarter, late // 2 % 2 * ROWS, 0)
+        col = col * COLUMNS + late % 2 * HALF
         wide = (claim < whole) & ((work.N - col > HALF) | (LAYOUT != "plain"))
-        tall, once = end - row > work.short, end - start <= 2 * ROWS
+        tall, once = (end - row > work.short) & (quarter == 0), end - start <= 2 * ROWS
         code = col + wide.to(gl.int32) * WIDE + tall.to(gl.int32) * TALL
         if LAYOUT == "halves":
             columns = col, work.N + col
         else:
             columns = col * (2 * HALF // COLUMNS), col * (2 * HALF // COLUMNS) + HALF
-        if col < work.N:
+        if (col < work.N) & (row < end):
             if work.folded is None:
                 rings.announce(shared, turn, row, end, code, weight)
             else:  # there is one weight, so its field counts the extra steps

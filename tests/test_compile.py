@@ -42,12 +42,14 @@ def compile_tiles(capability, kernel):
             for column_major in (True, False)[: 1 + (nth % 4 == 0)]:
                 ptx = machine_code.check(program_for(card, tile, dtype, column_major), tile)[-1]
                 assert ("cp.async.bulk.tensor" in ptx) == (kernel != "pointer"), tile
+                streams = kernel == "specialized" or (kernel == "tma" and tile.m <= 64)
+                assert ("L2::cache_hint" in ptx) == streams, tile
                 if kernel == "pointer" and tile.stages > 1:
                     assert not re.search(r"ld\.global\S*\.(v\d|b16)", ptx), f"not pipelined: {tile}"
                 if dtype == torch.float32:
                     assert "mma" not in ptx, f"TF32 was not allowed: {tile}"
                 else:
-                    wide = capability == 90 and tile.slices == 1
+                    wide = capability == 90 and max(tile.m, tile.n) >= 64
                     assert ("wgmma.mma_async" if wide else "mma.sync") in ptx, tile
                 count += 1
     return count
@@ -58,6 +60,28 @@ def compile_tiles(capability, kernel):
 )
 def test_tiles_compile(capability, kernel):
     assert int(machine_code.in_compiler(compile_tiles, capability, kernel)) >= 2
+
+
+def compile_rowwise():
+    tile = next(tile for tile in every_tile(H100, 2) if tile.kernel == "rowwise")
+    programs = [program_for(CARDS[c], tile, torch.bfloat16, True) for c in (80, 90, 120)]
+    return all("ld.global.v4" in machine_code.check(program, tile)[0] for program in programs)
+
+
+def test_the_rowwise_kernel_compiles():
+    assert machine_code.in_compiler(compile_rowwise) == "True"
+
+
+def digest_of_the_last(*tiles):
+    for nth in tiles:
+        tile = [tile for tile in every_tile(H100, 2) if tile.inline and tile.m == 16][nth]
+        code = program_for(H100, tile, torch.bfloat16, True).compile()[0]
+    return code.hash
+
+
+def test_the_disk_cache_serves_calls_in_any_order():
+    digests = [machine_code.in_compiler(digest_of_the_last, *tiles) for tiles in ([0], [-1, 0])]
+    assert digests[0] == digests[1]
 
 
 def compile_wide_results():
@@ -126,6 +150,20 @@ def compile_lora(capability):
 @pytest.mark.parametrize("capability", CARDS)
 def test_lora_compiles(capability):
     assert int(machine_code.in_compiler(compile_lora, capability)) >= 8
+
+
+def compile_linear():
+    shape, names = (1024, (512, 128), 64, torch.bfloat16, 8, True, True, H100), set()
+    for program in lora_ahead.programs(*shape, linear=True, bias=True):
+        if len(program.launches) > 2:
+            machine_code.check(program, "linear")
+            names |= {launch.kernel.__name__ for launch in program.launches}
+    return sorted(names - {"shrink", "expand"})
+
+
+def test_linear_compiles():
+    kernels = ["fold", "products", "specialized_gemm", "sum_base"]
+    assert machine_code.in_compiler(compile_linear) == str(kernels)
 
 
 def compile_experts(capability):

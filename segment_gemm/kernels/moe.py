@@ -110,6 +110,17 @@ def _ahead(w: Operand, pairs: int, blocks: int) -> tuple[Operand, int, int] | No
     return (w, stride, size) if w.is_vectorizable() and w.strides[1] >= k else None
 
 
+def _first_weights(w: Operand, pairs: int) -> tuple[Operand, int] | None:
+    """What the sort prefetches: nothing unless the first experts are likely to have rows."""
+    (count, n, k), stored = w.shape, w.as_stored()
+    if (
+        not stored.is_vectorizable()
+        or stored.strides != Operand.dense(0, w.dtype, *stored.shape).strides
+    ):
+        return None
+    return w, min(scheduler.DURING_SORT // w.dtype.itemsize, count * n * k) * (pairs >= 2 * count)
+
+
 def _pointer_gemm(
     program: Program,
     step: Step,
@@ -179,7 +190,8 @@ def _run(
             (program.scratch(torch.int32, 1 + most, 4), tile.m)
             for most, tile in zip(bounds, tiles, strict=True)
         ]
-        sorting.sort(program, keys, order, places, tables, places=True)
+        first = _first_weights(steps[0].w, pairs) if path == "sm90" else None
+        sorting.sort(program, keys, order, places, tables, places=True, ahead=first)
         routes = [experts.Sorted(table, order) for table, _ in tables]
     for step, tile, most, route in zip(steps, tiles, bounds, routes, strict=True):
         blocks = gemm.grid_of(

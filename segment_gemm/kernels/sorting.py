@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import depend, load_integers
+from .common import depend, load_integers, prefetch
 from .operands import Hint, Operand, integers
 from .packing import COORDINATES
 from .program import Program
@@ -102,6 +102,7 @@ def place_keys(
     labels_ptr: tl.tensor,
     tables: tl.tuple,
     counts_ptr: tl.tensor,
+    ahead: tl.tuple,
     keys: Keys,
     span: tl.tensor,
     run: tl.tensor,
@@ -112,8 +113,13 @@ def place_keys(
     GROUP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A block for each `run` of keys, which divides a chunk's `span`, then some for each table."""
+    """A block for each `run` of keys, which divides a chunk's `span`, then some for each table.
+
+    Memory idles meanwhile, so each block prefetches its share of `ahead`, (pointer, elements).
+    """
     depend(PDL)
+    if ahead is not None and PDL:
+        prefetch(ahead[0] + tl.program_id(0) * ahead[1], ahead[1])
     start, bins = tl.program_id(0) * run, tl.arange(0, BINS)
     placing = tl.cdiv(num_labels, run)
     chunks, earlier = tl.cdiv(num_labels, span), tl.zeros((BINS,), tl.int32)
@@ -157,10 +163,12 @@ def sort(
     labels: Operand,
     tables: list[tuple[Operand, int]],
     places: bool,
+    ahead: tuple[Operand, int] | None = None,
 ) -> None:
     """Fill `order`, and each table for its tile height.
 
     `labels` gets each row's place in `order` if `places`, else its bucket; -1 if it has none.
+    `ahead` is what the next kernel reads first, and how many of its elements to prefetch.
     """
     size, bins = labels.shape[0], max(32, triton.next_power_of_2(keys.buckets))
     span = ALONE if size <= ALONE else triton.cdiv(size, MOST_CHUNKS * STEP) * STEP
@@ -169,6 +177,9 @@ def sort(
     options: dict[str, Any] = {"BINS": bins, "STEP": STEP, "warps": 8, "registers": 128}
     if chunks > 1:
         program.launch(count_keys, (chunks,), counts, keys, span, **options)
-    args = order, labels, tuple(tables), counts, keys, span, run, size
-    grid = (triton.cdiv(size, run) + len(tables) * min(1 + size // 256, MOST_CHUNKS),)
-    program.launch(place_keys, grid, *args, PLACES=places, GROUP=GROUP, **options)
+    blocks = triton.cdiv(size, run) + len(tables) * min(1 + size // 256, MOST_CHUNKS)
+    if ahead:  # spare blocks only find no tiles to write
+        blocks += len(tables) * max((program.device.sms - blocks) // len(tables), 0)
+        ahead = ahead[0], ahead[1] // blocks // ahead[0].vector * ahead[0].vector
+    args = order, labels, tuple(tables), counts, ahead, keys, span, run, size
+    program.launch(place_keys, (blocks,), *args, PLACES=places, GROUP=GROUP, **options)

@@ -21,9 +21,9 @@ class Beside(NamedTuple):
 
 
 def beside(rows: int, slots: int, n: int, k: int, rank: int, slices: int, device: Device) -> Beside:
-    """Two blocks fit a multiprocessor. The base GEMM takes up to three quarters of those places."""
+    """Two blocks fit a multiprocessor: one of the base GEMM, and one of shrink."""
     tile = Tile("tma", power_of_two(16, rows, FEW_ROWS), 64, 128, 3 if rows > 32 else 4, swap=True)
-    parts = max(1, min(MOST_PARTS, 3 * device.sms // 2 // ceil_div(n, tile.n), k // 512))
+    parts = max(1, min(MOST_PARTS, round(device.sms / ceil_div(n, tile.n)), k // 512))
     low = Tile("pointer", 8, 16, 128, tile.stages, swap=True, slices=4)
     columns = ceil_div(min(rank, lora.USUAL_RANK) * slices, low.n)
     places = int(device.sms / 2 / columns / blocks(rows, slots, 1, low.m, 1))

@@ -10,6 +10,7 @@ MOST_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs 
 UNSORTED = 64  # up to this many (token, expert) pairs, each block finds its own rows
 SMALL_EXPERT = 2**23  # weights in one projection, up to which launches and first loads count
 AHEAD = 6 * 2**20  # bytes that memory can deliver between one small kernel and the next
+DURING_SORT = 12 * 2**20  # and while the pairs are sorted
 GRANULE = 16  # adjacent low-rank columns that belong to one adapter slot
 
 

@@ -146,8 +146,8 @@ def place_keys(
         for base in range(start, tl.minimum(start + run, num_labels), GROUP):
             at = base + lanes
             key = tl.gather(bucket_of(keys, at), lanes, 0)  # or each comparison would load it anew
-            ahead = (key[:, None] == key[None, :]) & (lanes[:, None] < lanes[None, :])
-            places = tl.gather(free, tl.maximum(key, 0), 0) + tl.sum(ahead.to(tl.int32), 0)
+            before = (key[:, None] == key[None, :]) & (lanes[:, None] < lanes[None, :])
+            places = tl.gather(free, tl.maximum(key, 0), 0) + tl.sum(before.to(tl.int32), 0)
             tl.store(order_ptr + places, at, key >= 0)
             tl.store(
                 labels_ptr + at, tl.where(key >= 0, places, -1) if PLACES else key, at < num_labels

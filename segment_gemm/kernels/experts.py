@@ -97,7 +97,9 @@ def expert_gemm(
     the pairs in the same rows as `out`. `w_desc`, if given, loads the weights.
     """
     COLUMNS: tl.constexpr = BLOCK_N if LAYOUT == "plain" else BLOCK_N // 2
-    depend(PDL)
+    EARLY: tl.constexpr = INLINE != 0 and share is None  # a later kernel, so it may read the ids
+    if not EARLY:
+        depend(PDL)
     tile, col_tiles = tl.program_id(0), tl.cdiv(N, COLUMNS)
     if INLINE:
         active, expert, pairs = _unsorted_tile(route, tile // col_tiles, BLOCK_M, INLINE)
@@ -107,6 +109,8 @@ def expert_gemm(
     else:
         active = tile < tl.load(route.table) * col_tiles
         start, end, expert, first = coordinates_of(route.table, tile // col_tiles)
+    if EARLY:
+        depend(PDL)
     if active:
         if not INLINE:
             row, col = place(tile, first, end - start, col_tiles, BLOCK_M)
@@ -186,7 +190,8 @@ def combine(
     PDL: tl.constexpr,
 ) -> None:
     """out[i] = the sum of weight * (row + bias) over pairs [i, i + 1) * TERMS, first to last."""
-    depend(PDL)
+    if places_ptr is not None:  # else it needs only the ids at first, which this call only reads
+        depend(PDL)
     blocks = tl.cdiv(N, BLOCK)
     i, n = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -197,6 +202,8 @@ def combine(
             found += (tl.where(bucket_of(keys, pair) >= 0, pair, -1),)
         else:
             found += (tl.load(places_ptr + pair),)
+    if places_ptr is None:
+        depend(PDL)
     loaded = ()  # type: tuple[Any, ...]
     for term in tl.static_range(TERMS):
         source = rows.ptr + found[term].to(tl.int64) * rows.stride_row + n * rows.stride_col

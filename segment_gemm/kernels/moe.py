@@ -13,7 +13,7 @@ from ..scheduler.tiles import SCALE_BLOCK, Tile, ceil_div, power_of_two
 from . import experts, fp8, gemm, sm90, sorting, tma
 from .fusions import Epilogue, Gather
 from .operands import Descriptor, Gemm, Hint, Matrix, Operand, bank, integers, matrix
-from .program import Program
+from .program import ALL_REGISTERS, Program
 
 
 class Adapter(NamedTuple):
@@ -228,7 +228,9 @@ def _run(
     block = power_of_two(256, width, 1024)
     args = matrix(out), matrix(steps[-1].out), places, keys, _loose(weights), bias and matrix(bias)
     grid = (count * triton.cdiv(width, block),)
-    program.launch(experts.combine, grid, *args, Hint(width), TERMS=pairs // count, BLOCK=block)
+    options: dict[str, Any] = {"TERMS": pairs // count, "BLOCK": block}
+    options["registers"] = None if places else ALL_REGISTERS
+    program.launch(experts.combine, grid, *args, Hint(width), **options)
 
 
 def fused(

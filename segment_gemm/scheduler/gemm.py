@@ -111,6 +111,8 @@ def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
         wide = device.reads_in_place and n > 128
         large = tile(128, 256, 64, 4, warps=8) if wide else tile(128, 128, 64, 3, warps=8)
         return menu | {"large": large}
+    if k >= LONG:  # for a block that has a multiprocessor to itself
+        menu["narrow"] = tile(16, 64, 128, 8)
     menu["large"] = tile(128, 256 if n > 128 else 128, 64, 3 if n > 128 else 5, warps=8, per_sm=1)
     return menu
 
@@ -176,11 +178,18 @@ def size_class(problem: Problem, device: Device) -> list[str]:
         narrow = waves(16, 64) <= 1.2 and k >= 2048
         return ["narrow"] * narrow + ["16"] * streams + fixed + [size]
     if few or waves(16, 64) <= 1:
-        return ["16"]
-    if mean <= 16 or waves(32, 64) <= 0.9:
+        alone = waves(16, 64) <= 1  # then more stages count, which the other two tiles have
+        return ["narrow"] * alone + ["32"] * (alone and k <= 1024) + ["16"]
+    if mean <= 16 or waves(32, 64) <= 0.9 or (mean <= 28 and waves(64, 128) <= 2.1):
         return ["32", "16"]
     # The specialised kernel spends little on a half-empty tile, given enough of them to even out.
-    if mean <= (40 if device.gluon else 64) or waves(64, 128) <= 0.85:
+    # It halves up to half a wave of them; just past that, it leaves half the card idle.
+    unlucky = 0.45 <= large <= 0.6 and k >= 2048
+    if (
+        mean <= (40 if device.gluon else 64)
+        or waves(64, 128) <= (1 if mean <= 64 else 0.85)
+        or unlucky
+    ):
         return ["64"]
     return ["fixed"] * (brief or (k >= LONG and large < MANY_WAVES)) + ["large", "64"]
 

@@ -36,7 +36,7 @@ def compile_tiles(capability, kernel):
         # A tile's forms differ only in their prologue: take the first, then the packed ones of two.
         first = {(t.m, t.n, t.k, t.stages): t for t in reversed(tiles)}
         chosen = [*first.values(), *[tile for tile in tiles if not tile.inline][:2]]
-        if capability in (89, 120):  # as sm86 but for the instruction set: the two ends will do
+        if capability in (80, 89, 120):  # as sm86, or with more room: the two ends will do
             chosen = chosen[:1] + chosen[-1:]
         for nth, tile in enumerate(chosen):
             for column_major in (True, False)[: 1 + (nth % 4 == 0)]:

@@ -99,6 +99,7 @@ def _multiply_fp8(
         last = _scaled_sum(done, scale, last)
         for half in gl.static_range(HALVES):
             w = ws.index(2 * slot + half).permute((1, 0))
+            # Never true, but ptxas cannot know, so every product stays in the same registers.
             product = hopper.warpgroup_mma(x, w, done, use_acc=work.K < 0, is_async=True)
             scale = x_scale * gl.where(w_given, w_scales[half], 1.0)
             if half < HALVES - 1:

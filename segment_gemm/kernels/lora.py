@@ -93,14 +93,15 @@ def shrink_work(
     x: Operand,
     a: list[Operand],
     planned: Planned,
-    ranks: lora_shrink.Ranks | None,
+    ranks: Operand | None,
     choice: scheduler.Shrink,
+    first: int = 0,
 ) -> tuple[tuple[int, int, int], lora_shrink.Shrink, dict[str, Any]]:
-    """The grid and the arguments of `lora_shrink.shrink_block`."""
+    """The grid and the arguments of `lora_shrink.shrink_block`, for slices `a` from `first`."""
     (rows, k), rank, tile = x.shape, a[0].shape[-2], choice.tile
     tables, blocks = planned.tiles(tile.m)
-    banks, planes = tuple(bank(stack(weights)) for weights in a), parts.strides[0] // (rows * rank)
-    sizes = rows, Hint(k), Hint(rank), choice.steps, planes
+    banks, mine = tuple(bank(stack(weights)) for weights in a), parts.narrow(1, first, len(a))
+    sizes = rows, Hint(k), Hint(rank), choice.steps, parts.shape[1]
     constants = {
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
@@ -111,7 +112,7 @@ def shrink_work(
         "ALIGNED": all(stack(weights).is_vectorizable() for weights in a),
         "PRECISION": devices.precision(x.dtype),
     }
-    work = lora_shrink.Shrink(parts, matrix(x), banks, *tables, ranks, *sizes)
+    work = lora_shrink.Shrink(mine, matrix(x), banks, *tables, ranks_of(ranks, first), *sizes)
     return (choice.columns, choice.parts, blocks), work, constants
 
 
@@ -129,9 +130,8 @@ def launch_shrink(
     choice = scheduler.shrink(rows, planned.slots, k, rank, len(a), size, device, y_width)
     parts = parts or program.scratch(torch.float32, choice.parts, len(a), rows, rank)
     together = len({weights.strides[-1] for weights in a}) == 1  # else a tile cannot span slices
-    for first, group in enumerate([a] if together and rows else [[w] for w in a if rows]):
-        mine = parts.narrow(1, first, len(group))
-        grid, work, constants = shrink_work(mine, x, group, planned, ranks_of(ranks, first), choice)
+    for first, group in enumerate([a] if together else [[weights] for weights in a]):
+        grid, work, constants = shrink_work(parts, x, group, planned, ranks, choice, first)
         program.launch(
             lora_shrink.shrink,
             grid,

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..scheduler.gemm import SPECIALIZED
 from .common import start_next_kernel, wait_for_earlier_kernels
 from .lora_shrink import Ranks, rank_of, rows_of
 from .operands import VECTOR, Matrix
 from .packing import coordinates_of
 
 _VECTOR = tl.constexpr(VECTOR)
-FOLDED_ROWS = tl.constexpr(128)
+FOLDED_ROWS = tl.constexpr(SPECIALIZED.m)
 
 
 class Low(NamedTuple):

@@ -42,9 +42,7 @@ def beside(
     tile, depth = choice.tile, ceil_div(k, choice.parts * choice.tile.k) * choice.tile.k
     h = program.scratch(torch.float32, choice.shrink.parts, len(a), rows, rank)
     base = program.scratch(torch.float32, choice.parts * rows, n) if choice.parts > 1 else y
-    low_grid, work, constants = lora.shrink_work(
-        h, x, a, planned, lora.ranks_of(ranks), choice.shrink
-    )
+    low_grid, work, constants = lora.shrink_work(h, x, a, planned, ranks, choice.shrink)
     program.launch(
         lora_beside.products,
         (math.prod(low_grid) + choice.parts * ceil_div(n, tile.n),),

@@ -1,4 +1,4 @@
-"""Runs a forward hook inside a sharded layer, between its product and its collective."""
+"""Stands in for a layer's forward, as to run a hook between its product and its collective."""
 
 from collections.abc import Callable
 from types import CellType, FunctionType

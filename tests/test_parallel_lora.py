@@ -104,7 +104,9 @@ def assert_served(results, alone, atol):
         torch.testing.assert_close(got["output"], alone["output"], atol=atol, rtol=0)
         assert torch.equal(got["output"][NAMES.index(None)], got["base"][NAMES.index(None)])
         assert got["before"]
-        assert got["during"] == got["before"]
+        # Where DTensor gathers a row-parallel layer's operands, nothing else sums the deltas.
+        reduces = any("allreduce" in name or "reduce_scatter" in name for name in got["before"])
+        assert got["during"] == got["before"] + ([] if reduces else ["c10d::allreduce_"])
         assert got["loading"] == []
         assert "already has a pool" in got["second"]
         assert torch.equal(got["after"], got["base"])

@@ -107,7 +107,7 @@ class Layer:
         return torch.where(changed[:, None], y.to(base.dtype), base).view(output.shape)
 
     def _on_dtensors(self, x: Tensor, output: Tensor) -> Tensor | None:
-        sharding.check_placements(self.site.path, self.site.shard, x, output)
+        output = sharding.as_local_product(self.site.path, self.site.shard, x, output)
         y = sharding.local(output)
         y = y.clone() if y.requires_grad else y  # autograd forbids writing to this view
         changed = self(self.site.module, (sharding.local(x),), {}, y)

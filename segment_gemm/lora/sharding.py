@@ -83,21 +83,36 @@ def like(value: Tensor, dtensor: Any) -> Tensor:
     )
 
 
-def check_placements(path: str, shard: Shard | None, x: Any, output: Any) -> None:
-    """Raises unless the local output is the product of the local input and the local weight."""
+def as_local_product(path: str, shard: Shard | None, x: Any, output: Any) -> Any:
+    """`output`, placed so that this rank can add the product of its own input and factors to it.
+
+    DTensor chooses how to run each product. For a small layer it may gather the operands and return
+    the whole result on every rank. One rank then keeps that as its term of a partial sum, and the
+    others take zeros, so rows with no adapter keep their bits.
+    """
     if is_dtensor(x) and is_dtensor(output):
+        from torch.distributed.tensor import Partial, Replicate
+
         mesh, last = output.device_mesh, output.ndim - 1
+        split = None if shard is None else shard.mesh_axis
+        row_parallel = shard is not None and shard.part.axis == ROW
 
         def fits(at: int, given: Any, made: Any) -> bool:
-            if shard is None or at != shard.mesh_axis:
+            if at != split:
                 return given.is_replicate() and made.is_replicate()
-            if shard.part.axis == COLUMN:
-                return given.is_replicate() and made.is_shard(last)
-            return given.is_shard(last) and made.is_partial("sum")
+            if row_parallel:
+                return given.is_shard(last)
+            return given.is_replicate() and made.is_shard(last)
 
         pairs = enumerate(zip(x.placements, output.placements, strict=True))
         if all(mesh.size(at) == 1 or fits(at, *pair) for at, pair in pairs):
-            return
+            if split is None or not row_parallel or output.placements[split].is_partial("sum"):
+                return output
+            placements: list[Any] = [Replicate()] * mesh.ndim
+            term = local(output.redistribute(placements=placements))
+            placements[split] = Partial()
+            term = term if mesh.get_local_rank(split) == 0 else torch.zeros_like(term)
+            return type(output).from_local(term, mesh, placements)
     given, made = (getattr(value, "placements", "a local tensor") for value in (x, output))
     way = "attach after sharding the model" if shard is None else MERGE_FIRST
     raise ValueError(

@@ -6,13 +6,17 @@ PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-compile lint
 
 demo: $(VENV)/.installed
 	$(BIN)/segment-gemm demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 -m 'not compiles' $(PYTEST_ARGS)
+
+# Compiles the kernels for several GPUs, none of which has to be present, and reads the result.
+test-compile: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n 2 -m compiles $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

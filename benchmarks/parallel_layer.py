@@ -28,7 +28,7 @@ def sample_us(call: Callable[[], Tensor], device: torch.device) -> float:
         call()
         return (time.perf_counter() - began) * 1e6
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    time.sleep(0.02)  # so that no contender inherits a card at its power limit
+    time.sleep(0.02)  # so that no contender inherits a GPU at its power limit
     call()
     start.record()
     for _ in range(CALLS):

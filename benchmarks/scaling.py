@@ -24,7 +24,7 @@ from torch import Tensor
 import segment_gemm as sg
 from segment_gemm.bench import measure
 
-LIMIT, WEIGHTS, RANK, TOP_K, MOST_COPIES = 11.0, 8, 16, 2, 4
+LIMIT, WEIGHTS, RANK, TOP_K, MAX_COPIES = 11.0, 8, 16, 2, 4
 ROWS = (16, 160, 1600, 16_000, 160_000)
 SEGMENTS = (4, 40, 400, 4000, 40_000)
 SLOTS = SEGMENTS[:-1]  # the most is 4,096, as for experts
@@ -87,7 +87,7 @@ def step_us(make: Callable[[], partial[Tensor]], device: torch.device) -> float:
     """Copies take turns, so that a step is not flattered by just fitting in the GPU's cache."""
     first = make()
     size = sum(arg.nbytes for arg in first.args if isinstance(arg, Tensor))
-    copies = min(measure.weight_copies(size, device), MOST_COPIES)
+    copies = min(measure.weight_copies(size, device), MAX_COPIES)
     return measure.call_us([first, *(make() for _ in range(copies - 1))], device)
 
 

@@ -16,7 +16,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate, islice
-from typing import Any
 
 import script
 import torch
@@ -24,16 +23,18 @@ from tabulate import tabulate
 from torch import Tensor
 from torch.nn import functional
 
-from segment_gemm import devices, kernels
+from segment_gemm import kernels
 from segment_gemm.bench import measure
 from segment_gemm.bench.workloads import Gemm
-from segment_gemm.kernels.operands import Operand
+from segment_gemm.runtime import calls, checks, devices
+from segment_gemm.runtime.operands import Operand
+from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.scheduler.tiles import Tile
 
 GPU = torch.device("cuda", 0)
 DTYPES = {2: torch.bfloat16, 1: torch.float8_e4m3fn}
-MOST_FLOPS, POOL = 4e11, 2**29  # the pool's elements hold x, and every copy of the weights
+MAX_FLOPS, POOL = 4e11, 2**29  # the pool's elements hold x, and every copy of the weights
 
 
 def shapes(seed: int) -> Iterator[Gemm]:
@@ -50,35 +51,59 @@ def shapes(seed: int) -> Iterator[Gemm]:
             k, n = rng.sample([k, rng.choice([16, 32, 64])], 2)
         rows, skew = size(groups / 2, groups * 2048), rng.choice([0, 0.5, 1.0])
         load = Gemm("", "", rows, groups, k, n, skew, 1 if kind < 0.25 else 2)
-        if load.flops() < MOST_FLOPS and max(groups * n * k, rows * max(n, k)) < POOL:
+        if load.flops() < MAX_FLOPS and max(groups * n * k, rows * max(n, k)) < POOL:
             yield load
 
 
 def tiles(load: Gemm) -> list[Tile]:
     """The pick, then every other tile for these weights in its best form for these segments."""
-    problem = scheduler.Problem(load.rows, load.groups, load.d_out, load.d_in, load.itemsize)
+    format = checks.format_of(DTYPES[load.itemsize])
+    problem = scheduler.Problem(load.rows, load.groups, load.d_out, load.d_in, format)
     facts, found = devices.facts(GPU), {}
     path = devices.path("auto", GPU)
     pick = scheduler.choose(problem, facts, path).tile
     assert pick is not None
     for tile in [pick, *scheduler.candidates(problem, facts, path)]:
         if tile.takes(load.groups) and (tile is pick or load.rows <= 64 * load.groups * tile.m):
-            found.setdefault(tile if tile.per_sm else replace(tile, inline=0), tile)
+            found.setdefault(tile if tile.per_sm else replace(tile, scan_width=0), tile)
     return list(found.values())
 
 
-def build(program: Any, out: Any, x: Any, w: Any, indptr: Any, scales: Any, tile: Tile) -> None:
-    options = "indptr", indptr.shape[0] - 1, True, False, "", tile
-    kernels.gemm.build(program, out, x, [w], indptr, None, *(scales or [None, None]), *options)
+def loaded(
+    tile: Tile, out: Operand, x: Operand, w: Operand, indptr: Operand, scales: list[Operand]
+) -> Program:
+    x_scale, w_scale = scales or (None, None)
+    call = calls.SegmentGemm(
+        out,
+        x,
+        [w],
+        indptr,
+        None,
+        x_scale,
+        w_scale,
+        form="indptr",
+        count=indptr.shape[0] - 1,
+        column_major=True,
+        fill=False,
+        backend="auto",
+        check=False,
+    )
+    program = Program(devices.facts(GPU), GPU.index)
+    kernels.gemm.segment_gemm(program, call, tile)
+    program.load()
+    return program
+
+
+def run(program: Program, tensors: list[Tensor]) -> None:
+    program.run(tensors, [tensor.data_ptr() for tensor in tensors])
 
 
 def compile_tile(load: Gemm, tile: Tile) -> None:
-    program, dtype = kernels.program.Program(devices.facts(GPU), 0), DTYPES[load.itemsize]
+    dtype = DTYPES[load.itemsize]
     out = Operand.dense(0, torch.bfloat16, load.rows, load.d_out)
     x = Operand.dense(0, dtype, load.rows, load.d_in)
     w = Operand.dense(0, dtype, load.groups, load.d_out, load.d_in)
-    build(program, out, x, w, Operand.dense(0, torch.int32, load.groups + 1), None, tile)
-    program.load()
+    loaded(tile, out, x, w, Operand.dense(0, torch.int32, load.groups + 1), [])
 
 
 def times(load: Gemm, pool: Tensor) -> dict[str, float]:
@@ -95,19 +120,18 @@ def times(load: Gemm, pool: Tensor) -> dict[str, float]:
         blocks = load.groups, load.d_out // 128, k // 128
         scales = [torch.ones(k // 128, rows, device=GPU).T, torch.ones(blocks, device=GPU)]
     for tile in tiles(load):
-        program = kernels.program.run(build, out.fill_(math.nan), x, ws[0], indptr, scales, tile)
+        tensors: list[Tensor] = []
+        operands = Operand.of_each([out.fill_(math.nan), x, ws[0], indptr, scales], tensors)
+        program = loaded(tile, *operands)
+        run(program, tensors)
         if not (error := measure.worst_row_error(out, want)) < measure.TOLERANCE:
             raise AssertionError(f"{tile} has a row that is off by {error:.2g} on {load}")
-
-        def run(tensors: list[Tensor], program: Any = program) -> None:
-            program.run(tensors, [tensor.data_ptr() for tensor in tensors])
-
-        runs[str(tile)] = [partial(run, [out, x, w, indptr, *scales]) for w in ws]
+        runs[str(tile)] = [partial(run, program, [out, x, w, indptr, *scales]) for w in ws]
     if load.itemsize == 2:
         runs["torch"] = [partial(functional.grouped_mm, x, w.mT, offs=indptr[1:]) for w in ws]
     us = {name: measure.call_us(each, GPU, brief=True) for name, each in runs.items()}
     best = min(us.values())
-    if next(iter(us.values())) > 1.03 * best:  # the first in line meets a card that is still hot
+    if next(iter(us.values())) > 1.03 * best:  # the first in line meets a GPU that is still hot
         for name in reversed([name for name in us if us[name] < 1.5 * best]):
             us[name] = min(us[name], measure.call_us(runs[name], GPU, brief=True))
     return us

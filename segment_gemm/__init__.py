@@ -1,13 +1,15 @@
 """Grouped GEMM for LoRA and MoE serving, in Triton."""
 
+import sys
+
 from . import gemm, lora, moe, parallel
-from .ahead import explain, warmup
-from .fp8 import quantize_fp8
-from .gemm import grouped_mm, pad_segments
-from .grouped import grouped_gemm
+from .gemm.grouped import grouped_gemm
+from .gemm.masked import masked_gemm
+from .gemm.offsets import grouped_mm, pad_segments
+from .gemm.precompile import explain, warmup
+from .gemm.quantize import quantize_fp8
+from .gemm.wrapper import SegmentGEMMWrapper
 from .integrations import register_transformers, transformers_layers
-from .masked import masked_gemm
-from .wrapper import SegmentGEMMWrapper
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,3 +28,18 @@ __all__ = [
     "transformers_layers",
     "warmup",
 ]
+
+# Public names were once defined in these modules, and imports and pickles may still say so.
+for _old, _module in {
+    "ahead": gemm.precompile,
+    "fp8": gemm.quantize,
+    "grouped": gemm.grouped,
+    "masked": gemm.masked,
+    "wrapper": gemm.wrapper,
+    "lora.ahead": lora.precompile,
+    "lora.fused": lora.fused_linear,
+    "moe.ahead": moe.precompile,
+}.items():
+    _package, _, _name = f"{__name__}.{_old}".rpartition(".")
+    sys.modules[f"{_package}.{_name}"] = _module
+    setattr(sys.modules[_package], _name, _module)

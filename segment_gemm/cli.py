@@ -12,9 +12,11 @@ from pathlib import Path
 import torch
 
 import segment_gemm as sg
-from segment_gemm import devices, scheduler
-from segment_gemm.bench import JOBS, gemm, measure, report, runner
+from segment_gemm import scheduler
+from segment_gemm.bench import JOBS, measure, report, runner
+from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.workloads import Gemm
+from segment_gemm.runtime import devices
 
 BACKENDS = ("auto", "sm90", "sm80", "torch")
 
@@ -51,7 +53,7 @@ def _info(args: argparse.Namespace) -> int:
         parts = [facts.name]
         if facts.capability:
             parts.append(f"sm{facts.capability}, {facts.sms} SMs")
-            parts.append(f"{facts.shared_memory // 1024} KiB of shared memory a block")
+            parts.append(f"{facts.shared_memory // 1024} KiB of shared memory a CTA")
             parts.append(f"warp-specialised kernel {'usable' if facts.gluon else 'not usable'}")
         print(f"{device!s:<13} {', '.join(parts)}")
         print(f"{'  paths':<13} {', '.join(scheduler.usable_paths(facts))}")

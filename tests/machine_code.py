@@ -1,4 +1,4 @@
-"""Compiles programs for a card that need not be present, and reads the result.
+"""Compiles programs for a GPU that need not be present, and reads the result.
 
 Compiling does not work under TRITON_INTERPRET, so `in_compiler` runs a function in a new process.
 """
@@ -15,7 +15,8 @@ MEMORY = re.compile(r"\b(tt\.(load|store|atomic)|ttg\.async_copy|ttng\.async_tma
 
 def in_compiler(function, *args):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    folders = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
+    own = Path(sys.modules[function.__module__].__file__).parent
+    folders = [str(folder) for folder in (own, *Path(__file__).parents[:2])]
     call = f"import sys; sys.path += {folders}; import {function.__module__} as m; "
     call += f"print(m.{function.__name__}(*{args!r}))"
     done = subprocess.run([sys.executable, "-c", call], env=env, capture_output=True, text=True)
@@ -23,7 +24,7 @@ def in_compiler(function, *args):
     return done.stdout.strip()
 
 
-def _dump(code, *flags):
+def dump(code, *flags):
     import triton
 
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
@@ -43,7 +44,7 @@ def check(program, label):
     for code in (codes := program.compile()):
         where, ir = f"{code.name}, {label}", code.asm["ttgir"]
         assert code.metadata.shared <= program.device.shared_memory, f"shared memory: {where}"
-        spilled = int(re.search(r"STACK:(\d+)", _dump(code, "-res-usage"))[1])
+        spilled = int(re.search(r"STACK:(\d+)", dump(code, "-res-usage"))[1])
         assert spilled <= allowed, f"{spilled} bytes of registers spill: {where}"
         if program.device.capability < 90:
             assert "griddepcontrol" not in ir and not code.metadata.launch_pdl, where
@@ -52,7 +53,7 @@ def check(program, label):
             first = min(MEMORY.search(ir).start(), ir.index("griddepcontrol.launch_dependents"))
             assert wait < first or code is not codes[0], f"the first kernel waits late: {where}"
         if code.name.startswith("specialized"):  # ptxas silently serialises wgmma when it is unsure
-            products = re.findall(r"[HQ]GMMA.*", _dump(code, "-sass"))
+            products = re.findall(r"[HQ]GMMA.*", dump(code, "-sass"))
             assert 4 * sum("gsb0" in line for line in products) == len(products), (
                 f"serialised: {where}"
             )

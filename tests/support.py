@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import segment_gemm as sg
-from segment_gemm import devices
+from segment_gemm import kernels
+from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime.operands import Operand
+from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device, usable_paths
 from segment_gemm.scheduler import gemm as scheduler
 
@@ -16,7 +19,7 @@ FACTS = devices.facts(DEVICE)
 HALF = torch.bfloat16 if GPU else torch.float16
 POISON = 12288.0  # exact in every dtype
 H100 = Device("H100", 90, 132, 227 * 1024, gluon=True, cuda=True)
-CARDS = {
+GPUS = {
     80: Device("A100", 80, 108, 163 * 1024, cuda=True),
     86: Device("A10", 86, 72, 99 * 1024, cuda=True),
     89: Device("L40", 89, 142, 99 * 1024, cuda=True),
@@ -77,7 +80,7 @@ def run(backend, x, w, lens, indices=None, out=None, column_major=True):
 
 
 def expected(x, w, lens, indices=None, rest=0.0, start=0):
-    """The result in fp32 for weights [E, N, K], written without the library's own twin."""
+    """The result in fp32 for weights [E, N, K], written without the library's own reference."""
     y = torch.full((len(x), w.shape[1]), rest, device=x.device)
     for length, index in zip(lens, indices or range(len(lens)), strict=True):
         rows, start = slice(start, start + length), start + length
@@ -116,10 +119,35 @@ def scratch_of(call, *args, **options):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def every_tile(device, itemsize):
+def launch(launcher, *args):
+    """Record `launcher(program, *args)` with stand-ins for the tensors, and run it."""
+    tensors, program = [], Program(FACTS, DEVICE.index)
+    launcher(program, *Operand.of_each(args, tensors))
+    program.load()
+    program.run(tensors, [tensor.data_ptr() for tensor in tensors])
+
+
+def gemm_call(out, x, w, offsets, indices=None, scales=(None, None), **options):
+    """By default, `offsets` are lengths and the weights are column-major."""
+    defaults = {"form": "lens", "count": offsets.shape[0], "column_major": True, "fill": False}
+    weights = w if isinstance(w, list) else [w]
+    tensors = out, x, weights, offsets, indices, *scales
+    return calls.SegmentGemm(*tensors, **defaults | options, backend="auto", check=False)
+
+
+def run_tile(tile, call):
+    """A segment GEMM on `tile`, whatever the scheduler would pick."""
+
+    def launcher(program, *fields):
+        kernels.gemm.segment_gemm(program, calls.SegmentGemm(*fields), tile)
+
+    launch(launcher, *vars(call).values())
+
+
+def every_tile(device, format):
     """All that the GEMM scheduler can choose on `device`."""
     shapes = [(4096, k) for k in (16, 32, 64, 128, 4096)] + [(n, 4096) for n in (16, 32, 64, 128)]
-    problems = [scheduler.Problem(1, 1, n, k, itemsize) for n, k in shapes]
+    problems = [scheduler.Problem(1, 1, n, k, format) for n, k in shapes]
     paths = [path for path in usable_paths(device) if path != "torch"]
     found = (t for p in problems for path in paths for t in scheduler.candidates(p, device, path))
     return list(dict.fromkeys(found))

@@ -56,7 +56,7 @@ def call_us(runs: Sequence[Run], device: torch.device, brief: bool = False) -> f
     """Median microseconds a call, taking the `runs` in turn. On a GPU, needs a `side_stream`.
 
     A GPU replays a graph of 1 ms or more after a rest: these are burst times, not those of a
-    card held at its power limit. A `brief` measurement takes a tenth as long, and is noisier.
+    GPU held at its power limit. A `brief` measurement takes a tenth as long, and is noisier.
     """
     for run in runs:
         run()

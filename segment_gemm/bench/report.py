@@ -18,7 +18,6 @@ CPU = "CPU"
 FLASHINFER = "flashinfer"
 # Measured rates a microsecond: bytes in a plain read, and dense cuBLAS's operations by item size.
 CEILINGS = {"NVIDIA H100 80GB HBM3": (3.16e6, {2: 790e6, 1: 1431e6})}
-LOWER_BOUNDS = ("deepgemm-core",)  # time only a part of their job, so they are not peers
 _NOT_TIMED = ("failed", "missing", "unsupported")
 
 
@@ -45,7 +44,6 @@ class Row:
     def fastest_peer(self, prefix: str = "") -> str | None:
         times = self.times()
         peers = [name for name in times if name.startswith(prefix) and not name.startswith(OURS)]
-        peers = [name for name in peers if name not in LOWER_BOUNDS]
         return min(peers, key=times.__getitem__, default=None)
 
     def speedup(self, prefix: str = "") -> float | None:

@@ -4,7 +4,7 @@ from types import ModuleType
 
 from torch import nn
 
-from ..lora import stacked
+from segment_gemm.moe import hf_experts
 
 __all__ = ["register_transformers", "transformers_layers"]
 
@@ -24,17 +24,17 @@ def transformers_layers(model: nn.Module) -> dict[str, str]:
     found = {
         path: _transformers().describe(module)
         for path, module in model.named_modules()
-        if stacked.is_stacked(module) and stacked.obstacle(module) is None
+        if hf_experts.is_stacked(module) and hf_experts.obstacle(module) is None
     }
     return {path: how for path, how in found.items() if how}
 
 
 def _transformers() -> ModuleType:
     try:
-        from . import transformers
+        from .transformers import backend
     except ImportError as error:
         raise ImportError(
             f"the back end needs Transformers 5.17 or later ({error}); "
             "pip install 'transformers>=5.17'"
         ) from error
-    return transformers
+    return backend

@@ -1,13 +1,19 @@
 """Triton and Gluon kernels, each beside its launcher.
 
-Modules load on first use, so that the CPU path works where Triton is not installed.
+The packages load on first use, so that the CPU path works where Triton is not installed.
 """
 
 import importlib
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
+__all__ = ["gemm", "lora", "moe"]
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return importlib.import_module(f"{__name__}.{name}")
+if TYPE_CHECKING:
+    from . import gemm, lora, moe
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in __all__:
+            raise AttributeError(name)
+        return importlib.import_module(f"{__name__}.{name}")

@@ -1,9 +1,9 @@
 """Many LoRA adapters in one batch."""
 
-from .ahead import warmup
 from .delta import add_delta, expand, shrink
-from .fused import linear
+from .fused_linear import linear
 from .planning import plan
 from .pool import Pool, attach
+from .precompile import warmup
 
 __all__ = ["Pool", "add_delta", "attach", "expand", "linear", "plan", "shrink", "warmup"]

@@ -1,17 +1,18 @@
 """The LoRA delta on tensors: y[row] += scale * B[slot] @ A[slot] @ x[row], for the row's slot."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import checks, devices, kernels, ops
-from ..reference import lora as reference
-from ..scheduler import lora as scheduler
+from segment_gemm import kernels
+from segment_gemm.reference import lora as reference
+from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.scheduler import lora as scheduler
+
 from .planning import Plan
 
-MOST_SLICES = 16
+MAX_SLICES = 16
 
 Slices = Tensor | Sequence[Tensor]
 
@@ -42,9 +43,10 @@ def add_delta(
         affine: for each slice, fp32 [slots, 2, out_i] of (gain, bias). An adapter's rows then
             become gain * (y + delta) + bias, which is what DoRA and LoRA biases need.
     """
-    buffer, sizes = opened(plan)
-    slices = listed(a), listed(b)
-    return _add_delta(y, x, *slices, buffer, ranks, scales, listed(affine), *sizes, backend)
+    buffer, capacity, slots = opened(plan)
+    return add_delta_op(
+        y, x, listed(a), listed(b), buffer, ranks, scales, listed(affine), capacity, slots, backend
+    )
 
 
 def shrink(
@@ -61,16 +63,18 @@ def shrink(
     Entries past a row's rank are zero. Rows with no adapter are zero in a new result, and left
     as they were in `out`.
     """
-    buffer, sizes = opened(plan)
-    return _shrink(out, x, listed(a), buffer, ranks, *sizes, out is None, False, backend)
+    buffer, capacity, slots = opened(plan)
+    fill, split = out is None, False
+    return shrink_op(out, x, listed(a), buffer, ranks, capacity, slots, fill, split, backend)
 
 
-def shrink_parts(
+def shrink_split(
     x: Tensor, a: Slices, plan: Plan, *, ranks: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
-    """`shrink` less its last launch: partial sums [parts, slices, T, R], for `expand` alone."""
-    buffer, sizes = opened(plan)
-    return _shrink(None, x, listed(a), buffer, ranks, *sizes, True, True, backend)
+    """`shrink` less its last launch: partial sums [splits, slices, T, R], for `expand` alone."""
+    buffer, capacity, slots = opened(plan)
+    fill = split = True
+    return shrink_op(None, x, listed(a), buffer, ranks, capacity, slots, fill, split, backend)
 
 
 def expand(
@@ -89,19 +93,22 @@ def expand(
 
     Without `accumulate`, the rows that have an adapter are overwritten instead.
     """
-    buffer, sizes = opened(plan)
-    options = *sizes, bool(accumulate), backend
-    return _expand(y, h, listed(b), buffer, ranks, scales, listed(affine), *options)
+    buffer, capacity, slots = opened(plan)
+    b, affine = listed(b), listed(affine)
+    return expand_op(
+        y, h, b, buffer, ranks, scales, affine, capacity, slots, bool(accumulate), backend
+    )
 
 
 def listed(slices: Slices) -> list[Tensor]:
     return list(slices) if isinstance(slices, list | tuple) else [slices]  # type: ignore[list-item]
 
 
-def opened(plan: Plan) -> tuple[Tensor, tuple[int, int]]:
+def opened(plan: Plan) -> tuple[Tensor, int, int]:
+    """Its buffer, its capacity and its number of slots."""
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is a {type(plan).__name__}; it should be a result of lora.plan")
-    return plan._buffer, (plan.capacity, plan.num_slots)
+    return plan._buffer, plan.capacity, plan.num_slots
 
 
 def _check_rows(name: str, rows: Tensor, buffer: Tensor, capacity: int) -> None:
@@ -121,10 +128,10 @@ def _check_slices(
     name: str, slices: list[Tensor], dtypes: tuple[torch.dtype, ...], like: Tensor, slots: int
 ) -> list[tuple[int, int]]:
     """Returns each slice's last two sizes."""
-    checks.count(f"the number of slices in {name}", len(slices), 1, MOST_SLICES)
+    checks.count(f"the number of slices in {name}", len(slices), 1, MAX_SLICES)
     for i, weights in enumerate(slices):
         padded = isinstance(weights, Tensor) and weights.ndim == 4 and weights.shape[1] == 1
-        checks.tensor(f"{name}[{i}]", weights, 3 + padded, dtypes, like.device)
+        checks.tensor(f"{name}[{i}]", weights, 4 if padded else 3, dtypes, like.device)
         dtypes = (weights.dtype,)
         if weights.shape[0] < slots:
             raise ValueError(f"{name}[{i}] has {weights.shape[0]} slots; the plan has {slots}")
@@ -141,7 +148,7 @@ def _check_per_slot(
 ) -> None:
     if values is not None:
         by_slice = isinstance(values, Tensor) and values.ndim == 2
-        checks.tensor(name, values, 1 + by_slice, dtypes, like.device)
+        checks.tensor(name, values, 2 if by_slice else 1, dtypes, like.device)
         if values.shape[-1] < slots or (by_slice and values.shape[0] != slices):
             raise ValueError(
                 f"{name} has shape {tuple(values.shape)}; it should be ({slots},) or "
@@ -149,148 +156,89 @@ def _check_per_slot(
             )
 
 
-def _check_a(
-    x: Tensor, a: list[Tensor], buffer: Tensor, ranks: Tensor | None, capacity: int, slots: int
-) -> int:
+def _check_a(call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> int:
     """Returns R."""
-    _check_rows("x", x, buffer, capacity)
-    sizes = _check_slices("a", a, (x.dtype,), x, slots)
+    x, a = call.x, call.a
+    _check_rows("x", x, call.plan, call.capacity)
+    sizes = _check_slices("a", a, (x.dtype,), x, call.slots)
     rank = checks.count("the rank of a", sizes[0][0], least=1)
     for i, weights in enumerate(a):
         checks.shape(f"a[{i}]", weights, (*weights.shape[:-2], rank, x.shape[1]))
-    _check_per_slot("ranks", ranks, checks.INTEGERS, x, len(a), slots)
+    _check_per_slot("ranks", call.ranks, checks.INTEGERS, x, len(a), call.slots)
     return rank
 
 
 def _check_b(
-    y: Tensor,
-    low: tuple[int, ...],
-    b: list[Tensor],
+    call: calls.LoraExpand[Tensor] | calls.LoraAddDelta[Tensor],
+    h_shape: Sequence[int],
     dtypes: tuple[torch.dtype, ...],
-    scales: Tensor | None,
-    affine: list[Tensor],
-    slots: int,
     y_name: str = "y",
 ) -> None:
-    """`low` is (slices, T, R)."""
-    widths = [width for width, _ in _check_slices("b", b, dtypes, y, slots)]
+    y, b, affine, (slices, rows, rank) = call.y, call.b, call.affine, h_shape
+    widths = [width for width, _ in _check_slices("b", b, dtypes, y, call.slots)]
     for name, given in (("b", b), ("affine", affine or b)):
-        if len(given) != low[0]:
-            raise ValueError(f"{name} has {len(given)} slices; it should have {low[0]}")
+        if len(given) != slices:
+            raise ValueError(f"{name} has {len(given)} slices; it should have {slices}")
     for i, weights in enumerate(b):
-        checks.shape(f"b[{i}]", weights, (*weights.shape[:-1], low[2]))
-    checks.shape(y_name, y, (low[1], sum(widths)))
-    _check_per_slot("scales", scales, checks.FLOATS, y, len(b), slots)
+        checks.shape(f"b[{i}]", weights, (*weights.shape[:-1], rank))
+    checks.shape(y_name, y, (rows, sum(widths)))
+    _check_per_slot("scales", call.scales, checks.FLOATS, y, len(b), call.slots)
     if affine:
-        _check_slices("affine", affine, (torch.float32,), y, slots)
+        _check_slices("affine", affine, (torch.float32,), y, call.slots)
         for i, terms in enumerate(affine):
             checks.shape(f"affine[{i}]", terms, (terms.shape[0], 2, widths[i]))
 
 
-def check_add_delta(
-    y: Tensor,
-    x: Tensor,
-    a: list[Tensor],
-    b: list[Tensor],
-    buffer: Tensor,
-    ranks: Tensor | None,
-    scales: Tensor | None,
-    affine: list[Tensor],
-    capacity: int,
-    slots: int,
-    backend: str,
-    name: str = "y",
-) -> Tensor:
-    rank = _check_a(x, a, buffer, ranks, capacity, slots)
-    checks.tensor(name, y, 2, checks.FLOATS, x.device)
-    _check_b(y, (len(a), x.shape[0], rank), b, (x.dtype,), scales, affine, slots, name)
-    return y
+def check_add_delta(call: calls.LoraAddDelta[Tensor], y_name: str = "y") -> Tensor:
+    rank = _check_a(call)
+    checks.tensor(y_name, call.y, 2, checks.FLOATS, call.x.device)
+    _check_b(call, (len(call.a), call.x.shape[0], rank), (call.x.dtype,), y_name)
+    return call.y
 
 
-def _check_shrink(
-    out: Tensor | None,
-    x: Tensor,
-    a: list[Tensor],
-    buffer: Tensor,
-    ranks: Tensor | None,
-    capacity: int,
-    slots: int,
-    fill: bool,
-    split: bool,
-    backend: str,
-) -> Tensor:
-    rank = _check_a(x, a, buffer, ranks, capacity, slots)
-    shape: tuple[int, ...] = len(a), x.shape[0], rank
-    if split:
-        shape = scheduler.parts(x.shape[0], slots, x.shape[1], rank, len(a)), *shape
-    if out is None:
+def _check_shrink(call: calls.LoraShrink[Tensor]) -> Tensor:
+    rank, x, slices = _check_a(call), call.x, len(call.a)
+    rows, k = x.shape
+    shape: tuple[int, ...] = slices, rows, rank
+    if call.split:
+        problem = scheduler.Problem(rows, call.slots, rank, slices, k, 0, checks.format_of(x.dtype))
+        shape = scheduler.splits(problem), *shape
+    if call.out is None:
         return x.new_empty(shape, dtype=torch.float32)
-    checks.tensor("out", out, len(shape), (torch.float32,), x.device)
-    checks.shape("out", out, shape)
-    return out
+    checks.tensor("out", call.out, len(shape), (torch.float32,), x.device)
+    checks.shape("out", call.out, shape)
+    return call.out
 
 
-def _check_expand(
-    y: Tensor,
-    h: Tensor,
-    b: list[Tensor],
-    buffer: Tensor,
-    ranks: Tensor | None,
-    scales: Tensor | None,
-    affine: list[Tensor],
-    capacity: int,
-    slots: int,
-    *options: object,
-) -> Tensor:
-    _check_rows("y", y, buffer, capacity)
-    split = isinstance(h, Tensor) and h.ndim == 4 and h.shape[0] <= scheduler.MOST_PARTS
-    checks.tensor("h", h, 3 + split, checks.FLOATS, y.device)
+def _check_expand(call: calls.LoraExpand[Tensor]) -> Tensor:
+    y, h = call.y, call.h
+    _check_rows("y", y, call.plan, call.capacity)
+    split = isinstance(h, Tensor) and h.ndim == 4 and h.shape[0] <= scheduler.MAX_SPLITS
+    checks.tensor("h", h, 4 if split else 3, checks.FLOATS, y.device)
     checks.count("the rank of h", h.shape[-1], least=1)
-    _check_b(y, h.shape[-3:], b, checks.FLOATS, scales, affine, slots)
-    _check_per_slot("ranks", ranks, checks.INTEGERS, y, len(b), slots)
+    _check_b(call, h.shape[-3:], checks.FLOATS)
+    _check_per_slot("ranks", call.ranks, checks.INTEGERS, y, len(call.b), call.slots)
     return y
 
 
-@ops.define(
-    "lora_add_delta(Tensor(a!) y, Tensor x, Tensor[] a, Tensor[] b, Tensor plan, Tensor? ranks, "
-    "Tensor? scales, Tensor[] affine, SymInt capacity, SymInt slots, str backend)",
-    check_add_delta,
+add_delta_op = ops.Op(
+    "lora_add_delta",
+    calls.LoraAddDelta[Tensor],
+    check=check_add_delta,
+    launcher=lambda: kernels.lora.launch.add_delta,
+    reference=reference.add_delta,
 )
-def _add_delta(*args: Any) -> object:
-    y, x, a, b, buffer, ranks, scales, affine, capacity, slots, backend = args
-    if devices.path(backend, x.device) != "torch":
-        return kernels.program.run(kernels.lora.add_delta, *args[:-1])
-    h = x.new_empty((len(a), len(x), a[0].shape[-2]), dtype=torch.float32)
-    slot_of_row = reference.row_slots(buffer, capacity, slots, len(x))
-    reference.shrink(h, x, a, slot_of_row, ranks, False)
-    reference.expand(y, h, b, slot_of_row, ranks, scales, affine, True)
-    return None
-
-
-@ops.define(
-    "lora_shrink(Tensor(a!) out, Tensor x, Tensor[] a, Tensor plan, Tensor? ranks, "
-    "SymInt capacity, SymInt slots, bool fill, bool split, str backend)",
-    _check_shrink,
+shrink_op = ops.Op(
+    "lora_shrink",
+    calls.LoraShrink[Tensor],
+    check=_check_shrink,
+    launcher=lambda: kernels.lora.launch.shrink,
+    reference=reference.shrink,
 )
-def _shrink(*args: Any) -> object:
-    h, x, a, buffer, ranks, capacity, slots, fill, split, backend = args
-    if devices.path(backend, x.device) != "torch":
-        return kernels.program.run(kernels.lora.shrink, *args[:-2])
-    slot_of_row = reference.row_slots(buffer, capacity, slots, len(x))
-    reference.shrink(h.zero_()[0] if split else h, x, a, slot_of_row, ranks, fill)
-    return None
-
-
-@ops.define(
-    "lora_expand(Tensor(a!) y, Tensor h, Tensor[] b, Tensor plan, Tensor? ranks, Tensor? scales, "
-    "Tensor[] affine, SymInt capacity, SymInt slots, bool accumulate, str backend)",
-    _check_expand,
+expand_op = ops.Op(
+    "lora_expand",
+    calls.LoraExpand[Tensor],
+    check=_check_expand,
+    launcher=lambda: kernels.lora.launch.expand,
+    reference=reference.expand,
 )
-def _expand(*args: Any) -> object:
-    y, h, b, buffer, ranks, scales, affine, capacity, slots, accumulate, backend = args
-    if devices.path(backend, y.device) != "torch":
-        return kernels.program.run(kernels.lora.expand, *args[:-1])
-    slot_of_row = reference.row_slots(buffer, capacity, slots, len(y))
-    low = h.sum(0) if h.ndim == 4 else h
-    reference.expand(y, low, b, slot_of_row, ranks, scales, affine, accumulate)
-    return None

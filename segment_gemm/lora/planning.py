@@ -1,16 +1,17 @@
 """The plan: a batch's rows grouped by adapter, once, for every layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .. import checks, devices, kernels, ops
-from ..reference import lora as reference
-from ..scheduler.lora import layout
+from segment_gemm import kernels
+from segment_gemm.reference import lora as reference
+from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.scheduler.lora import layout
 
-MOST_SLOTS = 4096
-MOST_ROWS = 2**26
+MAX_SLOTS = 4096
+MAX_ROWS = 2**26
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +38,9 @@ def plan(
     graph sees the new batch; `token_slots` may then also be on the CPU.
     """
     checks.tensor("token_slots", token_slots, 1, checks.INTEGERS)
-    num_slots, rows = checks.count("num_slots", num_slots, 1, MOST_SLOTS), token_slots.shape[0]
+    num_slots, rows = checks.count("num_slots", num_slots, 1, MAX_SLOTS), token_slots.shape[0]
     if out is None:
-        capacity = checks.count("capacity", rows if capacity is None else capacity, 0, MOST_ROWS)
+        capacity = checks.count("capacity", rows if capacity is None else capacity, 0, MAX_ROWS)
         size = layout(capacity, num_slots).size
         out = Plan(capacity, num_slots, token_slots.new_empty(size, dtype=torch.int32))
     elif not isinstance(out, Plan):
@@ -51,25 +52,27 @@ def plan(
         )
     if rows > out.capacity:
         raise ValueError(f"token_slots has {rows} rows; the plan's capacity is only {out.capacity}")
-    _plan(out._buffer, token_slots, out.capacity, num_slots, backend)
+    plan_op(out._buffer, token_slots, out.capacity, num_slots, backend)
     return out
 
 
-def _check(buffer: Tensor, token_slots: Tensor, *options: object) -> Tensor:
-    checks.metadata("token_slots", token_slots, 0, buffer.device)
-    return buffer
+def _check(call: calls.LoraPlan[Tensor]) -> Tensor:
+    checks.metadata("token_slots", call.token_slots, 0, call.plan.device)
+    return call.plan
 
 
-@ops.define(
-    "lora_plan(Tensor(a!) plan, Tensor token_slots, SymInt capacity, SymInt slots, str backend)",
-    _check,
+def _stage(call: calls.LoraPlan[Tensor]) -> calls.LoraPlan[Tensor]:
+    if call.token_slots.device == call.plan.device:
+        return call
+    checks.not_capturing("token_slots on the CPU", call.plan)
+    return replace(call, token_slots=checks.to_device(call.token_slots, call.plan.device))
+
+
+plan_op = ops.Op(
+    "lora_plan",
+    calls.LoraPlan[Tensor],
+    check=_check,
+    stage=_stage,
+    launcher=lambda: kernels.lora.launch.plan,
+    reference=reference.plan,
 )
-def _plan(buffer: Tensor, token_slots: Tensor, capacity: int, slots: int, backend: str) -> object:
-    if token_slots.device != buffer.device:
-        checks.not_capturing("token_slots on the CPU", buffer)
-        _plan(buffer, checks.to_device(token_slots, buffer.device), capacity, slots, backend)
-    elif devices.path(backend, buffer.device) == "torch":
-        reference.plan(buffer, token_slots, capacity, slots)
-    else:
-        return kernels.program.run(kernels.lora.plan, buffer, token_slots, capacity, slots)
-    return None

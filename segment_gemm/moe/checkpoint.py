@@ -1,4 +1,4 @@
-"""Reads one MoE layer of a Hugging Face safetensors checkpoint, a matrix at a time."""
+"""Reads one MoE layer of a Hugging Face safetensors checkpoint, whole or one rank's share."""
 
 import json
 import math
@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from tqdm import tqdm
+
+from . import families
+from .families import FAMILIES, ROUTING
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-FAMILIES = ("deepseek_v2", "deepseek_v3", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
-ROUTING = ("top_k", "scoring", "renormalize", "routed_scale", "num_groups", "activation")
 UNQUANTISED = "pass a bf16, fp16 or fp32 checkpoint, such as one dequantised and saved again"
+READS = 64  # one read spans at most this fraction of the module's weights, or MIN_READ bytes
+MIN_READ = 2**18
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -28,14 +31,19 @@ class Entry(NamedTuple):
     dtype: torch.dtype
 
 
-class Piece(NamedTuple):
-    """Where a tensor of the checkpoint belongs."""
+class Part(NamedTuple):
+    """Some of a stored tensor, and where it goes."""
 
     name: str
     target: Tensor
-    stacked: bool = False  # its first axis is the expert
-    transposed: bool = False
-    interleaved: bool = False
+    box: list[range]  # the indices on each axis of the stored tensor
+
+
+class Share(NamedTuple):
+    """What a module holds of a layer's routed experts."""
+
+    experts: range
+    intermediate: range
 
 
 class Layer:
@@ -77,7 +85,8 @@ class Layer:
             "experts.down_proj", "experts.0.down_proj.weight", "experts.0.w2.weight"
         )
         self.fused = self.down == "experts.down_proj"
-        self.shared = "shared_expert" + "s" * ("shared_experts.down_proj.weight" in self.entries)
+        plural = "shared_experts.down_proj.weight" in self.entries
+        self.shared = "shared_experts" if plural else "shared_expert"
 
     def _read_header(self, path: Path, keys: list[str]) -> None:
         with _opened(path) as file:
@@ -111,14 +120,21 @@ class Layer:
         up, down = self._shape("experts.gate_up_proj", 3), self._shape(self.down, 3)
         return up[1] == down[2] == self.hidden
 
+    @property
+    def intermediate(self) -> int:
+        return self._shape(self.down, 3 if self.fused else 2)[-2 if self.transposed else -1]
+
+    @property
+    def whole_share(self) -> Share:
+        return Share(range(self.experts), range(self.intermediate))
+
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         """`MoE`'s arguments and `interleaved`: from the tensors, the configuration and `given`."""
         has, family = self.entries.__contains__, self.config.get("model_type")
-        down = self._shape(self.down, 3 if self.fused else 2)
         shared_down = f"{self.shared}.down_proj.weight"
         sizes = {
             "hidden_size": self.hidden,
-            "intermediate_size": down[-2 if self.transposed else -1],
+            "intermediate_size": self.intermediate,
             "num_experts": self.experts,
             "gated": self.fused or has("experts.0.gate_proj.weight") or has("experts.0.w3.weight"),
             "expert_bias": has("experts.down_proj_bias"),
@@ -129,8 +145,8 @@ class Layer:
         }
         if fixed := sorted(given.keys() & sizes.keys()):
             raise TypeError(f"the checkpoint's tensors decide {', '.join(fixed)}; leave it out")
-        options = (_family_options(self.config) if family in FAMILIES else {}) | given
-        needed = ROUTING + ("interleaved",) * self.fused
+        options = (families.options_of(self.config) if family in FAMILIES else {}) | given
+        needed = (*ROUTING, "interleaved") if self.fused else ROUTING
         if missing := ", ".join(f"{name}=" for name in needed if options.get(name) is None):
             cause = f"the routing of model_type {family!r} is untested (tested: {FAMILIES})"
             if family in FAMILIES:
@@ -138,36 +154,16 @@ class Layer:
             raise ValueError(f"{cause if self.config else f'there is no {CONFIG}'}; pass {missing}")
         return options | sizes
 
-    def pieces(self, module: Any, interleaved: bool) -> list[Piece]:
-        """Every tensor's place in the `MoE`. Raises unless the two match, one to one."""
-        router, shared = module.router, module.shared_expert
-        whole = {
-            f"{self.router}weight": router.weight,
-            f"{self.router}bias": router.bias,
-            f"{self.router}e_score_correction_bias": router.correction_bias,
-        }
-        stacked = []
-        if self.fused:
-            stacked = [
-                Piece("experts.gate_up_proj", module.w13, True, self.transposed, interleaved),
-                Piece("experts.down_proj", module.w2, True, self.transposed),
-                Piece("experts.gate_up_proj_bias", module.w13_bias, True, False, interleaved),
-                Piece("experts.down_proj_bias", module.w2_bias, True),
-            ]
-        else:
-            for at, matrices in enumerate(zip(module.w13, module.w2, strict=True)):
-                whole |= self.expert(at, *matrices)
-        if shared is not None:
-            whole |= _projections(self.shared, shared.w13.weight, shared.w2.weight)
-            whole["shared_expert_gate.weight"] = shared.gate and shared.gate.weight
-        pieces = [p for p in (*map(Piece, whole, whole.values()), *stacked) if p.target is not None]
-        for piece in pieces:
-            wanted = tuple((piece.target.mT if piece.transposed else piece.target).shape)
-            if (shape := self.entries[self._first(piece.name)].shape) != wanted:
-                raise ValueError(
-                    f"{self.prefix}{piece.name} has shape {shape}; it should be {wanted}"
-                )
-        unused = self.entries.keys() - {piece.name for piece in pieces}
+    def check(self, whole: Any, interleaved: bool) -> None:
+        """Raises unless the tensors match those of a whole `MoE`, one to one. It may be on meta."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for part in self._parts(whole, self.whole_share, interleaved):
+            ends = tuple(indices[-1] + 1 for indices in part.box)
+            shapes[part.name] = tuple(map(max, ends, shapes.get(part.name, ends)))
+        for name, wanted in shapes.items():
+            if (shape := self.entries[self._first(name)].shape) != wanted:
+                raise ValueError(f"{self.prefix}{name} has shape {shape}; it should be {wanted}")
+        unused = self.entries.keys() - shapes.keys()
         if f"{self.shared}.down_proj.weight" in unused:  # a shared expert of width 0
             unused = {name for name in unused if not name.startswith("shared_expert")}
         if unused:
@@ -175,35 +171,77 @@ class Layer:
                 f"MoE has no place for {self.prefix}{min(unused)} ({len(unused)} such tensors); "
                 "call fused_experts from the model's own layer instead"
             )
-        return pieces
 
-    def expert(self, at: int, w13: Tensor, w2: Tensor) -> dict[str, Tensor]:
-        """The places of one expert's matrices, where each is stored under its own name."""
-        return _projections(f"experts.{at}", w13, w2, numbered="w2" in self.down)
+    def read_into(self, module: Any, share: Share, interleaved: bool) -> None:
+        """Fill an `MoE`, or one rank's part of it, reading nothing that it does not hold."""
+        most = max(sum(p.nbytes for p in module.parameters()) // READS, MIN_READ)
+        parts = list(self._parts(module, share, interleaved))
+        with torch.no_grad():
+            for part in tqdm(parts, self.prefix, leave=False, disable=None, delay=2):
+                self._copy(part, most)
 
-    def copy_part(self, name: str, target: Tensor, box: list[range], most: int) -> None:
-        """Copy the indices `box` of a tensor, with about `most` bytes of its file open at once."""
-        entry, axis = self.entries[name], max(len(box) - 2, 0)
+    def _parts(self, module: Any, share: Share, interleaved: bool) -> Iterator[Part]:
+        router, shared = module.router, module.shared_expert
+        replicated = {
+            f"{self.router}weight": router.weight,
+            f"{self.router}bias": router.bias,
+            f"{self.router}e_score_correction_bias": router.correction_bias,
+        }
+        if shared is not None:
+            replicated |= _projections(self.shared, shared.w13.weight, shared.w2.weight)
+            replicated["shared_expert_gate.weight"] = shared.gate and shared.gate.weight
+        for name, target in replicated.items():
+            if target is not None:
+                yield Part(name, target, [range(size) for size in target.shape])
+        yield from (
+            self._fused(module, share, interleaved) if self.fused else self._separate(module, share)
+        )
+
+    def _separate(self, module: Any, share: Share) -> Iterator[Part]:
+        """Each expert's matrices have names of their own."""
+        hidden, inner, numbered = range(self.hidden), share.intermediate, "w2" in self.down
+        for expert, w13, w2 in zip(share.experts, module.w13, module.w2, strict=True):
+            for name, target in _projections(f"experts.{expert}", w13, w2, numbered).items():
+                yield Part(name, target, [hidden, inner] if target is w2 else [inner, hidden])
+
+    def _fused(self, module: Any, share: Share, interleaved: bool) -> Iterator[Part]:
+        """All experts are stacked, and the gate and the up projection are one tensor."""
+        hidden, inner, full = range(self.hidden), share.intermediate, self.intermediate
+        if interleaved:
+            halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
+        else:
+            halves = [inner, range(full + inner.start, full + inner.stop)]
+        for at, expert in enumerate(share.experts):
+            parts = [
+                Part("gate_up_proj", target, [rows, hidden])
+                for target, rows in zip(module.w13[at].chunk(2), halves, strict=True)
+            ]
+            parts.append(Part("down_proj", module.w2[at], [hidden, inner]))
+            if module.w13_bias is not None:
+                for target, rows in zip(module.w13_bias[at].chunk(2), halves, strict=True):
+                    parts.append(Part("gate_up_proj_bias", target, [rows]))
+            if module.w2_bias is not None:
+                parts.append(Part("down_proj_bias", module.w2_bias[at], [hidden]))
+            for name, target, box in parts:
+                if self.transposed:
+                    target, box = target.t(), box[::-1]
+                yield Part(f"experts.{name}", target[None], [range(expert, expert + 1), *box])
+
+    def _copy(self, part: Part, most: int) -> None:
+        """Pages of a mapped file count as memory until it is closed, so about `most` bytes are read
+        each time that it is opened."""
+        entry, box = self.entries[part.name], part.box
+        axis = max(len(box) - 2, 0)
         row_bytes = math.prod(entry.shape[axis + 1 :]) * entry.dtype.itemsize * box[axis].step
         rows = max(most // row_bytes, 1)
         for start in range(0, len(box[axis]), rows):
-            part = [*box[:axis], box[axis][start : start + rows], *box[axis + 1 :]]
+            some = [*box[:axis], box[axis][start : start + rows], *box[axis + 1 :]]
             with _opened(entry.path) as file:
-                span = tuple(slice(indices[0], indices[-1] + 1) for indices in part)
-                value = file.get_slice(self.prefix + name)[span]
-                value = value[tuple(slice(None, None, indices.step) for indices in part)]
-                target.narrow(axis, start, len(part[axis])).copy_(value)
+                span = tuple(slice(indices[0], indices[-1] + 1) for indices in some)
+                value = file.get_slice(self.prefix + part.name)[span]
+                value = value[tuple(slice(None, None, indices.step) for indices in some)]
+                part.target.narrow(axis, start, len(some[axis])).copy_(value)
                 del value  # which keeps the mapping alive
-
-    def copy(self, piece: Piece) -> None:
-        """Pages of a mapped file count as memory until it is closed, so each matrix opens it."""
-        for at in range(self.experts) if piece.stacked else [slice(None)]:
-            with _opened(self.entries[piece.name].path) as file:
-                value, target = file.get_slice(self.prefix + piece.name)[at], piece.target[at]
-                value = value.T if piece.transposed else value
-                if piece.interleaved:
-                    value = value.unflatten(0, (-1, 2)).transpose(0, 1)
-                target.view(value.shape).copy_(value)
 
 
 def _projections(stem: str, w13: Tensor, w2: Tensor, numbered: bool = False) -> dict[str, Tensor]:
@@ -211,35 +249,6 @@ def _projections(stem: str, w13: Tensor, w2: Tensor, numbered: bool = False) -> 
     matrices = *w13.split(w2.shape[1]), w2
     pairs = zip(names[-len(matrices) :], matrices, strict=True)
     return {f"{stem}.{name}.weight": matrix for name, matrix in pairs}
-
-
-def _family_options(config: dict[str, Any]) -> dict[str, Any]:
-    """None stands for what the configuration leaves open."""
-    family, get = config["model_type"], config.get
-    options = {
-        "top_k": get("num_experts_per_tok"),
-        "scoring": "softmax",
-        "renormalize": family in ("mixtral", "gpt_oss") or get("norm_topk_prob"),
-        "routed_scale": 1.0,
-        "num_groups": 1,
-        "activation": ACTIVATIONS.get(str(get("hidden_act")), get("hidden_act")),
-        "interleaved": family == "gpt_oss",
-    }
-    if family == "gpt_oss":
-        options |= {"activation": "gpt_oss", "limit": get("swiglu_limit", 7.0)}
-    if family.startswith("deepseek"):
-        v3 = family == "deepseek_v3"
-        method = get("topk_method", "noaux_tc" if v3 else None)
-        options["scoring"] = get("scoring_func", "sigmoid" if v3 else "softmax")
-        options |= {"routed_scale": get("routed_scaling_factor"), "fp32_router": True}
-        if method == ("noaux_tc" if v3 else "group_limited_greedy"):
-            options |= {"num_groups": get("n_group"), "top_groups": get("topk_group")}
-            options["group_score"] = "top2" if v3 else "max"
-        elif v3 or method != "greedy":
-            options["num_groups"] = None
-        if not v3 and options["renormalize"]:  # Transformers ignores this setting
-            options["renormalize"] = None
-    return options
 
 
 def _prefix(keys: Iterable[str], layer: int | str) -> str:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from .. import checks, devices
-from ..reference.moe import activate
-from ..scheduler.paths import BACKENDS
+from segment_gemm.reference.moe import activate
+from segment_gemm.runtime import checks, devices
+from segment_gemm.scheduler.paths import BACKENDS
+
 from . import checkpoint
-from .experts import ACTIVATIONS, MOST_TOP_K, fused_experts
+from .experts import ACTIVATIONS, MAX_TOP_K, fused_experts
 from .routing import Router, Rule
 
 
@@ -84,7 +84,7 @@ class MoE(nn.Module):
         hidden = checks.count("hidden_size", hidden_size, least=1)
         inner = checks.count("intermediate_size", intermediate_size, least=1)
         shared = checks.count("shared_intermediate_size", shared_intermediate_size)
-        top_k = checks.count("top_k", top_k, 1, MOST_TOP_K)
+        top_k = checks.count("top_k", top_k, 1, MAX_TOP_K)
         groups = num_groups, top_groups, group_score
         rule = Rule(num_experts, top_k, scoring, renormalize, routed_scale, *groups)
         checks.floating("dtype", dtype or torch.get_default_dtype())
@@ -146,16 +146,9 @@ class MoE(nn.Module):
             options: the constructor's, to add to or override config.json; and `interleaved`, for
                 fused tensors whose gate is on the even rows.
         """
-        found = checkpoint.Layer(source, layer, revision)
-        options = found.options(options)
-        interleaved = options.pop("interleaved", False)
-        module = cls(**options, device="meta", dtype=dtype or found.dtype)
-        with torch.no_grad():
-            found.pieces(module, interleaved)  # to refuse a mismatch before taking the memory
-            module.to_empty(device=devices.resolve(device))
-            pieces = found.pieces(module, interleaved)
-            for piece in tqdm(pieces, found.prefix, leave=False, disable=None, delay=2):
-                found.copy(piece)
+        stored = StoredLayer(cls, source, layer, revision, dtype, options)
+        module = stored.whole.to_empty(device=devices.resolve(device))
+        stored.read_into(module, stored.files.whole_share)
         return module.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -167,6 +160,28 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         return f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.activation}"
+
+
+class StoredLayer:
+    """A checkpoint's layer. `whole` is its module on the meta device, checked against the files."""
+
+    def __init__(
+        self,
+        kind: type[MoE],
+        source: str | os.PathLike[str],
+        layer: int | str,
+        revision: str | None,
+        dtype: torch.dtype | None,
+        options: dict[str, Any],
+    ) -> None:
+        self.files = checkpoint.Layer(source, layer, revision)
+        options = self.files.options(options)
+        self._interleaved = options.pop("interleaved", False)
+        self.whole = kind(**options, device="meta", dtype=dtype or self.files.dtype)
+        self.files.check(self.whole, self._interleaved)
+
+    def read_into(self, module: nn.Module, share: checkpoint.Share) -> None:
+        self.files.read_into(module, share, self._interleaved)
 
 
 def rows_of(x: Tensor, w2: Tensor) -> Tensor:

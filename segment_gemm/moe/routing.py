@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import checks, devices, kernels, ops
-from ..reference import router as reference
+from segment_gemm import kernels
+from segment_gemm.reference import router as reference
+from segment_gemm.runtime import calls, checks, ops
 
-MOST_EXPERTS = 4096  # a token's scores stay in one block's registers
+MAX_EXPERTS = 4096  # a token's scores stay in one CTA's registers
 CHOICES = {"scoring": ("softmax", "sigmoid"), "group_score": ("top2", "max")}
 
 
@@ -36,17 +37,17 @@ class Rule:
             raise TypeError(f"renormalize is {self.renormalize!r}; it should be True or False")
         if not isinstance(self.routed_scale, int | float) or not math.isfinite(self.routed_scale):
             raise ValueError(f"routed_scale is {self.routed_scale!r}; it should be a finite number")
-        experts = checks.count("num_experts", self.num_experts, 1, MOST_EXPERTS)
+        experts = checks.count("num_experts", self.num_experts, 1, MAX_EXPERTS)
         groups = checks.count("num_groups", self.num_groups, 1, experts)
         if experts % groups:
             raise ValueError(f"num_groups is {groups}; it should divide the {experts} experts")
         if groups > 1 and self.top_groups is None:
             raise ValueError(f"num_groups is {groups}; pass top_groups, how many a token may use")
-        kept = 1 if self.top_groups is None else self.top_groups
-        checks.count("top_groups", kept, 1, groups)
+        allowed = 1 if self.top_groups is None else self.top_groups
+        checks.count("top_groups", allowed, 1, groups)
         if groups == experts > 1 and self.group_score == "top2":
             raise ValueError("group_score is 'top2', but a group has one expert; pass 'max'")
-        checks.count("top_k", self.top_k, 1, kept * experts // groups)
+        checks.count("top_k", self.top_k, 1, allowed * experts // groups)
 
 
 def route(
@@ -61,33 +62,38 @@ def route(
     shape = logits.shape[0], rule.top_k
     checks.shape("logits", logits, (shape[0], rule.num_experts))
     ids = logits.new_empty(shape, dtype=torch.int32)
-    scoring = rule.scoring == "sigmoid", bool(rule.renormalize), float(rule.routed_scale)
-    best_two = rule.num_groups > 1 and rule.group_score == "top2"
-    groups = rule.num_groups, rule.top_groups or 1, best_two
-    return ids, _route(None, ids, logits, correction_bias, *scoring, *groups, backend)
+    weights = _route(
+        None,
+        ids,
+        logits,
+        correction_bias,
+        rule.scoring == "sigmoid",
+        bool(rule.renormalize),
+        float(rule.routed_scale),
+        rule.num_groups,
+        rule.top_groups or 1,
+        rule.num_groups > 1 and rule.group_score == "top2",
+        backend,
+    )
+    return ids, weights
 
 
-def _check(
-    weights: Tensor | None, ids: Tensor, logits: Tensor, bias: Tensor | None, *options: Any
-) -> Tensor:
-    checks.count("the number of tokens", logits.shape[0])
-    if bias is not None:
-        checks.tensor("correction_bias", bias, 1, checks.FLOATS, logits.device)
-        checks.shape("correction_bias", bias, (logits.shape[1],))
-    return torch.empty_like(ids, dtype=torch.float32) if weights is None else weights
+def _check(call: calls.Route[Tensor]) -> Tensor:
+    tokens, experts = call.logits.shape
+    checks.count("the number of tokens", tokens)
+    if call.bias is not None:
+        checks.tensor("correction_bias", call.bias, 1, checks.FLOATS, call.logits.device)
+        checks.shape("correction_bias", call.bias, (experts,))
+    return torch.empty_like(call.ids, dtype=torch.float32) if call.weights is None else call.weights
 
 
-@ops.define(
-    "route(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, Tensor? bias, bool sigmoid, "
-    "bool renormalize, float scale, int groups, int top_groups, bool best_two, str backend)",
-    _check,
+_route = ops.Op(
+    "route",
+    calls.Route[Tensor],
+    check=_check,
+    launcher=lambda: kernels.moe.route,
+    reference=reference.route,
 )
-def _route(weights: Tensor, *args: Any) -> object:
-    *operands, backend = args
-    if devices.path(backend, weights.device) != "torch":
-        return kernels.program.run(kernels.router.build, weights, *operands)
-    reference.route(weights, *operands)
-    return None
 
 
 class Router(nn.Linear):

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .. import checks
-from ..moe.layer import MoE, routed, rows_of
+from segment_gemm.moe.layer import MoE, routed, rows_of
+from segment_gemm.runtime import checks
+
 from . import agreement, exchange, groups
 from .shards import Resident, Stored
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import checks
+from segment_gemm.runtime import checks
 
 
 def share(count: int, parts: int, part: int) -> range:

@@ -1,22 +1,14 @@
 """Fills one rank's part of an MoE layer, from a whole layer in memory or from a checkpoint."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from .. import devices
-from ..moe import checkpoint
-from ..moe.layer import MoE
-
-READS = 64  # a read spans at most this fraction of the rank's weights, or LEAST_READ bytes
-LEAST_READ = 2**18
-
-Part = tuple[str, Tensor, list[range]]  # a stored tensor, where it goes, and which of it does
+from segment_gemm.moe import checkpoint
+from segment_gemm.moe.layer import MoE, StoredLayer
+from segment_gemm.runtime import devices
 
 
 def _cut(indices: range) -> slice:
@@ -63,47 +55,10 @@ class Stored:
 
     def open(self) -> tuple[MoE, torch.device]:
         """The layer on the meta device, checked against the files' headers, and where it goes."""
-        self.found = found = checkpoint.Layer(self.source, self.layer, self.revision)
-        options = found.options(self.options)
-        self.interleaved = options.pop("interleaved", False)
-        self.whole = MoE(**options, device="meta", dtype=self.dtype or found.dtype)
-        found.pieces(self.whole, self.interleaved)
-        return self.whole, devices.resolve(self.device)
+        self._stored = StoredLayer(
+            MoE, self.source, self.layer, self.revision, self.dtype, self.options
+        )
+        return self._stored.whole, devices.resolve(self.device)
 
     def fill(self, shard: Any) -> None:
-        most = max(sum(p.nbytes for p in shard.parameters()) // READS, LEAST_READ)
-        routed = self._fused(shard) if self.found.fused else self._separate(shard)
-        parts = [*self._replicated(shard), *routed]
-        for part in tqdm(parts, self.found.prefix, leave=False, disable=None, delay=2):
-            self.found.copy_part(*part, most)
-
-    def _replicated(self, shard: Any) -> Iterator[Part]:
-        self.whole.router, self.whole.shared_expert = shard.router, shard.shared_expert
-        for name, target, *_ in self.found.pieces(self.whole, self.interleaved):
-            if not name.startswith("experts."):
-                yield name, target, [range(size) for size in target.shape]
-
-    def _separate(self, shard: Any) -> Iterator[Part]:
-        hidden, inner = range(self.found.hidden), shard.intermediate
-        for expert, w13, w2 in zip(shard.experts, shard.w13, shard.w2, strict=True):
-            for name, target in self.found.expert(expert, w13, w2).items():
-                yield name, target, [hidden, inner] if target is w2 else [inner, hidden]
-
-    def _fused(self, shard: Any) -> Iterator[Part]:
-        hidden, inner, full = range(self.found.hidden), shard.intermediate, self.whole.w2.shape[2]
-        if self.interleaved:
-            halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
-        else:
-            halves = [inner, range(full + inner.start, full + inner.stop)]
-        for at, expert in enumerate(shard.experts):
-            parts = [("down_proj", shard.w2[at], [hidden, inner])]
-            if shard.w2_bias is not None:
-                parts.append(("down_proj_bias", shard.w2_bias[at], [hidden]))
-            for half, rows in enumerate(halves):
-                parts.append(("gate_up_proj", shard.w13[at].chunk(2)[half], [rows, hidden]))
-                if shard.w13_bias is not None:
-                    parts.append(("gate_up_proj_bias", shard.w13_bias[at].chunk(2)[half], [rows]))
-            for name, target, box in parts:
-                if self.found.transposed:
-                    target, box = target.t(), box[::-1]
-                yield f"experts.{name}", target[None], [range(expert, expert + 1), *box]
+        self._stored.read_into(shard, checkpoint.Share(shard.experts, shard.intermediate))

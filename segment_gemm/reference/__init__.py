@@ -1,1 +1,1 @@
-"""The plain PyTorch twin of each kernel: the CPU path, and what the kernels are held to."""
+"""The plain PyTorch reference of each kernel: the CPU path, and what the kernels are held to."""

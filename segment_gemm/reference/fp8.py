@@ -1,10 +1,16 @@
-"""Twins of the FP8 kernels."""
+"""References for the FP8 kernels."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..scheduler.tiles import SCALE_BLOCK
+from segment_gemm.runtime import calls
+from segment_gemm.scheduler.formats import SCALE_BLOCK
+
+
+def quantize_fp8(call: calls.QuantizeFp8[Tensor]) -> None:
+    if call.x.numel():
+        quantize(call.values, call.scales, call.x, (call.rows, call.columns))
 
 
 def quantize(values: Tensor, scales: Tensor, x: Tensor, block: tuple[int, int]) -> None:

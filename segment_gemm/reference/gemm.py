@@ -1,10 +1,12 @@
-"""Twins of argument packing, the padding mapping and the segment GEMM."""
+"""References for argument packing, the padding mapping and the segment GEMM."""
 
 import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from segment_gemm.runtime import calls, checks
 
 from .fp8 import scaled_product
 
@@ -17,7 +19,9 @@ def indptr_of(offsets: Tensor, form: str, count: int, rows: int) -> Tensor:
     return values.clamp(0, rows).cummax(0).values
 
 
-def pad_segments(padded: Tensor, padded_rows: Tensor, indptr: Tensor, multiple: int) -> None:
+def pad_segments(call: calls.PadSegments[Tensor]) -> None:
+    indptr, multiple = call.indptr, call.multiple
+    padded, padded_rows = call.both[: len(indptr)], call.both[len(indptr) :]
     count, rows = len(indptr) - 1, len(padded_rows)
     clamped = indptr_of(indptr, "indptr", count, rows)
     tiles = (clamped.diff() + multiple - 1) // multiple
@@ -33,7 +37,7 @@ def product(
 ) -> Tensor:
     """x @ w.T in fp32, whatever autocast says."""
     with torch.autocast(x.device.type, enabled=False):
-        if w.itemsize == 1:
+        if checks.format_of(w.dtype).scaled:
             return scaled_product(x, w, x_scale, w_scale)
         return x.float() @ w.float().T
 
@@ -42,26 +46,14 @@ def part(scale: Tensor | None, index: Any) -> Tensor | None:
     return scale if scale is None or not scale.ndim else scale[index]
 
 
-def segment_gemm(
-    out: Tensor,
-    x: Tensor,
-    weights: list[Tensor],
-    offsets: Tensor,
-    indices: Tensor | None,
-    x_scale: Tensor | None,
-    w_scale: Tensor | None,
-    form: str,
-    count: int,
-    column_major: bool,
-    fill: bool,
-) -> None:
-    """`weights` holds one 3-D bank, or a 2-D tensor for each weight."""
+def segment_gemm(call: calls.SegmentGemm[Tensor]) -> None:
+    out, x, weights, w_scale = call.out, call.x, call.weights, call.w_scale
     bank = weights[0] if weights[0].ndim == 3 else weights
-    if w_scale is not None and w_scale.ndim == 3 and not column_major:
+    if w_scale is not None and w_scale.ndim == 3 and not call.column_major:
         w_scale = w_scale.mT
-    edges = indptr_of(offsets, form, count, len(x)).tolist()
-    chosen = range(count) if indices is None else indices.tolist()
-    if fill:
+    edges = indptr_of(call.offsets, call.form, call.count, len(x)).tolist()
+    chosen = range(call.count) if call.indices is None else call.indices.tolist()
+    if call.fill:
         out[: edges[0]] = 0
         out[edges[-1] :] = 0
     for (start, end), weight in zip(itertools.pairwise(edges), chosen, strict=False):
@@ -69,19 +61,26 @@ def segment_gemm(
         if not 0 <= weight < len(bank):
             out[rows] = 0 if weight == -1 else torch.nan
         elif start < end:
-            w = bank[weight] if column_major else bank[weight].T
-            out[rows] = product(x[rows], w, part(x_scale, rows), part(w_scale, weight))
+            w = bank[weight] if call.column_major else bank[weight].T
+            out[rows] = product(x[rows], w, part(call.x_scale, rows), part(w_scale, weight))
 
 
-def masked_gemm(
-    out: Tensor,
-    x: Tensor,
-    w: Tensor,
-    counts: Tensor,
-    x_scale: Tensor | None,
-    w_scale: Tensor | None,
-) -> None:
-    for weight, count in enumerate(counts[: len(x)].tolist()):
+def masked_gemm(call: calls.MaskedGemm[Tensor]) -> None:
+    for weight, count in enumerate(call.counts[: len(call.x)].tolist()):
         if count > 0:
             rows = weight, slice(count)
-            out[rows] = product(x[rows], w[weight], part(x_scale, rows), part(w_scale, weight))
+            x_scale, w_scale = part(call.x_scale, rows), part(call.w_scale, weight)
+            call.out[rows] = product(call.x[rows], call.weights[weight], x_scale, w_scale)
+
+
+def grouped_results(call: calls.GroupedGemm[Tensor]) -> list[Tensor]:
+    """Each problem's result, as a view of the output."""
+    return [
+        call.out.narrow(0, start, len(x) * w.shape[1]).view(len(x), w.shape[1])
+        for x, w, start in zip(call.xs, call.ws, call.starts(), strict=False)
+    ]
+
+
+def grouped_gemm(call: calls.GroupedGemm[Tensor]) -> None:
+    for result, x, w in zip(grouped_results(call), call.xs, call.ws, strict=True):
+        result.copy_(product(x, w.T))

@@ -1,68 +1,83 @@
-"""Twins of the LoRA kernels."""
+"""References for the LoRA kernels."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..scheduler.lora import layout
+from segment_gemm.runtime import calls
+from segment_gemm.scheduler.lora import layout
+
 from . import sorting
 from .gemm import product
 
 
-def plan(buffer: Tensor, token_slots: Tensor, capacity: int, slots: int) -> None:
-    parts, keys = layout(capacity, slots), sorting.buckets_of(token_slots, slots)
+def plan(call: calls.LoraPlan[Tensor]) -> None:
+    buffer, sections = call.plan, layout(call.capacity, call.slots)
+    keys = sorting.buckets_of(call.token_slots, call.slots)
     tables = [
-        (buffer.narrow(0, *part).view(-1, 4), height) for height, part in parts.tables.items()
+        (buffer.narrow(0, *span).view(-1, 4), height) for height, span in sections.tables.items()
     ]
-    sorting.sort(keys, slots, buffer.narrow(0, *parts.order), tables)
-    buffer.narrow(0, *parts.slots).fill_(-1)[: len(keys)] = keys
+    sorting.sort(keys, call.slots, buffer.narrow(0, *sections.order), tables)
+    buffer.narrow(0, *sections.slots).fill_(-1)[: len(keys)] = keys
 
 
-def row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:
+def _row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:
     return buffer.narrow(0, *layout(capacity, slots).slots)[:rows]
 
 
 def _work(
-    slot_of_row: Tensor, slices: int, ranks: Tensor | None, most: int
+    row_slots: Tensor, slices: int, ranks: Tensor | None, max_rank: int
 ) -> Iterator[tuple[int, int, Tensor, int]]:
     """(slice, slot, its rows, its rank) wherever there is an adapter."""
     table = None if ranks is None else ranks.expand(slices, -1).tolist()
-    for slot in slot_of_row[slot_of_row >= 0].unique().tolist():
-        rows = (slot_of_row == slot).nonzero().flatten()
-        for piece in range(slices):
-            if (rank := most if table is None else min(table[piece][slot], most)) > 0:
-                yield piece, slot, rows, rank
+    for slot in row_slots[row_slots >= 0].unique().tolist():
+        rows = (row_slots == slot).nonzero().flatten()
+        for slice_id in range(slices):
+            rank = max_rank if table is None else min(table[slice_id][slot], max_rank)
+            if rank > 0:
+                yield slice_id, slot, rows, rank
 
 
-def shrink(
-    h: Tensor, x: Tensor, a: list[Tensor], slot_of_row: Tensor, ranks: Tensor | None, fill: bool
-) -> None:
-    if fill:
-        h.zero_()
-    for piece, slot, rows, rank in _work(slot_of_row, len(a), ranks, h.shape[2]):
-        low = product(x[rows], a[piece][slot].flatten(0, -2)[:rank])
-        h[piece, rows] = torch.nn.functional.pad(low, (0, h.shape[2] - rank))
+def _shrink(h: Tensor, call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> None:
+    row_slots = _row_slots(call.plan, call.capacity, call.slots, len(call.x))
+    for slice_id, slot, rows, rank in _work(row_slots, len(call.a), call.ranks, h.shape[2]):
+        values = product(call.x[rows], call.a[slice_id][slot].flatten(0, -2)[:rank])
+        h[slice_id, rows] = torch.nn.functional.pad(values, (0, h.shape[2] - rank))
 
 
-def expand(
-    y: Tensor,
-    h: Tensor,
-    b: list[Tensor],
-    slot_of_row: Tensor,
-    ranks: Tensor | None,
-    scales: Tensor | None,
-    affine: list[Tensor],
-    accumulate: bool,
-) -> None:
+def shrink(call: calls.LoraShrink[Tensor]) -> None:
+    if call.fill or call.split:
+        call.out.zero_()
+    _shrink(call.out[0] if call.split else call.out, call)
+
+
+def expand(call: calls.LoraExpand[Tensor]) -> None:
+    y, b, h = call.y, call.b, call.h.sum(0) if call.h.ndim == 4 else call.h
+    row_slots = _row_slots(call.plan, call.capacity, call.slots, len(y))
     slices = y.split([weights.shape[-2] for weights in b], 1)
-    for piece, slot, rows, rank in _work(slot_of_row, len(b), ranks, h.shape[2]):
-        weights = b[piece][slot].flatten(0, -2)[:, :rank]
-        result = product(h[piece, rows, :rank].to(weights.dtype), weights)
-        if scales is not None:
-            result *= scales.expand(len(b), -1)[piece, slot]
-        if accumulate:
-            result += slices[piece][rows]
-        if affine:
-            result = result * affine[piece][slot, 0] + affine[piece][slot, 1]
-        slices[piece][rows] = result.to(y.dtype)
+    for slice_id, slot, rows, rank in _work(row_slots, len(b), call.ranks, h.shape[2]):
+        weights = b[slice_id][slot].flatten(0, -2)[:, :rank]
+        result = product(h[slice_id, rows, :rank].to(weights.dtype), weights)
+        if call.scales is not None:
+            result *= call.scales.expand(len(b), -1)[slice_id, slot]
+        if call.accumulate:
+            result += slices[slice_id][rows]
+        if call.affine:
+            gain, bias = call.affine[slice_id][slot]
+            result = result * gain + bias
+        slices[slice_id][rows] = result.to(y.dtype)
+
+
+def add_delta(call: calls.LoraAddDelta[Tensor]) -> None:
+    h = call.x.new_empty((len(call.a), len(call.x), call.a[0].shape[-2]), dtype=torch.float32)
+    _shrink(h, call)
+    expand(call.expand(h))
+
+
+def linear(call: calls.LoraLinear[Tensor]) -> None:
+    if call.bias is None:
+        torch.mm(call.x, call.weight.T, out=call.out)
+    else:
+        torch.addmm(call.bias, call.x, call.weight.T, out=call.out)
+    add_delta(call.delta())

@@ -1,14 +1,17 @@
-"""Twins of the expert kernels."""
+"""References for the expert kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..scheduler.moe import GRANULE
+from segment_gemm.runtime import calls
+from segment_gemm.scheduler.moe import LORA_GRANULE, chunks
+
 from .fp8 import round_trip
 from .gemm import part, product
+from .sorting import buckets_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -30,41 +33,28 @@ def activate(y: Tensor, name: str, layout: str, alpha: float, limit: float) -> T
     return ACTIVATIONS[name](gate) * up
 
 
-def project(
-    x: Tensor,
-    w: Tensor,
-    scale: Tensor | None,
-    experts: Tensor,
-    adapter: Sequence[Tensor],
-    slots: int,
-    which: int,
-) -> Tensor:
-    """fp32 [pairs, N]: each pair's row of `x` by its expert, or zero where `experts` is -1.
-
-    `x` has a row for each token or for each pair. `adapter` is empty, or (token slots, columns
-    in use, A, B).
-    """
+def _products(call: calls.Project[Tensor], experts: Tensor) -> Tensor:
+    """fp32 [pairs, N]: each pair's row of x by its expert, or zero where `experts` is -1."""
+    x, w, lora = call.x, call.w, call.adapters
     y = x.new_zeros((len(experts), w.shape[1]), dtype=torch.float32)
     for expert in experts[experts >= 0].unique().tolist():
         pairs = (experts == expert).nonzero().flatten()
         rows = x[pairs // (len(experts) // len(x))]
-        y[pairs] = product(
-            round_trip(rows) if w.itemsize == 1 else rows, w[expert], None, part(scale, expert)
-        )
-        if adapter:
-            token_slots, columns, a, b = adapter
-            used = min(max(int(columns[which]), 0), a.shape[1])
-            owner = torch.arange(used, device=x.device) // GRANULE % slots
-            mine = token_slots[pairs // (len(experts) // len(token_slots)), None] == owner
-            low = product(rows, a[expert, :used]).where(mine, 0).to(x.dtype)
-            y[pairs] += product(low, b[expert, :, :used])
+        quantized = round_trip(rows) if call.format.scaled else rows
+        y[pairs] = product(quantized, w[expert], None, part(call.scale, expert))
+        if lora is not None:
+            used = min(max(int(lora.columns), 0), lora.a.shape[1])
+            owner = torch.arange(used, device=x.device) // LORA_GRANULE % lora.slots
+            mine = lora.token_slots[pairs // call.topk_ids.shape[1], None] == owner
+            lora_h = product(rows, lora.a[expert, :used]).where(mine, 0).to(x.dtype)
+            y[pairs] += product(lora_h, lora.b[expert, :, :used])
     return y
 
 
-def finish(y: Tensor, experts: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    if scale is not None:
-        y = y * scale.reshape(-1, 1)
-    return y if bias is None else y + bias[experts]
+def _finish(y: Tensor, call: calls.Project[Tensor], experts: Tensor) -> Tensor:
+    if call.early is not None:
+        y = y * call.early.reshape(-1, 1)
+    return y if call.bias is None else y + call.bias[experts]
 
 
 def combine(rows: Tensor, experts: Tensor, weights: Tensor | None, top_k: int) -> Tensor:
@@ -72,3 +62,20 @@ def combine(rows: Tensor, experts: Tensor, weights: Tensor | None, top_k: int) -
     rows = rows.float() if weights is None else rows.float() * weights.reshape(-1, 1)
     parts = rows.where(experts[:, None] >= 0, 0).unflatten(0, (-1, top_k)).unbind(1)
     return sum(parts[1:], parts[0])
+
+
+def project(call: calls.Project[Tensor]) -> None:
+    experts = buckets_of(call.topk_ids, len(call.w), call.expert_map)
+    rows = _finish(_products(call, experts), call, experts)
+    call.out.copy_(combine(rows, experts, call.late, len(experts) // len(call.out)))
+
+
+def fused_experts(call: calls.FusedExperts[Tensor]) -> None:
+    (tokens, top_k), dtype = call.topk_ids.shape, call.x.dtype
+    for start, length in chunks(tokens, top_k * (call.w13.shape[1] + call.x.shape[1]) * 8):
+        h = call.x.new_empty((length * top_k, call.w2.shape[2]))
+        up, down = call.up(h, start, length), call.down(h, start, length)
+        experts = buckets_of(up.topk_ids, len(call.w2), call.expert_map)
+        h.copy_(activate(_finish(_products(up, experts), up, experts), *call.gate))
+        rows = _products(down, experts).to(dtype).float()
+        down.out.copy_(combine(_finish(rows, down, experts), experts, down.late, top_k))

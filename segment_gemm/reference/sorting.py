@@ -1,4 +1,4 @@
-"""The twin of the counting sort."""
+"""The reference of the counting sort."""
 
 import torch
 from torch import Tensor

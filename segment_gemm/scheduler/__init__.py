@@ -1,4 +1,4 @@
-"""Pure functions from a problem and a device's facts to a path and a tile."""
+"""Pure functions from a problem and a device's facts to every decision about its launches."""
 
 from .paths import BACKENDS, Device, path_for, usable_paths
 

@@ -1,51 +1,16 @@
-"""Chooses the kernel and the tile of a segment GEMM.
+"""Picks the kernel and the tile of a segment GEMM from its menu.
 
-The weights' shape gives a short menu of tiles, and the batch's size picks from it, so `warmup`
-can compile all that any batch will need. Segment lengths are on the device: only their mean is
-known here. Sizes were measured on an H100; docs/architecture.md gives the reasons.
+Segment lengths are on the device, so only their mean is known here.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
+from .formats import FP8, FP32, Format
+from .menus import GLUON_TILE, Problem, Regime, menu_for, variants, why_not_tma
 from .paths import Device
-from .tiles import SCALE_BLOCK, Tile, ceil_div, fit, power_of_two
-
-THIN = 64  # a K or N up to this is one step or one tile
-LONG = 4096  # from this K up, blocks have to stay in step to share their operands in L2
-WHOLE = 320  # rows in a segment, from which its half-empty last tile is not worth skipping
-MANY_WAVES = 16  # from here, waiting for each wave costs less than drifting apart does
-
-SPECIALIZED = Tile("specialized", 128, 256, 64, 4, per_sm=1)
-PRODUCER_SCAN = 64  # problems that its producer warp can pack for itself
-
-REASONS = {
-    "tiny": "a few rows by a thin weight: latency decides",
-    "16": "a few rows in a segment: reading the weights decides",
-    "32": "tens of rows in a segment: reading the weights decides",
-    "64": "too few rows or tiles to fill larger tiles",
-    "large": "long segments",
-    "narrow": "too few weights to fill the card with wider tiles",
-    "fixed": "few tiles, so one launch takes them in a fixed order",
-    "in step": "long segments, whose blocks share their loads from L2 by keeping in step",
-    "waves": "long segments, whose blocks share their loads from L2 by starting each wave together",
-}
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What is known of a call without reading its metadata."""
-
-    rows: int
-    segments: int
-    n: int
-    k: int
-    itemsize: int
-    no_tma_load: str = ""  # why TMA cannot read the operands, if it cannot
-    no_tma_store: str = ""
-    listed: bool = False  # the weights are in separate allocations
-    masked: bool = False  # segments are counts within equal stretches
-    gathered: bool = False  # the rows of x are scattered
+from .tiles import Tile, ceil_div, expected_tiles, fit
+from .tuning import H100
 
 
 @dataclass(frozen=True)
@@ -60,174 +25,156 @@ class Choice:
         return f"{self.path}{f' ({self.tile})' if self.tile else ''}: {self.reason}"
 
 
-def _why_not_tma(problem: Problem, path: str) -> str:
-    if path != "sm90":
-        return "the sm80 path reads through pointers"
-    return "fp32 runs on the pointer kernel" if problem.itemsize == 4 else problem.no_tma_load
+class _Batch:
+    """What the rules ask about a batch."""
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.problem, self.device = problem, device
+        self.mean_rows = problem.rows / max(problem.segments, 1)
+        self.few = self.mean_rows <= H100.few_mean_rows or problem.rows <= H100.few_total_rows
+        self.deep = problem.k >= H100.deep_k
+
+    def waves(self, tile_m: int, tile_n: int) -> float:
+        problem = self.problem
+        tiles = expected_tiles(problem.rows, problem.segments, problem.n, tile_m, tile_n)
+        return tiles / self.device.sms
+
+    def is_brief(self) -> bool:
+        """Whether the call is short enough for a packing launch to matter."""
+        waves = self.waves(GLUON_TILE.m, GLUON_TILE.n)
+        wave_bytes = waves * self.problem.k * (self.problem.format.w_bits / 8)
+        return waves <= H100.brief_waves or wave_bytes <= H100.brief_wave_bytes
 
 
-def fp8_tile(kernel: Any, size: str) -> Tile:
-    """A slice is one block of scales. Swapped, a thread needs few of the weights' scales."""
-    rows = 64 if size == "large" else int(size)
-    if kernel == "tma" and rows < 64:  # DRAM is faster in runs of 256 bytes
-        return Tile(kernel, rows, 128, SCALE_BLOCK, 2, swap=True, slices=2)
-    return Tile(kernel, rows, 128, SCALE_BLOCK, 3 if rows == 16 else 4, swap=True)
+def _thin_k_regimes(batch: _Batch) -> Iterator[Regime]:
+    problem = batch.problem
+    narrow_scan = problem.segments + 2 <= batch.device.scan_width // 2  # every CTA pays for it
+    limit = H100.thinner_k_waves_16 if problem.k <= 32 else H100.thin_k_waves_16
+    if (batch.few and narrow_scan) or batch.waves(16, 256) <= limit:
+        yield Regime.ROWS_16
+    yield Regime.ROWS_64
 
 
-def _plain_menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
-    n, k, tma = problem.n, problem.k, not _why_not_tma(problem, path)
-    plain = Tile("tma" if tma else "pointer", 0, 0, 0, 0)
-
-    def tile(m: int, n: int, k: int, stages: int, **options: int) -> Tile:
-        sized = replace(plain, m=m, n=n, k=k, stages=stages, swap=m < 64)
-        return replace(sized, **options)  # type: ignore[arg-type]
-
-    if problem.itemsize == 1:
-        menu = {size: fp8_tile(plain.kernel, size) for size in ("16", "32", "64", "large")}
-        return menu | ({"narrow": replace(menu["16"], n=64, stages=3)} if tma else {})
-    if problem.itemsize == 4:
-        width = power_of_two(16, n, 64)
-        return {"16": tile(16, width, 32, 3, swap=False), "64": tile(64, width, 32, 3)}
-    if k <= THIN:
-        depth = power_of_two(16, k, THIN)
-        few = (
-            tile(16, 128, depth, 1)
-            if depth == THIN
-            else Tile("pointer", 16, 256, depth, 1, swap=True, direct=True)
-        )
-        many = tile(64, 256, depth, 2, per_sm=2) if tma else tile(64, 128, depth, 1)
-        return {"16": few, "64": many}
-    if n <= THIN:
-        width = power_of_two(16, n, THIN)
-        many = tile(64, width, 256, 4) if width == 16 else tile(64, width, 128, 3)
-        few = tile(16, 64, 256, 5) if width > 16 else Tile("pointer", 16, 16, 256, 5, swap=True)
-        menu = {"16": few, "64": many}
-        if k >= 1024 and not (problem.listed or problem.masked):
-            menu["tiny"] = Tile("rowwise", 1, 4, 2048, 1)
-        return menu
-    # A pipeline deeper than K is long only costs occupancy.
-    menu = {
-        "16": tile(16, 64, 128, 3 if k <= 1024 else 5 if tma else 4),
-        "32": tile(32, 64, 128, 4),
-    }
-    menu["64"] = tile(64, 128, 128, 4) if k > 1024 else tile(64, 128, 64, 4)
-    if not tma:
-        wide = device.reads_in_place and n > 128
-        large = tile(128, 256, 64, 4, warps=8) if wide else tile(128, 128, 64, 3, warps=8)
-        return menu | {"large": large}
-    if k >= LONG:  # for a block that has a multiprocessor to itself
-        menu["narrow"] = tile(16, 64, 128, 8)
-    menu["large"] = tile(128, 256 if n > 128 else 128, 64, 3 if n > 128 else 5, warps=8, per_sm=1)
-    return menu
+def _thin_n_regimes(batch: _Batch) -> Iterator[Regime]:
+    problem = batch.problem
+    limit = H100.rowwise_waves_few if batch.few else H100.rowwise_waves
+    if problem.rows * ceil_div(problem.n, 4) <= limit * batch.device.sms:
+        yield Regime.ROWWISE
+    if problem.n <= 16:
+        small = problem.rows <= H100.thin_n_mean_rows_16 * problem.segments
+    else:
+        limit = H100.thin_n_waves_16 if problem.n > 32 and problem.k > H100.thin_n_long_k else 1
+        small = batch.waves(16, 256) <= limit or (batch.few and problem.k > H100.shallow_k)
+    if small:
+        yield Regime.ROWS_16
+    yield Regime.ROWS_64
 
 
-def _menu(problem: Problem, device: Device, path: str) -> dict[str, Tile]:
-    # Small tiles do too little work to repay building a descriptor, and read as fast without.
-    menu = _plain_menu(problem, device, "sm80" if problem.listed else path)
-    tma = not _why_not_tma(problem, path) and not problem.no_tma_store
-    # The kernel reuses a listed weight's descriptor two tiles later, when the ring has wrapped.
-    shallow = problem.listed and problem.k * problem.itemsize < 128 * SPECIALIZED.stages
-    if device.gluon and tma and "large" in menu and problem.n > 128 and not shallow:
-        menu["large"] = replace(SPECIALIZED, k=128 // problem.itemsize)
-        menu["fixed"] = replace(menu["large"], inline=PRODUCER_SCAN)
-        menu["waves"] = replace(menu["large"], in_step=True)
-        if problem.itemsize == 1:  # it is faster than the plain tiles even when mostly empty
-            menu["32"] = menu["64"] = menu["large"]
-        else:
-            menu["in step"] = replace(menu["fixed"], in_step=True)
-    return menu
+def _fp8_regimes(batch: _Batch) -> Iterator[Regime]:
+    k, mean_rows = batch.problem.k, batch.mean_rows
+    if k >= H100.fp8_narrow_k and batch.waves(16, 64) <= (2 if batch.few or batch.deep else 1):
+        yield Regime.NARROW
+    long_read = k > H100.shallow_k and batch.waves(128, 256) >= H100.brief_waves
+    if batch.few and (long_read or not batch.device.gluon):
+        yield Regime.ROWS_16
+    if mean_rows <= H100.mean_rows_64 or batch.is_brief():
+        yield Regime.STATIC
+    if batch.deep:
+        yield Regime.WAVE_BARRIER
+    if batch.few:
+        yield Regime.ROWS_16
+    elif mean_rows <= H100.mean_rows_32:
+        yield Regime.ROWS_32
+    else:
+        yield Regime.ROWS_64 if mean_rows <= H100.mean_rows_64 else Regime.LARGE
 
 
-def _forms(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
-    """`tile` for more and more segments: packed in each block while they fit one scan."""
-    if tile.kernel == "specialized":
-        return [tile]
-    tile, widths = fit(tile, device, problem.itemsize), [device.scan_width]
-    if min(problem.n, problem.k) > THIN or problem.itemsize == 1:
-        widths *= tile.m <= 64  # large tiles run long enough to hide a launch
-    elif tile.m <= 16:
-        widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4
-    return [replace(tile, inline=width) for width in widths] + [tile] * (tile.kernel != "rowwise")
+def _decode_regimes(batch: _Batch) -> Iterator[Regime]:
+    waves = batch.waves(16, 64)
+    if waves <= (H100.narrow_waves if batch.few else H100.narrow_waves_fuller) or 1 < waves <= 2:
+        yield Regime.NARROW
+    if batch.problem.k <= H100.shallow_k and waves <= 1:
+        yield Regime.ROWS_32
+    yield Regime.ROWS_16
+
+
+def _prefill_regimes(batch: _Batch) -> Iterator[Regime]:
+    waves, brief = batch.waves(128, 256), batch.is_brief()
+    long = batch.mean_rows >= H100.lockstep_mean_rows
+    if long or (batch.mean_rows > H100.mean_rows_64 and (batch.deep or brief)):
+        least = H100.lockstep_waves_deep if batch.deep else H100.lockstep_waves
+        if least < waves < H100.many_waves:
+            yield Regime.LOCKSTEP
+        repays_barrier = batch.deep or (long and batch.problem.k >= H100.wave_barrier_k)
+        if repays_barrier and waves > H100.brief_waves:
+            yield Regime.WAVE_BARRIER
+    if brief:
+        yield Regime.STATIC
+    yield Regime.LARGE
+    yield Regime.ROWS_64
+
+
+def _suits_16_rows(batch: _Batch) -> bool:
+    if batch.few or batch.waves(16, 64) <= 1:
+        return True
+    return batch.deep and batch.mean_rows <= H100.mean_rows_32 and batch.waves(16, 64) <= 2
+
+
+def _suits_32_rows(batch: _Batch) -> bool:
+    if batch.mean_rows <= H100.mean_rows_32 or batch.waves(32, 64) <= H100.one_wave_32:
+        return True
+    stretched = batch.mean_rows <= H100.mean_rows_32_stretched
+    return stretched and batch.waves(64, 128) <= H100.waves_64_stretched
+
+
+def _suits_64_rows(batch: _Batch) -> bool:
+    reads_by_tma = batch.deep and not (batch.problem.listed or batch.problem.gathered)
+    gluon_wins = batch.device.gluon and not reads_by_tma
+    if batch.mean_rows <= (H100.mean_rows_64_with_gluon if gluon_wins else H100.mean_rows_64):
+        return True
+    short = batch.deep or batch.mean_rows <= H100.mean_rows_64
+    return batch.waves(64, 128) <= (1 if short else H100.underfilled_waves_64)
+
+
+def regimes(problem: Problem, device: Device) -> Iterator[Regime]:
+    """The menu entries that suit a batch, best first."""
+    batch = _Batch(problem, device)
+    if problem.k <= H100.thin:
+        yield from _thin_k_regimes(batch)
+    elif problem.n <= H100.thin:
+        yield from _thin_n_regimes(batch)
+    elif problem.format == FP8:
+        yield from _fp8_regimes(batch)
+    elif _suits_16_rows(batch):
+        yield from _decode_regimes(batch)
+    elif _suits_32_rows(batch):
+        yield from (Regime.ROWS_32, Regime.ROWS_16)
+    elif _suits_64_rows(batch):
+        yield Regime.ROWS_64
+    else:
+        yield from _prefill_regimes(batch)
 
 
 def candidates(problem: Problem, device: Device, path: str) -> list[Tile]:
     """Every tile that `choose` can return for these operands, whatever the rows and segments."""
-    menu = _menu(problem, device, path).values()
-    return list(dict.fromkeys(form for tile in menu for form in _forms(tile, problem, device)))
-
-
-def blocks(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
-    """The tiles to expect, if the last one of a segment is half full."""
-    used = min(rows, segments)
-    row_tiles = ceil_div(rows, tile_m) if used == 1 else max(used, rows / tile_m + (used - 1) / 2)
-    return row_tiles * ceil_div(n, tile_n)
-
-
-def _thin_classes(problem: Problem, device: Device, few: bool) -> list[str]:
-    rows, segments, n, k = problem.rows, problem.segments, problem.n, problem.k
-    waves = blocks(rows, segments, n, 16, 256) / device.sms
-    if k <= THIN:
-        few &= segments + 2 <= device.scan_width // 2  # every block would pay for a wide scan
-        return ["16"] * (few or waves <= (4 if k <= 32 else 2)) + ["64"]
-    tiny = rows * ceil_div(n, 4) <= (12 if few else 4.5) * device.sms
-    if n <= 16:
-        small = rows <= 20 * segments
-    else:
-        small = waves <= (1.5 if n > 32 and k > 2048 else 1) or (few and k > 1024)
-    return ["tiny"] * tiny + ["16"] * small + ["64"]
-
-
-def size_class(problem: Problem, device: Device) -> list[str]:
-    """The menu entries that suit a batch, best first."""
-    rows, n, k, mean = problem.rows, problem.n, problem.k, problem.rows / max(problem.segments, 1)
-
-    def waves(tile_m: int, tile_n: int) -> float:
-        return blocks(rows, problem.segments, n, tile_m, tile_n) / device.sms
-
-    # Routing is skewed, so a tile should be twice the mean length or weights are read twice.
-    # But the smallest tile that still gives each block a multiprocessor finishes soonest.
-    few, deep, small, large = mean <= 8 or rows <= 16, k >= LONG, waves(16, 64), waves(128, 256)
-    if min(n, k) <= THIN:
-        return _thin_classes(problem, device, few)
-    brief = large <= 1.2 or large * k * problem.itemsize <= 10_000  # then a launch's 3 us count
-    if problem.itemsize == 1:
-        size = "16" if few else "32" if mean <= 16 else "64" if mean <= 64 else "large"
-        narrow = k >= 2048 and small <= (2 if few or deep else 1)
-        streams = few and ((k > 1024 and large >= 1.2) or not device.gluon)
-        larger = ["fixed"] * (brief or mean <= 64) + ["waves"] * deep
-        return ["narrow"] * narrow + ["16"] * streams + larger + [size]
-    if few or small <= 1 or (deep and mean <= 16 and small <= 2):
-        # More stages count while blocks are few, unless they keep the next kernel's out.
-        narrow = small <= 0.55 or (not few and small <= 0.85) or 1 < small <= 2
-        return ["narrow"] * narrow + ["32"] * (small <= 1 and k <= 1024) + ["16"]
-    if mean <= 16 or waves(32, 64) <= 1.05 or (mean <= 28 and waves(64, 128) <= 2.1):
-        return ["32", "16"]
-    # The specialised kernel spends little on a half-empty tile, given enough of them to even out.
-    # A plain tile still reads deep weights faster, if it can do so by TMA.
-    streams = deep and not (problem.listed or problem.gathered)
-    short = mean <= (64 if streams or not device.gluon else 40)
-    if short or waves(64, 128) <= (1 if mean <= 64 or deep else 0.85):
-        return ["64"]
-    # Keeping in step costs a launch's overlap, half-empty tiles' padding, and with a table, waits.
-    whole = mean >= WHOLE or (mean > 64 and (deep or brief))
-    in_step = ["in step"] * (whole and (0.3 if deep else 0.45) < large < MANY_WAVES)
-    in_step += ["waves"] * (whole and large > 1.2 and (deep or (mean >= WHOLE and k >= 1280)))
-    return in_step + ["fixed"] * brief + ["large", "64"]
+    menu = menu_for(problem, device, path).values()
+    return list(dict.fromkeys(each for tile in menu for each in variants(tile, problem, device)))
 
 
 def choose(problem: Problem, device: Device, path: str) -> Choice:
     """The tile for a call on `path`, "sm90" or "sm80"."""
-    menu = _menu(problem, device, path)
-    name, tile = next(
-        (name, tile)
-        for name in size_class(problem, device)
-        if name in menu
-        for tile in _forms(menu[name], problem, device)
+    menu = menu_for(problem, device, path)
+    regime, tile = next(
+        (regime, tile)
+        for regime in regimes(problem, device)
+        if regime in menu
+        for tile in variants(menu[regime], problem, device)
         if tile.takes(problem.segments)
     )
-    thin = min(problem.n, problem.k) <= THIN and name == "64"
-    reason = "many rows by a thin weight: moving the rows decides" if thin else REASONS[name]
-    if no_tma := _why_not_tma(problem, path):
+    reason = regime.value
+    if problem.thin and regime is Regime.ROWS_64:
+        reason = "many rows by a thin weight: moving the rows decides"
+    if no_tma := why_not_tma(problem, path):
         return Choice("sm80", tile, f"{reason}; {no_tma}")
     if problem.listed and tile.kernel == "pointer":
         return Choice("sm80", tile, f"{reason}; listed weights are read through their addresses")
@@ -236,11 +183,33 @@ def choose(problem: Problem, device: Device, path: str) -> Choice:
     return Choice("sm90", tile, reason)
 
 
-def separate(rows: int, problems: int, itemsize: int, device: Device, path: str) -> Tile:
+def tile_for(problem: Problem, device: Device, path: str) -> Tile:
+    tile = choose(problem, device, path).tile
+    assert tile is not None
+    return tile
+
+
+def short_tile_rows(tile: Tile, k: int, format: Format) -> int:
+    """The most rows of a Gluon tile for which the second consumer does no work.
+
+    A short tile that finishes before its neighbours makes them read a deep weight twice, so there
+    both consumers always run.
+    """
+    keeps_pace = tile.lockstep or k >= H100.deep_k
+    return 0 if keeps_pace and not format.scaled else tile.m // 2
+
+
+def finds_tiles_directly(rows: int, segments: int) -> bool:
+    """Whether a `direct` tile should give each segment a CTA that needs no scan."""
+    return segments <= H100.direct_segments_per_row * rows
+
+
+def separate(rows: int, problems: int, format: Format, device: Device, path: str) -> Tile:
     """The one tile of a launch over problems of unrelated sizes."""
-    if itemsize == 4:
-        return Tile("pointer", 64, 64, 32, 3, per_sm=2)
-    tile = Tile("pointer", 128, 128, 64, 4 if path == "sm90" else 3, warps=8, per_sm=1)
+    if format == FP32:
+        return Tile("pointer", 64, 64, 32, stages=3, per_sm=2)
     if rows <= 32 * problems:
-        tile = Tile("pointer", 32, 64, 128, 4, swap=True, per_sm=2)
-    return fit(replace(tile, kernel="tma") if path == "sm90" else tile, device, itemsize)
+        tile = Tile("pointer", 32, 64, 128, stages=4, swap_ab=True, per_sm=2)
+    else:
+        tile = Tile("pointer", 128, 128, 64, stages=4 if path == "sm90" else 3, warps=8, per_sm=1)
+    return fit(replace(tile, kernel="tma") if path == "sm90" else tile, device, format)

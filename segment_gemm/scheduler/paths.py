@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .formats import HALF, Format
+
 BACKENDS = ("auto", "sm90", "sm80", "torch")
 
 
@@ -12,7 +14,7 @@ class Device:
     name: str
     capability: int = 0
     sms: int = 3
-    shared_memory: int = 227 * 1024  # bytes that one block may use
+    shared_memory: int = 227 * 1024  # bytes that one CTA may use
     gluon: bool = False
     cuda: bool = False
     interpreted: bool = False
@@ -22,13 +24,13 @@ class Device:
         return self.capability >= 90
 
     @property
-    def reads_in_place(self) -> bool:
+    def mma_reads_smem(self) -> bool:
         """Its tensor cores read shared memory. Older ones take their operands from registers."""
         return self.interpreted or 90 <= self.capability < 120
 
     @property
     def scan_width(self) -> int:
-        """Segments that a block scans at a time. The interpreter scans in a Python loop."""
+        """Segments that a CTA scans at a time. The interpreter scans in a Python loop."""
         return 8 if self.interpreted else 256
 
 
@@ -41,15 +43,17 @@ def usable_paths(device: Device) -> tuple[str, ...]:
     return ("sm80", "torch") if device.capability >= 80 else ("torch",)
 
 
-def path_for(backend: str, device: Device, fp8: bool = False) -> str:
-    """Resolve `backend`. A GPU gets the PyTorch twin only when it is asked for by name."""
+def path_for(backend: str, device: Device, format: Format = HALF) -> str:
+    """Resolve `backend`. A GPU gets the PyTorch reference only when it is asked for by name."""
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}; it should be one of {BACKENDS}")
     paths = usable_paths(device)
-    if fp8 and backend != "torch" and device.cuda and device.capability < 89:
+    too_old = device.cuda and HALF.min_capability <= device.capability < format.min_capability
+    if too_old and backend != "torch":
         raise ValueError(
-            f"FP8 needs compute capability 8.9 or higher, but {device.name} has "
-            f"{device.capability / 10}; use fp16 or bf16 operands, or pass backend='torch'"
+            f"{format.name} needs compute capability {format.min_capability / 10} or higher, but "
+            f"{device.name} has {device.capability / 10}; use fp16 or bf16 operands, or pass "
+            "backend='torch'"
         )
     if backend in paths:
         return backend

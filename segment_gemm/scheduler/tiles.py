@@ -3,46 +3,62 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from .formats import Format
 from .paths import Device
 
-SCALE_BLOCK = 128  # of K and of N, for FP8 scales
+Kernel = Literal["specialized", "tma", "pointer", "rowwise"]  # "specialized" is the Gluon kernel
+
+ALL_REGISTERS = 255  # given this cap, ptxas stops spilling a few values to reach a rounder count
+_RESERVED_SHARED = 2048  # bytes, for barriers and alignment
+_OPERAND_ELEMENTS_PER_WARP = 2**17  # m * n * k that a warp holds in registers without spilling
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block computes m rows by n columns, k deep at a step."""
+    """A CTA computes m rows by n columns, and takes k of the depth at each step."""
 
-    kernel: Literal["specialized", "tma", "pointer", "rowwise"]
+    kernel: Kernel
     m: int
     n: int
     k: int
     stages: int
     warps: int = 4
-    swap: bool = False  # weights on the tensor core's 64-row side, tokens on its narrow one
-    slices: int = 1  # k-deep slices in one step; in a pointer kernel, each for a warp of its own
-    inline: int = 0  # problems that a block can pack for itself, making the call one launch
-    per_sm: int = 0  # persistent blocks on each multiprocessor; 0 launches one for each tile
+    swap_ab: bool = False  # weights take the MMA's 64-row side, and tokens its narrow side
+    k_slices: int = 1  # k-deep slices in one step; in a pointer kernel, one for each warp
+    scan_width: int = (
+        0  # if not 0, each CTA scans this many problems itself, with no packing launch
+    )
+    per_sm: int = 0  # persistent CTAs on each SM; 0 launches one CTA for each tile
     direct: bool = False  # a segment's first tile is found without a scan
-    in_step: bool = False  # neighbouring blocks take equally long tiles, so L2 serves them together
+    lockstep: bool = False  # neighbouring CTAs take equally long tiles, so L2 merges their loads
+
+    # Earlier names of the fields, which callers of `explain` may still read.
+    swap = property(lambda self: self.swap_ab)
+    slices = property(lambda self: self.k_slices)
+    inline = property(lambda self: self.scan_width)
+    in_step = property(lambda self: self.lockstep)
 
     def takes(self, segments: int) -> bool:
-        """A block's own scan must also hold the rows before the first and after the last."""
-        return not self.inline or segments + 2 <= self.inline
+        """A CTA's own scan must also hold the rows before the first segment and after the last."""
+        return not self.scan_width or segments + 2 <= self.scan_width
 
     def __str__(self) -> str:
-        notes = [f"{self.kernel} kernel {self.m}x{self.n}x{self.k}", f"{self.stages} stages"]
+        """Saved benchmark results are keyed by this text, so its words stay as they are."""
+        shape = f"{self.kernel} kernel {self.m}x{self.n}x{self.k}"
         if self.kernel == "rowwise":
-            return f"{notes[0]}, one launch"
-        notes += ["operands swapped"] * self.swap + [f"K in {self.slices} slices"] * (
-            self.slices > 1
-        )
-        notes += ["persistent"] * bool(self.per_sm) + ["one launch"] * bool(self.inline)
-        notes += ["in step"] * self.in_step
-        return ", ".join(notes)
+            return f"{shape}, one launch"
+        notes = {
+            "operands swapped": self.swap_ab,
+            f"K in {self.k_slices} slices": self.k_slices > 1,
+            "persistent": self.per_sm,
+            "one launch": self.scan_width,
+            "in step": self.lockstep,
+        }
+        return ", ".join([shape, f"{self.stages} stages", *(note for note in notes if notes[note])])
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def power_of_two(least: int, size: int, most: int) -> int:
@@ -50,14 +66,35 @@ def power_of_two(least: int, size: int, most: int) -> int:
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 
-def fit(tile: Tile, device: Device, itemsize: int) -> Tile:
+def expected_tiles(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
+    """How many tiles a batch has, if the last row tile of each segment is half full."""
+    used = min(rows, segments)
+    row_tiles = ceil_div(rows, tile_m) if used == 1 else max(used, rows / tile_m + (used - 1) / 2)
+    return row_tiles * ceil_div(n, tile_n)
+
+
+def max_tiles(rows: int, buckets: int, height: int) -> int:
+    """An upper bound on the row tiles of sorted rows: each bucket adds at most one partial tile."""
+    return (rows + min(rows, buckets) * (height - 1)) // height
+
+
+def grid_size(tile: Tile, row_tiles: int, n: int, device: Device) -> int:
+    """One CTA for each tile, or as many as stay resident for a persistent kernel."""
+    tiles = row_tiles * ceil_div(n, tile.n)
+    return min(tiles, tile.per_sm * device.sms) if tile.per_sm else tiles
+
+
+def fit(tile: Tile, device: Device, format: Format) -> Tile:
     """Drop stages and halve the depth until the operands fit in shared memory and registers."""
-    if not device.reads_in_place and tile.m >= 64 and tile.m * tile.n * tile.k > 2**17 * tile.warps:
-        return fit(replace(tile, k=tile.k // 2), device, itemsize)
-    by_warps = tile.slices > 1 and tile.kernel == "pointer"
-    buffers = max(tile.stages - (not device.reads_in_place or by_warps), 1)
-    if buffers * (tile.m + tile.n) * tile.k * tile.slices * itemsize <= device.shared_memory - 2048:
+    in_registers = not device.mma_reads_smem and tile.m >= 64
+    if in_registers and tile.m * tile.n * tile.k > _OPERAND_ELEMENTS_PER_WARP * tile.warps:
+        return fit(replace(tile, k=tile.k // 2), device, format)
+    # Where operands pass through registers, one stage of the pipeline lives there.
+    staged = not device.mma_reads_smem or (tile.k_slices > 1 and tile.kernel == "pointer")
+    buffers = max(tile.stages - 1, 1) if staged else tile.stages
+    stage_bytes = (tile.m * format.x_bits + tile.n * format.w_bits) * tile.k * tile.k_slices // 8
+    if buffers * stage_bytes <= device.shared_memory - _RESERVED_SHARED:
         return tile
     if tile.stages > 3:
-        return fit(replace(tile, stages=tile.stages - 1), device, itemsize)
-    return fit(replace(tile, k=tile.k // 2), device, itemsize)
+        return fit(replace(tile, stages=tile.stages - 1), device, format)
+    return fit(replace(tile, k=tile.k // 2), device, format)

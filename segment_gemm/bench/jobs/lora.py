@@ -1,0 +1,66 @@
+"""The bf16 LoRA delta job.
+
+A contender takes x [tokens, K], per-slice lists a of [slots, R, K] and b of [slots, N_i, R], the
+base layer's output y [tokens, sum of N_i], and the int64 slot of each request, on the device.
+Requests have equal lengths. It adds to y in place. Per-batch metadata is not timed, since all the
+layers of a model share it.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import segment_gemm as sg
+from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.measure import seeded_normal, weight_copies
+from segment_gemm.bench.peers import lora as peers
+from segment_gemm.bench.workloads import LORA, LORA_CPU, Lora
+
+
+def problem(load: Lora, device: torch.device) -> Problem:
+    random = seeded_normal(device)
+
+    def weights(d_in: int, d_out: int) -> Tensor:
+        return random(load.adapters, d_out, d_in, std=d_in**-0.5)
+
+    adapters = load.request_adapters()
+    slots = torch.tensor(adapters, device=device)
+    x, base = random(load.tokens, load.d_in), random(load.tokens, sum(load.d_outs))
+    banks = [
+        (
+            [weights(load.d_in, load.rank) for _ in load.d_outs],
+            [weights(load.rank, d_out) for d_out in load.d_outs],
+        )
+        for _ in range(weight_copies(load.weight_bytes(), device))
+    ]
+    slices = list(zip(*banks[0], strict=True))
+    deltas = [
+        torch.cat([rows @ a[slot].float().T @ b[slot].float().T for a, b in slices], dim=1)
+        for rows, slot in zip(x.float().split(load.tokens_per_request), adapters, strict=True)
+    ]
+    y = base.clone()
+    copies = [(x, a, b, y, slots) for a, b in banks]
+    return Problem(copies, base + torch.cat(deltas), reset=partial(y.copy_, base))
+
+
+def ours(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) -> Ready:
+    plan = sg.lora.plan(peers.token_slots(x, slots), len(a[0]))
+    return Ready(lambda: sg.lora.add_delta(y, x, a, b, plan), lambda: y)
+
+
+def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
+    if backend != "auto":
+        raise ValueError(f"the lora job has no choice of backend: leave out --backend {backend}")
+    return {OURS: ours, **(peers.ON_GPU if device.type == "cuda" else peers.ON_CPU)}
+
+
+JOB = Job(
+    name="lora",
+    workloads=LORA,
+    cpu_workloads=LORA_CPU,
+    host_timed=frozenset({"llama8b-qkv-r16-b32"}),
+    libraries=("sglang", "vllm"),
+    problem=problem,
+    contenders=contenders,
+)

@@ -1,0 +1,98 @@
+"""The SwiGLU expert layer, from top-k ids and weights to the summed output.
+
+A contender takes x [tokens, H], w13 [E, 2I, H] with the gate's rows first, w2 [E, H, I], int64 ids
+and fp32 weights [tokens, top_k], on the device. Routing differs in each layer, so sorting is timed.
+With FP8 weights their block scales follow, and the peer is our own layer in bf16.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import segment_gemm as sg
+from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.measure import seeded_normal, weight_copies
+from segment_gemm.bench.operands import BLOCK, each_in_fp32, in_fp32, with_scales
+from segment_gemm.bench.peers import moe as peers
+from segment_gemm.bench.peers.gemm import poisoned
+from segment_gemm.bench.workloads import MOE, MOE_CPU, Moe
+from segment_gemm.moe import fused_experts
+
+FP8_TOLERANCE = 0.045  # rounding the gate's result to e4m3 costs about 0.026
+
+
+def problem(load: Moe, device: torch.device) -> Problem:
+    random, hidden, inner = seeded_normal(device), load.hidden, load.intermediate
+    ids = torch.tensor(load.topk_ids, device=device)
+    x, weights = random(load.tokens, hidden), random(*ids.shape).float().softmax(1)
+    if load.itemsize == 1:  # rows that survive quantisation, so that the check can be tighter
+        x = in_fp32(*sg.quantize_fp8(x, (1, BLOCK))).to(x.dtype)
+    banks = [
+        [
+            with_scales(random, load.itemsize, load.experts, n, k, std=k**-0.5)
+            for n, k in ((2 * inner, hidden), (hidden, inner))
+        ]
+        for _ in range(weight_copies(load.weight_bytes(), device))
+    ]
+    reference = torch.zeros_like(x, dtype=torch.float32)
+    matrices = [each_in_fp32(*projection) for projection in banks[0]]
+    for expert, (w13, w2) in enumerate(zip(*matrices, strict=True)):
+        tokens, slots = torch.where(ids == expert)
+        rows = peers.swiglu(x[tokens].float() @ w13.T) @ w2.T
+        reference[tokens] += rows * weights[tokens, slots, None]
+    copies = [
+        (x, up[0], down[0], ids, weights, *((up[1], down[1]) if load.itemsize == 1 else ()))
+        for up, down in banks
+    ]
+    return Problem(copies, reference)
+
+
+def ours(x: Tensor, *operands: Tensor, **options: Any) -> Ready:
+    y = poisoned(x, *x.shape)
+    return Ready(partial(fused_experts, x, *operands, out=y, **options), lambda: y)
+
+
+def ours_in_fp8(*operands: Tensor, backend: str) -> Ready:
+    *rest, w13_scale, w2_scale = operands
+    ready = ours(*rest, w13_scale=w13_scale, w2_scale=w2_scale, backend=backend)
+    return ready._replace(tolerance=FP8_TOLERANCE)
+
+
+def ours_in_bf16(
+    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *scales: Tensor, backend: str
+) -> Ready:
+    """On weights that are dequantised before the clock starts."""
+    w13, w2 = (
+        torch.stack([matrix.to(x.dtype) for matrix in each_in_fp32(w, scale)])
+        for w, scale in zip((w13, w2), scales, strict=True)
+    )
+    return ours(x, w13, w2, ids, weights, backend=backend)
+
+
+def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
+    others = peers.ON_GPU if device.type == "cuda" else peers.ON_CPU
+    return {OURS: partial(ours, backend=backend), **others}
+
+
+def fp8_contenders(device: torch.device, backend: str) -> dict[str, Contender]:
+    both: dict[str, Callable[..., Any]] = {OURS: ours_in_fp8, "our-bf16": ours_in_bf16}
+    return {name: partial(contender, backend=backend) for name, contender in both.items()}
+
+
+JOB = Job(
+    name="moe",
+    workloads=MOE,
+    cpu_workloads=MOE_CPU,
+    host_timed=frozenset({"qwen3-30b-t64"}),
+    libraries=("triton_kernels", "vllm"),
+    problem=problem,
+    contenders=contenders,
+)
+FP8_JOB = JOB.in_fp8(
+    workloads=[load for load in MOE if load.name in ("qwen3-30b-t64", "qwen3-30b-t8192")],
+    libraries=(),
+    contenders=fp8_contenders,
+)

@@ -1,0 +1,1 @@
+"""Other libraries' kernels, as contenders. Each is imported only when it runs."""

@@ -1,0 +1,6 @@
+"""The GEMM calls. This package's name, and the wrapper's in it, are FlashInfer's."""
+
+from .offsets import grouped_mm, pad_segments
+from .wrapper import SegmentGEMMWrapper
+
+__all__ = ["SegmentGEMMWrapper", "grouped_mm", "pad_segments"]

@@ -1,0 +1,140 @@
+"""What can be done before a call: say which path it would take, and compile its kernels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from segment_gemm import kernels
+from segment_gemm.runtime import calls, checks, devices
+from segment_gemm.runtime.operands import Operand
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import Device
+from segment_gemm.scheduler import gemm as scheduler
+
+from .wrapper import Weights, check_operands, listed
+
+# Each is a tenth more than the last, and no tile's range of row counts falls between two.
+ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
+
+
+def explain(
+    x: Tensor,
+    weights: Weights,
+    batch_size: int,
+    weight_column_major: bool,
+    out: Tensor | None = None,
+    *,
+    backend: str = "auto",
+) -> scheduler.Choice:
+    """The `path`, `tile` and `reason` of `SegmentGEMMWrapper.run` with these arguments."""
+    tensors = listed(weights)
+    shape = check_operands(x, tensors, weight_column_major)
+    batch_size = checks.count("batch_size", batch_size)
+    path = devices.path(backend, x.device, checks.format_of(x.dtype))
+    if path == "torch":
+        reason = "it was asked for" if backend == "torch" else "the tensors are on the CPU"
+        return scheduler.Choice(path, None, reason)
+    if out is None:
+        result = Operand.dense(0, checks.result_dtype(x.dtype), *shape)
+    else:
+        result = Operand.of(0, checks.output(out, x, shape))
+    operands = [Operand.of(2, w) for w in tensors]
+    call = _call(result, Operand.of(1, x), operands, batch_size, weight_column_major)
+    return scheduler.choose(kernels.gemm.problem_of(call), devices.facts(x.device), path)
+
+
+def _call(
+    out: Operand, x: Operand, weights: list[Operand], count: int, column_major: bool
+) -> calls.SegmentGemm[Operand]:
+    """The form of the metadata changes neither the tile nor the compiled code."""
+    return calls.SegmentGemm(
+        out=out,
+        x=x,
+        weights=weights,
+        offsets=Operand.dense(3, torch.int32, count),
+        indices=None,
+        x_scale=None,
+        w_scale=None,
+        form="lens",
+        count=count,
+        column_major=column_major,
+        fill=True,
+        backend="auto",
+        check=False,
+    )
+
+
+def warmup(
+    weight_shapes: Sequence[Sequence[int]],
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    weight_column_major: bool = True,
+    out_dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+) -> None:
+    """Compile every kernel that a segment GEMM can choose for weights of these 3-D shapes.
+
+    Afterwards no number of rows or segments, and no form of metadata, causes compilation.
+    Operands are taken to be laid out as new tensors are. Nothing is allocated or launched.
+    """
+    checks.floating("dtype", checks.result_dtype(dtype))
+    checks.floating("out_dtype", out_dtype := out_dtype or checks.result_dtype(dtype))
+    for shape in weight_shapes:
+        if not isinstance(shape, Sequence) or len(shape) != 3:
+            raise ValueError(f"weight_shapes holds {shape!r}; it should be a list of 3-D shapes")
+        for size in shape:
+            checks.count("a size in weight_shapes", size, least=1)
+    target = devices.resolve(device)
+    path = devices.path(backend, target, checks.format_of(dtype))
+    if path == "torch":
+        return
+    facts = devices.facts(target)
+    load(
+        program
+        for shape in weight_shapes
+        for program in programs(
+            shape, dtype, out_dtype, weight_column_major, facts, path, target.index
+        )
+    )
+
+
+def load(todo: Iterable[Program]) -> None:
+    """Compile programs, with a progress bar once it takes more than two seconds."""
+    for program in tqdm(list(todo), "segment_gemm: compiling", delay=2, leave=False):
+        program.load()
+
+
+def distinct(programs: Iterable[Program]) -> Iterator[Program]:
+    """Those that launch a kernel which no earlier one does."""
+    seen: set[object] = set()
+    for program in programs:
+        if not seen.issuperset(needed := [launch.specialization() for launch in program.launches]):
+            seen.update(needed)
+            yield program
+
+
+def meta(dtype: torch.dtype, *shape: int) -> Tensor:
+    """A tensor with no memory, to describe an argument of a call that is only compiled."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def programs(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    column_major: bool,
+    device: Device,
+    path: str,
+    index: int | None = None,
+) -> Iterator[Program]:
+    """One program for each tile that the scheduler may pick for these weights."""
+    n, k = (shape[1], shape[2]) if column_major else (shape[2], shape[1])
+    out, x = Operand.dense(0, out_dtype, 1, n), Operand.dense(1, dtype, 1, k)
+    call = _call(out, x, [Operand.dense(2, dtype, *shape)], 1, column_major)
+    for tile in scheduler.candidates(kernels.gemm.problem_of(call), device, path):
+        program = Program(device, index, path)
+        kernels.gemm.segment_gemm(program, call, tile)
+        yield program

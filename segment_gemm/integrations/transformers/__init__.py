@@ -1,0 +1,1 @@
+"""The experts back end for Transformers. Its modules import that library."""

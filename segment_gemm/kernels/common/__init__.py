@@ -1,0 +1,1 @@
+"""Device functions, and the packing and sorting kernels, that several jobs share."""

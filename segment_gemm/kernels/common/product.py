@@ -1,0 +1,34 @@
+"""One GEMM's operands as the launchers pass them around, and as the scheduler sees them."""
+
+from typing import NamedTuple
+
+from segment_gemm.runtime.checks import format_of
+from segment_gemm.runtime.operands import Operand
+from segment_gemm.scheduler.formats import FP8, Format
+from segment_gemm.scheduler.menus import Problem
+
+from . import tma
+from .pointers import Listed
+from .scales import Scales
+
+
+class Product(NamedTuple):
+    """out = x @ w[weight].T"""
+
+    out: Operand
+    x: Operand
+    w: Operand  # indexed [weight, N, K]
+    scales: Scales | None = None
+    listed: Listed | None = None  # for weights in separate allocations, of which `w` is the pattern
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.w.dtype)
+
+    def problem(self, segments: int) -> Problem:
+        no_load = tma.why_not("x", self.x) or tma.why_not("weights", self.w.as_stored())
+        if self.format == FP8 and not self.w.is_row_major():
+            no_load = no_load or "wgmma takes FP8 weights only with K contiguous"
+        _, n, k = self.w.shape
+        no_store = tma.why_not_stored("out", self.out)
+        return Problem(self.out.shape[0], segments, n, k, self.format, no_load, no_store)

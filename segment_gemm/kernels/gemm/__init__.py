@@ -1,0 +1,16 @@
+"""The launchers of the GEMM calls."""
+
+from segment_gemm.kernels.common.scales import quantize_fp8
+
+from .grouped import launch as grouped_gemm
+from .launch import masked_gemm, problem_of, segment_gemm
+from .padding import launch as pad_segments
+
+__all__ = [
+    "grouped_gemm",
+    "masked_gemm",
+    "pad_segments",
+    "problem_of",
+    "quantize_fp8",
+    "segment_gemm",
+]

@@ -1,0 +1,112 @@
+"""Turns a segment GEMM into launches: describes it to the scheduler and follows its choice."""
+
+from dataclasses import replace
+
+from segment_gemm.kernels.common import packing, pointers
+from segment_gemm.kernels.common.product import Product
+from segment_gemm.kernels.common.scales import scales_of
+from segment_gemm.kernels.common.segments import Segments, describe, max_row_tiles
+from segment_gemm.runtime import calls
+from segment_gemm.runtime.operands import Operand
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.scheduler.menus import Problem
+from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size
+
+from . import rowwise, sm80, sm90
+
+
+def _launch(program: Program, product: Product, segments: Segments, tile: Tile, ctas: int) -> None:
+    if tile.kernel == "rowwise":
+        rowwise.launch(program, product, segments, tile)
+    elif tile.kernel == "pointer":
+        sm80.launch(program, product, segments, tile, ctas)
+    else:
+        tiles: Segments | Operand = segments
+        if not tile.scan_width:
+            tiles = packing.pack(program, segments, tile.m, lockstep=tile.lockstep)
+        if tile.kernel == "tma":
+            sm90.launch(program, product, tiles, tile, ctas)
+        else:
+            from segment_gemm.kernels.hopper import kernel
+
+            kernel.launch(program, product, tiles, tile)
+
+
+def _weights(call: calls.SegmentGemm[Operand]) -> list[Operand]:
+    """With N before K."""
+    return call.weights if call.column_major else [w.transposed() for w in call.weights]
+
+
+def _bank(call: calls.SegmentGemm[Operand]) -> Operand:
+    weights = _weights(call)
+    return weights[0] if weights[0].ndim == 3 else pointers.as_bank(weights)
+
+
+def problem_of(call: calls.SegmentGemm[Operand]) -> Problem:
+    problem = Product(call.out, call.x, _bank(call)).problem(call.count)
+    return replace(problem, listed=call.weights[0].ndim == 2)
+
+
+def segment_gemm(
+    program: Program, call: calls.SegmentGemm[Operand], tile: Tile | None = None
+) -> None:
+    """A given `tile` overrides the scheduler's choice."""
+    if not all(call.out.shape):
+        return
+    problem, w, w_scale = problem_of(call), _bank(call), call.w_scale
+    if w_scale and w_scale.ndim == 3 and not call.column_major:
+        w_scale = w_scale.transposed()
+    tile = tile or scheduler.tile_for(problem, program.device, program.path)
+    scales = scales_of(call.x_scale, w_scale, w) if call.format.scaled else None
+    listed = pointers.listed(program, _weights(call)) if problem.listed else None
+    segments = describe(
+        call.offsets, call.form, call.count, problem.rows, call.indices, w.shape[0], call.fill
+    )
+    row_tiles = max_row_tiles(problem.rows, call.count, tile.m)
+    ctas = grid_size(tile, row_tiles, problem.n, program.device)
+    _launch(program, Product(call.out, call.x, w, scales, listed), segments, tile, ctas)
+
+
+def _as_rows(stack: Operand) -> Operand | None:
+    """[E, M, columns] as [E * M, columns], if its strides allow it."""
+    (count, height, width), (outer, stride, inner) = stack.shape, stack.strides
+    if count > 1 and height > 1 and outer != height * stride:
+        return None
+    strides = stride if height > 1 else outer, inner
+    return replace(stack, shape=(count * height, width), strides=strides)
+
+
+def _one_weight(call: calls.MaskedGemm[Operand], i: int) -> calls.MaskedGemm[Operand]:
+    def its(scale: Operand | None) -> Operand | None:
+        return scale.narrow(0, i, 1) if scale and scale.ndim else scale
+
+    return replace(
+        call,
+        out=call.out.narrow(0, i, 1),
+        x=call.x.narrow(0, i, 1),
+        weights=call.weights.narrow(0, i, 1),
+        counts=call.counts.narrow(0, i, 1),
+        x_scale=its(call.x_scale),
+        w_scale=its(call.w_scale),
+    )
+
+
+def masked_gemm(program: Program, call: calls.MaskedGemm[Operand]) -> None:
+    if not all(call.out.shape):
+        return
+    (count, height, n), out, x = call.out.shape, _as_rows(call.out), _as_rows(call.x)
+    if out is None or x is None:  # no single descriptor fits, so each weight gets a launch
+        for i in range(count):
+            masked_gemm(program, _one_weight(call, i))
+        return
+    expected = height if call.expected < 0 else min(max(call.expected, 1), height)
+    scales = scales_of(call.x_scale, call.w_scale, call.weights) if call.format.scaled else None
+    product = Product(out, x, call.weights, scales)
+    problem = replace(product.problem(count), rows=count * expected, masked=True)
+    tile = scheduler.tile_for(problem, program.device, program.path)
+    row_tiles = count * ceil_div(height, tile.m)
+    if tile.kernel == "tma":  # it strides over the tiles, so spare rows need no CTAs
+        row_tiles = min(row_tiles, max_row_tiles(2 * count * expected, count, tile.m))
+    segments = describe(call.counts, "counts", count, count * height, num_weights=count)
+    _launch(program, product, segments, tile, grid_size(tile, row_tiles, n, program.device))

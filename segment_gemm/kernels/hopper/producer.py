@@ -1,0 +1,145 @@
+"""The producer: announces each tile to the consumers, and loads its operands."""
+
+from typing import Any
+
+from segment_gemm.runtime import l2_hints
+from segment_gemm.runtime.gluon_compat import (
+    copies_arrive,
+    copy_async,
+    gl,
+    gluon,
+    hopper,
+    reinterpret,
+)
+
+from . import lora_steps, pipeline, scales, schedule
+from .lora_steps import Steps
+from .pipeline import Shared, load_stages
+from .work import HALF, ROWS, Boxes, Descriptors, Work, depth_of, swizzled
+
+
+@gluon.jit
+def _load_tile(
+    x_desc: hopper.tma.tensor_descriptor,
+    w_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    boxes: Boxes,
+    weight: gl.tensor,
+    steps: Steps,
+    step: gl.tensor,
+    alone: gl.tensor,
+    K_MAJOR: gl.constexpr,
+) -> None:
+    """`alone` says that no other tile reads these weights."""
+    DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    GATHER: gl.constexpr = work.loads.gather is not None
+    SCALED: gl.constexpr = work.loads.scales is not None
+    l2_hints.evict_first(alone, True)
+    if GATHER:
+        DTYPE: gl.constexpr = work.loads.gather.ptr.dtype.element_ty
+        layout: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
+        m = boxes.row + gl.arange(0, 2 * ROWS, gl.SliceLayout(1, layout))[:, None]
+        k = gl.arange(0, DEPTH, gl.SliceLayout(0, layout))[None, :]
+        x, live = work.loads.gather, m < boxes.end
+        sources = gl.load(x.order + m, live, 0) // x.share
+        ptrs = x.ptr + sources.to(gl.int64) * x.stride_row + k
+        STAGES: gl.constexpr = shared.stages.full.shape[0]
+        xs = reinterpret(shared.x, DTYPE, [STAGES, 2 * ROWS, DEPTH], swizzled(DTYPE))
+        if SCALED:
+            sides = scales.sides(work, boxes.row, boxes.end, boxes.columns, boxes.wide, weight)
+    # Weights that only this tile reads come from DRAM, which is faster in runs of 256 bytes, so two
+    # stages load together. With gathered rows or scales a second loop would spill registers, and
+    # the one loop instead waits until both stages are free.
+    PAIRS: gl.constexpr = not GATHER and not SCALED
+    paired = gl.where(alone, steps.base & -2, 0) if PAIRS else 0
+    if PAIRS:
+        for i in range(0, paired, 2):
+            load_stages(shared, step + i, x_desc, w_desc, boxes, i * DEPTH, K_MAJOR, 2)
+    for i in range(paired, steps.base):
+        if not PAIRS and alone & (i % 2 == 0):
+            pipeline.when_empty(shared.stages, step + i + 1)
+        slot = load_stages(shared, step + i, x_desc, w_desc, boxes, i * DEPTH, K_MAJOR)
+        if GATHER:
+            copy_async(xs.index(slot), ptrs + i * DEPTH, live & (k < work.schedule.K - i * DEPTH))
+            if SCALED:
+                scales.copy(shared, slot, sides, i)
+            copies_arrive(shared.stages.full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _describe_weight(
+    like: hopper.tma.tensor_descriptor, work: Work, weight: gl.tensor, K_MAJOR: gl.constexpr
+) -> Any:
+    """A descriptor of one listed weight. Each place that calls this has its own memory for it."""
+    listed, N, K = work.loads.listed, work.schedule.N, work.schedule.K
+    base = gl.load(listed.addresses + weight).to(gl.pointer_type(like.dtype))
+    shape = [1, N, K] if K_MAJOR else [1, K, N]
+    return hopper.tma.make_tensor_descriptor(
+        base, shape, [listed.lead, listed.lead, 1], like.block_type.shape, like.layout
+    )
+
+
+@gluon.jit
+def produce(
+    descs: Descriptors,
+    work: Work,
+    shared: Shared,
+    SCAN_WIDTH: gl.constexpr,
+    K_MAJOR: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    DEPTH: gl.constexpr = depth_of(shared.w.dtype)
+    SCALED: gl.constexpr = work.loads.scales is not None
+    steps, w_desc, described, rebuilds = lora_steps.steps_of(work, DEPTH), descs.w, 0, 0
+    tickets, problems = schedule.count_tickets(work.schedule, SCALED, SCAN_WIDTH, LAYOUT)
+    turn, step, ticket = 0, 0, gl.program_id(0)
+    waits = schedule.has_wave_barrier(work.schedule, tickets)
+    while ticket < tickets.whole + (tickets.split << tickets.shift):
+        tile = schedule.assignment(work.schedule, tickets, problems, ticket, SCAN_WIDTH, LAYOUT)
+        if LAYOUT == "halves":
+            columns = tile.col, work.schedule.N + tile.col
+        elif LAYOUT == "interleaved":
+            columns = tile.col * 2, tile.col * 2 + HALF
+        else:
+            columns = tile.col, tile.col + HALF
+        if (tile.col < work.schedule.N) & (tile.row < tile.end):
+            if work.lora.folded is None:
+                pipeline.announce(shared, turn, tile.row, tile.end, tile.code, tile.weight)
+            else:  # there is only one weight, so its field carries the number of extra steps
+                folded = lora_steps.folded_tile(work.lora.folded, tile.row, tile.col, DEPTH)
+                pipeline.announce(shared, turn, tile.row, tile.end, tile.code, folded.steps)
+            turn += 1
+            if tile.weight >= 0:
+                if work.loads.listed is not None:
+                    # Loads may still be reading the last descriptor, so two take turns. A tile
+                    # fills the whole pipeline, so the one before last is no longer in use.
+                    if tile.weight != described:
+                        if rebuilds % 2 == 0:
+                            w_desc = _describe_weight(descs.w, work, tile.weight, K_MAJOR)
+                        else:
+                            w_desc = _describe_weight(descs.w, work, tile.weight, K_MAJOR)
+                        described, rebuilds = tile.weight, rebuilds + 1
+                index = tile.weight if work.loads.listed is None else 0 * tile.weight
+                boxes = Boxes(tile.row, tile.end, index, columns, tile.wide, tile.tall)
+                _load_tile(
+                    descs.x,
+                    w_desc,
+                    work,
+                    shared,
+                    boxes,
+                    tile.weight,
+                    steps,
+                    step,
+                    tile.alone,
+                    K_MAJOR,
+                )
+                if work.lora.columns is not None:
+                    lora_steps.load_for_experts(descs, work, shared, boxes, step, steps, K_MAJOR)
+                step += steps.base + steps.lora
+                if work.lora.folded is not None:
+                    step = lora_steps.load_folded(
+                        descs, work.lora.folded, shared, boxes, step, folded
+                    )
+        ticket, waits = schedule.next_ticket(work.schedule, tickets, ticket, waits, SCAN_WIDTH)
+    pipeline.announce(shared, turn, 0, 0, 0, 0)  # a tile that ends at row 0 stops the consumers

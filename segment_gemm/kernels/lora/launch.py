@@ -1,0 +1,239 @@
+"""Turns the LoRA calls into launches."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from segment_gemm.kernels.common import sorting
+from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime.checks import format_of
+from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import lora as scheduler
+from segment_gemm.scheduler.tiles import ceil_div, max_tiles
+
+from .expand import LoraH
+from .expand import expand as expand_kernel
+from .shrink import Ranks, Shrink, sum_splits
+from .shrink import shrink as shrink_kernel
+
+MAX_CTAS = 65535  # on a grid's second or third axis; the kernels stride over what is left
+
+ShrinkCall = calls.LoraShrink[Operand] | calls.LoraAddDelta[Operand]
+
+
+class PlanView(NamedTuple):
+    """A plan's buffer, seen from a call of `rows` rows."""
+
+    buffer: Operand
+    capacity: int
+    slots: int
+    rows: int
+
+    @property
+    def layout(self) -> scheduler.Layout:
+        return scheduler.layout(self.capacity, self.slots)
+
+    @property
+    def row_slots(self) -> Operand:
+        """Each row's slot, or -1."""
+        return self.buffer.narrow(0, *self.layout.slots)
+
+    @property
+    def order(self) -> Operand:
+        return self.buffer.narrow(0, *self.layout.order)
+
+    def table(self, height: int) -> Operand:
+        return self.buffer.narrow(0, *self.layout.tables[height])
+
+    def row_ctas(self, height: int) -> int:
+        """How many CTAs to spread the row tiles over."""
+        return min(max_tiles(self.rows, self.slots, height), MAX_CTAS)
+
+
+def plan(program: Program, call: calls.LoraPlan[Operand]) -> None:
+    view = PlanView(call.plan, call.capacity, call.slots, call.capacity)
+    tables = [sorting.Table(view.table(height), height) for height in scheduler.HEIGHTS]
+    keys = sorting.keys_of(call.token_slots, call.slots)
+    sorting.sort(program, keys, view.order, view.row_slots, tables, places=False)
+
+
+def _by_slice(values: Operand) -> Operand:
+    """[slices, slots], from that or from [slots]."""
+    if values.ndim == 2:
+        return values
+    return replace(values, shape=(1, *values.shape), strides=(0, *values.strides))
+
+
+def ranks_of(ranks: Operand | None, first_slice: int = 0) -> Ranks | None:
+    if ranks is None:
+        return None
+    words = integers(_by_slice(ranks).narrow(0, first_slice, 1))
+    return Ranks(words, stride_slice=words.ptr.strides[0])
+
+
+def scales_of(scales: Operand | None) -> Matrix | None:
+    return Matrix(replace(scales, aligned=False), *_by_slice(scales).strides) if scales else None
+
+
+def lora_h_of(h: Operand) -> LoraH:
+    """`h` is [slices, T, R], or its partial sums [splits, slices, T, R]."""
+    splits, stride_split = (h.shape[0], h.strides[0]) if h.ndim == 4 else (1, 0)
+    stride_slice, stride_row, stride_rank = h.strides[-3:]
+    # The outer strides grow with the rows, so they are specialised on only where that cannot show.
+    if stride_row % VECTOR == 0:
+        stride_split, stride_slice = Hint(stride_split), Hint(stride_slice)
+    return LoraH(h, stride_split, stride_slice, Hint(stride_row), Hint(stride_rank), splits)
+
+
+def stack(weights: Operand) -> Operand:
+    """Without the unit axis of vLLM's [slots, 1, rows, columns]."""
+    shape, strides = weights.shape, weights.strides
+    return replace(weights, shape=(shape[0], *shape[-2:]), strides=(strides[0], *strides[-2:]))
+
+
+def problem_of(call: ShrinkCall) -> scheduler.Problem:
+    rows, k = call.x.shape
+    n = call.y.shape[1] if isinstance(call, calls.LoraAddDelta) else 0
+    rank, slices = call.a[0].shape[-2], len(call.a)
+    return scheduler.Problem(rows, call.slots, rank, slices, k, n, format_of(call.x.dtype))
+
+
+def strides_agree(a: list[Operand]) -> bool:
+    """Whether one shrink tile can span these slices."""
+    return all(weights.strides[-1] == a[0].strides[-1] for weights in a)
+
+
+class ShrinkLaunch(NamedTuple):
+    """The grid and the arguments of `shrink_cta`."""
+
+    grid: tuple[int, int, int]
+    work: Shrink
+    constants: dict[str, Any]
+
+
+def describe_shrink(
+    call: ShrinkCall, partial: Operand, choice: scheduler.Shrink, slices: range
+) -> ShrinkLaunch:
+    (rows, k), rank, tile = call.x.shape, call.a[0].shape[-2], choice.tile
+    view, a = (
+        PlanView(call.plan, call.capacity, call.slots, rows),
+        [stack(call.a[i]) for i in slices],
+    )
+    work = Shrink(
+        partial_ptr=partial.narrow(1, slices.start, len(slices)),
+        x=matrix(call.x),
+        a=tuple(map(bank, a)),
+        table=view.table(tile.m),
+        order_ptr=view.order,
+        ranks=ranks_of(call.ranks, slices.start),
+        T=rows,
+        K=Hint(k),
+        R=Hint(rank),
+        steps=choice.steps,
+        planes=len(call.a),
+    )
+    constants = {
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "BLOCK_K": tile.k,
+        "SWAP_AB": tile.swap_ab,
+        "K_SLICES": tile.k_slices,
+        "GRAIN": VECTOR if rank % VECTOR == 0 else 1,
+        "ALIGNED": all(weights.is_vectorizable() for weights in a),
+        "PRECISION": devices.precision(call.x.dtype),
+    }
+    return ShrinkLaunch((choice.columns, choice.splits, view.row_ctas(tile.m)), work, constants)
+
+
+def launch_shrink(
+    program: Program, call: ShrinkCall, problem: scheduler.Problem, partial: Operand | None = None
+) -> Operand:
+    """Returns the partial sums, which are in scratch unless `partial` is given."""
+    choice, count = scheduler.shrink(problem, program.device), problem.slices
+    if partial is None:
+        partial = program.scratch(torch.float32, choice.splits, count, problem.rows, problem.rank)
+    groups = [range(count)] if strides_agree(call.a) else [range(i, i + 1) for i in range(count)]
+    for slices in groups:
+        launch = describe_shrink(call, partial, choice, slices)
+        program.launch(
+            shrink_kernel,
+            launch.grid,
+            launch.work,
+            **launch.constants,
+            EVICT_X_FIRST=choice.evict_x_first,
+            warps=choice.tile.warps,
+            stages=choice.tile.stages,
+            registers=choice.registers,
+        )
+    return partial
+
+
+def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
+    h, problem = call.out, problem_of(call)
+    partial = launch_shrink(program, call, problem, h if call.split else None)
+    if not call.split:
+        stride_slice, stride_row, stride_rank = h.strides
+        program.launch(
+            sum_splits,
+            (ceil_div(problem.rows, 16), ceil_div(problem.rank, 32), problem.slices),
+            Matrix(h, stride_row, stride_rank),
+            stride_slice,
+            partial,
+            PlanView(call.plan, call.capacity, call.slots, problem.rows).row_slots,
+            ranks_of(call.ranks),
+            problem.rows,
+            problem.rank,
+            partial.shape[0],
+            int(call.fill),
+            BLOCK_M=16,
+            BLOCK_R=32,
+        )
+
+
+def expand(
+    program: Program, call: calls.LoraExpand[Operand], folded: Operand | None = None
+) -> None:
+    """With `folded`, the marks that `fold` left, it takes only the rows that were not folded."""
+    (rows, n), rank, dtype = call.y.shape, call.h.shape[-1], call.b[0].dtype
+    problem = scheduler.Problem(rows, call.slots, rank, len(call.b), 0, n, format_of(dtype))
+    choice = scheduler.expand(problem, program.device, ranked=call.ranks is not None)
+    tile, view = choice.tile, PlanView(call.plan, call.capacity, call.slots, rows)
+    widths = [weights.shape[-2] for weights in call.b]
+    column_ctas = sum(ceil_div(width, choice.steps * tile.n) for width in widths)
+    row_ctas = view.row_ctas(tile.m)
+    if folded:
+        row_ctas = min(row_ctas, scheduler.leftover_row_ctas(column_ctas, program.device))
+    program.launch(
+        expand_kernel,
+        (column_ctas, row_ctas),
+        matrix(call.y),
+        lora_h_of(call.h),
+        tuple(bank(stack(weights)) for weights in call.b),
+        tuple(map(Hint, widths)),
+        tuple(map(bank, call.affine)) or None,
+        view.table(tile.m),
+        view.order,
+        ranks_of(call.ranks),
+        scales_of(call.scales),
+        folded,
+        rows,
+        Hint(rank),
+        choice.steps,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_R=tile.k,
+        SWAP_AB=tile.swap_ab,
+        DEEP=rank > tile.k,
+        SPLITS=choice.unrolled_splits if call.h.ndim == 4 else 1,
+        ACCUMULATE=call.accumulate,
+        WAIT_FIRST=folded is not None or not program.launches,
+        PRECISION=devices.precision(dtype),
+        warps=tile.warps,
+        registers=choice.registers,
+    )
+
+
+def add_delta(program: Program, call: calls.LoraAddDelta[Operand]) -> None:
+    expand(program, call.expand(launch_shrink(program, call, problem_of(call))))

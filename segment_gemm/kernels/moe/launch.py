@@ -1,0 +1,276 @@
+"""Turns an expert layer into launches: sort, up GEMM, down GEMM, weighted sum."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from segment_gemm.kernels.common import packing, sorting, tma
+from segment_gemm.kernels.common.fusions import Epilogue, Gather, LoraColumns
+from segment_gemm.kernels.common.product import Product
+from segment_gemm.kernels.common.scales import Scales, quantize_fp8, scales_of
+from segment_gemm.kernels.gemm import sm90
+from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, integers, matrix
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import moe as scheduler
+from segment_gemm.scheduler.formats import SCALE_BLOCK
+from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
+
+from . import experts
+
+
+class Step(NamedTuple):
+    """One GEMM over the (token, expert) pairs. See `experts.expert_gemm`."""
+
+    out: Operand
+    x: Operand
+    w: Operand
+    share: int | None = None  # pairs for each row of x; None if x is already in sorted order
+    epilogue: Epilogue | None = None
+    activation: str = "none"  # with no epilogue; one that only scales has "identity"
+    layout: str = "plain"
+    scales: Scales | None = None
+    quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
+    lora: calls.ProjectionLora[Operand] | None = None  # added as extra K steps,
+    lora_h: Operand | None = None  # from this result of an earlier step
+    shrinks: calls.ProjectionLora[Operand] | None = None  # for that earlier step
+
+    @property
+    def product(self) -> Product:
+        return Product(self.out, self.x, self.w, self.scales)
+
+
+def _loose(operand: Operand | None) -> Matrix | None:
+    """A matrix read one element at a time, so that no layout needs code of its own."""
+    return Matrix(replace(operand, aligned=False), *operand.strides) if operand else None
+
+
+def _steps(program: Program, step: Step, call: calls.Project[Operand]) -> list[Step]:
+    """`step`, after the shrink of its adapters, and with its input quantised for FP8 weights."""
+    before, source = [], step.x
+    if lora := call.adapters:
+        lora_h = program.scratch(source.dtype, step.out.shape[0], lora.a.shape[1])
+        before.append(Step(lora_h, source, lora.a, step.share, shrinks=lora))
+        step = step._replace(lora=lora, lora_h=lora_h)
+    if call.format.scaled:
+        (rows, k), block = source.shape, call.format.scale_k
+        x = program.scratch(torch.float8_e4m3fn, rows, k)
+        x_scale = program.scratch(torch.float32, ceil_div(k, block), rows).transposed()
+        quantize = calls.QuantizeFp8(
+            x_scale, x, source, rows=1, columns=block, backend=call.backend
+        )
+        step = step._replace(x=x, scales=scales_of(x_scale, call.scale, step.w), quantize=quantize)
+    return [*before, step]
+
+
+def _needs_pointer_kernel(step: Step) -> bool:
+    if step.shrinks:
+        return True
+    if step.share and (step.x.shape[1] % step.x.vector or not step.x.is_vectorizable()):
+        return True  # cp.async gathers whole vectors
+    if step.lora and (step.scales or not step.w.is_row_major()):
+        return True  # LoRA's K steps would differ from the base's
+    # The Gluon kernel takes one scale for each 128 columns of the gate, and of its partner.
+    whole_blocks = step.layout == "halves" and step.out.shape[1] % SCALE_BLOCK == 0
+    return step.scales is not None and step.layout != "plain" and not whole_blocks
+
+
+def _tile(program: Program, step: Step) -> Tile:
+    problem = step.product.problem(segments=step.w.shape[0])
+    if _needs_pointer_kernel(step):
+        problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
+    plain = not (step.share or step.epilogue or step.lora)
+    return scheduler.choose(problem, program.device, program.path, plain)
+
+
+def _weight_descriptor(step: Step, tile: Tile) -> Descriptor | None:
+    """For TMA to load the weights, if it can. A gate's two halves become two weights."""
+    w, halves = step.w, 2 if step.layout == "halves" else 1
+    (count, n, k), (outer, stride, inner) = w.shape, w.strides
+    if halves == 2:
+        w = replace(w, shape=(2 * count, n // 2, k), strides=(n // 2 * stride, stride, inner))
+    if tma.why_not("w", w) or (halves == 2 and outer != n * stride):
+        return None
+    return tma.weights(w, tile.n // halves, tile.k, count=halves)
+
+
+def _next_weights(w: Operand, pairs: int, ctas: int) -> experts.NextWeights | None:
+    """Each CTA prefetches a part of its own expert's `w`."""
+    (_, n, k), itemsize = w.shape, w.dtype.itemsize
+    if not w.is_vectorizable() or w.strides[1] < k:
+        return None
+    total = scheduler.prefetch_between_gemms(pairs, n * k * itemsize) // itemsize
+    return experts.NextWeights(w, w.strides[0], count=total // ctas // w.vector * w.vector)
+
+
+def _first_weights(w: Operand, pairs: int) -> sorting.Prefetch | None:
+    """What the sort prefetches, if the weights are one run of memory."""
+    (count, n, k), stored = w.shape, w.as_stored()
+    dense = stored.strides == Operand.dense(0, w.dtype, *stored.shape).strides
+    if not (dense and stored.is_vectorizable()):
+        return None
+    wanted = scheduler.prefetch_during_sort(pairs, count) // w.dtype.itemsize
+    return sorting.Prefetch(w, min(wanted, count * n * k))
+
+
+def _lora_columns(step: Step) -> LoraColumns:
+    assert step.lora is not None and step.lora_h is not None
+    return LoraColumns(step.lora.columns, width=step.lora_h.shape[1])
+
+
+def _pointer_gemm(
+    program: Program,
+    step: Step,
+    tile: Tile,
+    route: experts.Sorted | sorting.Keys,
+    keys: sorting.Keys,
+    ctas: int,
+    next_w: Operand | None,
+) -> None:
+    lora = mask = w_desc = prefetch = None
+    if step.lora and step.lora_h:
+        lora = experts.LoraSteps(matrix(step.lora_h), bank(step.lora.b), _lora_columns(step))
+    if shrinks := step.shrinks:
+        top_k = int(keys.width)
+        mask = experts.Mask(integers(shrinks.token_slots), top_k, shrinks.slots, shrinks.columns)
+    if scheduler.is_latency_bound(tile, program.path):
+        w_desc = _weight_descriptor(step, tile)
+        prefetch = _next_weights(next_w, keys.count, ctas) if next_w else None
+    program.launch(
+        experts.expert_gemm,
+        (ctas,),
+        w_desc,
+        matrix(step.out),
+        matrix(step.x),
+        bank(step.w),
+        route,
+        step.share,
+        step.scales,
+        step.epilogue,
+        lora,
+        mask,
+        prefetch,
+        Hint(step.out.shape[1]),
+        Hint(step.x.shape[1]),
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
+        SWAP_AB=tile.swap_ab,
+        SCAN_WIDTH=tile.scan_width,
+        ACTIVATION=step.activation,
+        LAYOUT=step.layout,
+        FAST=program.device.cuda and step.out.dtype == torch.bfloat16,
+        PRECISION=devices.precision(step.out.dtype),
+        warps=tile.warps,
+        stages=tile.stages,
+    )
+
+
+def _gluon_gemm(program: Program, step: Step, tile: Tile, route: experts.Sorted) -> None:
+    from segment_gemm.kernels.hopper import kernel, lora_steps
+
+    gather = lora = None
+    if step.share:
+        gather = Gather(step.x, Hint(step.x.strides[0]), route.order, step.share)
+    if step.lora and step.lora_h:
+        steps = lora_steps.Lora(columns=_lora_columns(step), folded=None)
+        lora = kernel.LoraOperands(step.lora_h, [step.lora.b], steps)
+    output = kernel.Output(step.epilogue, activation=step.activation, layout=step.layout)
+    kernel.launch(program, step.product, route.table, tile, gather=gather, lora=lora, output=output)
+
+
+def _combine(
+    program: Program,
+    call: calls.Project[Operand],
+    rows: Operand,
+    places: Operand | None,
+    keys: sorting.Keys,
+) -> None:
+    count, width = call.out.shape
+    is_sorted = places is not None
+    choice = scheduler.combine(keys.count, width, rows.dtype.itemsize, is_sorted, program.path)
+    program.launch(
+        experts.combine,
+        (count * ceil_div(width, choice.columns),),
+        matrix(call.out),
+        matrix(rows),
+        places,
+        keys,
+        _loose(call.late),
+        matrix(call.bias) if call.bias else None,
+        Hint(width),
+        width if choice.discards else 0,
+        TERMS=keys.count // count,
+        BLOCK=choice.columns,
+        registers=choice.registers,
+    )
+
+
+def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> None:
+    """Sort the pairs, run the steps, and sum the last one's rows into the output of `last`."""
+    keys = sorting.keys_of(last.topk_ids, last.w.shape[0], last.expert_map)
+    pairs, tiles = keys.count, [_tile(program, step) for step in steps]
+    bounds = [
+        pairs if tile.scan_width else max_tiles(pairs, keys.buckets, tile.m) for tile in tiles
+    ]
+    routes: list[experts.Sorted | sorting.Keys] = [keys] * len(steps)
+    places = None
+    if scheduler.sorts(pairs, keys.buckets):
+        order, places = program.scratch(torch.int32, pairs), program.scratch(torch.int32, pairs)
+        # Each step has its own table, as the Gluon kernel counts the tiles it takes in the header.
+        tables = [
+            sorting.Table(packing.new_table(program, row_tiles), tile.m)
+            for row_tiles, tile in zip(bounds, tiles, strict=True)
+        ]
+        prefetch = _first_weights(steps[0].w, pairs) if program.path == "sm90" else None
+        sorting.sort(program, keys, order, places, tables, places=True, prefetch=prefetch)
+        routes = [experts.Sorted(table.ptr, order) for table in tables]
+    for step, tile, row_tiles, route in zip(steps, tiles, bounds, routes, strict=True):
+        if step.quantize:
+            quantize_fp8(program, step.quantize)
+        ctas = grid_size(tile, row_tiles, step.w.shape[1], program.device)
+        if tile.kernel == "pointer":
+            next_w = steps[-1].w if step is steps[0] and len(steps) > 1 else None
+            _pointer_gemm(program, step, tile, route, keys, ctas, next_w)
+            continue
+        assert isinstance(route, experts.Sorted), "only the pointer kernel finds its own rows"
+        if tile.kernel == "tma":
+            sm90.launch(program, step.product, route.table, tile, ctas)
+        else:
+            _gluon_gemm(program, step, tile, route)
+    _combine(program, last, steps[-1].out, places, keys)
+
+
+def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
+    top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.w2.shape
+    lora = call.up(call.x, 0, 0).adapters
+    columns = hidden + inner + (2 * lora.a.shape[1] if lora else 0)
+    size = top_k * columns * call.x.dtype.itemsize
+    if call.format.scaled:  # quantised rows, and 4 bytes of scale for each 128 of them
+        size += (top_k * inner + hidden) * 33 // 32
+    return size
+
+
+def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
+    (tokens, top_k), (_, hidden, inner), gate = call.topk_ids.shape, call.w2.shape, call.gate
+    for start, length in scheduler.chunks(tokens if hidden else 0, _scratch_per_token(call)):
+        program.reuse_scratch()
+        h = program.scratch(call.x.dtype, length * top_k, inner)
+        rows = program.scratch(call.x.dtype, length * top_k, hidden)
+        up, down = call.up(h, start, length), call.down(h, start, length)
+        epilogue = Epilogue(_loose(up.early), top_k, _loose(up.bias), gate.alpha, gate.limit)
+        gated = Step(h, up.x, up.w, top_k, epilogue, gate.activation, gate.layout)
+        steps = _steps(program, gated, up) + _steps(program, Step(rows, h, down.w), down)
+        _run(program, steps, down)
+
+
+def project(program: Program, call: calls.Project[Operand]) -> None:
+    """One projection alone, for a gate or a norm that the caller runs between two of them."""
+    tokens, top_k = call.topk_ids.shape
+    rows = program.scratch(call.x.dtype, tokens * top_k, call.w.shape[1])
+    step = Step(rows, call.x, call.w, share=tokens * top_k // call.x.shape[0])
+    if call.early:
+        epilogue = Epilogue(_loose(call.early), top_k, bias=None, alpha=0.0, limit=0.0)
+        step = step._replace(epilogue=epilogue, activation="identity")
+    _run(program, _steps(program, step, call), call)

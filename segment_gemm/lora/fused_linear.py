@@ -1,0 +1,79 @@
+"""A linear layer and its LoRA delta in one call."""
+
+from torch import Tensor
+
+from segment_gemm import kernels
+from segment_gemm.reference import lora as reference
+from segment_gemm.runtime import calls, checks, ops
+
+from . import delta
+from .delta import Slices
+from .planning import Plan
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    a: Slices,
+    b: Slices,
+    plan: Plan,
+    *,
+    bias: Tensor | None = None,
+    ranks: Tensor | None = None,
+    scales: Tensor | None = None,
+    affine: Slices = (),
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`add_delta(F.linear(x, weight, bias), x, a, b, plan, ...)`, fused where that is faster.
+
+    `weight` is [the slices' widths summed, in], and `bias` as long; both have x's dtype. `out` is
+    overwritten and returned. The other arguments are `add_delta`'s.
+    """
+    a, b, affine = delta.listed(a), delta.listed(b), delta.listed(affine)
+    return run(out, x, weight, bias, None, a, b, plan, ranks, scales, affine, backend)
+
+
+def run(
+    out: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    h: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    plan: Plan,
+    ranks: Tensor | None,
+    scales: Tensor | None,
+    affine: list[Tensor],
+    backend: str = "auto",
+) -> Tensor:
+    """`h` is None, or `shrink_split` of these same arguments, which saves folding a shrink."""
+    buffer, capacity, slots = delta.opened(plan)
+    return linear_op(
+        out, x, weight, bias, h, a, b, buffer, ranks, scales, affine, capacity, slots, backend
+    )
+
+
+def _check(call: calls.LoraLinear[Tensor]) -> Tensor:
+    x, weight = call.x, call.weight
+    checks.tensor("x", x, 2, checks.FLOATS)
+    checks.tensor("weight", weight, 2, (x.dtype,), x.device)
+    checks.shape("weight", weight, (weight.shape[0], x.shape[1]))
+    if call.bias is not None:
+        checks.tensor("bias", call.bias, 1, (x.dtype,), x.device)
+        checks.shape("bias", call.bias, (weight.shape[0],))
+    if call.out is not None:
+        checks.tensor("out", call.out, 2, (x.dtype,), x.device)
+    added = call.delta()
+    added.y = checks.output(call.out, x, (x.shape[0], weight.shape[0]))
+    return delta.check_add_delta(added, "the product of x and weight")
+
+
+linear_op = ops.Op(
+    "lora_linear",
+    calls.LoraLinear[Tensor],
+    check=_check,
+    launcher=lambda: kernels.lora.linear.lora_linear,
+    reference=reference.linear,
+)

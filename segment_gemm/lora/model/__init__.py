@@ -1,0 +1,1 @@
+"""Where in a model adapters can go, and how to reach each place."""

@@ -1,0 +1,134 @@
+"""Replacements for a module's forward, where a forward hook would come too late.
+
+A sharded layer needs its delta before its collective, and a router before it picks experts.
+"""
+
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .sharding import INNER_FORWARD
+
+Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Tensor | None]
+_CASTS = (Tensor.float, Tensor.to, Tensor.type)
+
+
+class LinearHook(TorchFunctionMode):
+    """Passes the input and result of each `F.linear` on `weight`, or a cast, through `change`."""
+
+    def __init__(self, weight: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.seen: list[torch.dtype] = []
+        self._weights = [weight]
+        self._change = change
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is nn.functional.linear and len(args) > 1 and self._is_weight(args[1]):
+            self.seen.append(result.dtype)
+            return self._change(args[0], result)
+        if func in _CASTS and self._is_weight(args[0]):
+            self._weights.append(result)
+        return result
+
+    def _is_weight(self, value: object) -> bool:
+        return any(value is weight for weight in self._weights)
+
+
+def logits_dtype(module: nn.Module) -> torch.dtype | None:
+    """None unless a trial token shows that the router makes one linear product with its weight."""
+    weight = getattr(module, "weight", None)
+    if not isinstance(weight, Tensor) or weight.ndim != 2 or not weight.is_floating_point():
+        return None
+    token = weight.new_zeros(1, weight.shape[1])
+    try:
+        with torch.no_grad(), LinearHook(weight, lambda x, logits: logits) as trial:
+            module.forward(token)
+    except Exception:  # it needs more than tokens, as a hash router does, and may raise anything
+        return None
+    return trial.seen[0] if len(trial.seen) == 1 else None
+
+
+class ForwardPatch:
+    """Stands in for a module's forward until `remove`."""
+
+    def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
+        self._path, self._module, self._hook, self._idle = path, module, hook, idle
+        self._overridden = "forward" in vars(module)
+        self.original: Any = module.forward
+        module.forward = self.forward  # type: ignore[method-assign]
+
+    def remove(self) -> None:
+        del self._module.forward
+        if self._overridden:
+            self._module.forward = self.original  # type: ignore[method-assign]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
+        return (self.original if self._idle() else self._adapted)(*args, **kwargs)
+
+    def _adapted(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _changed(self, x: Tensor, product: Tensor) -> Tensor:
+        changed = self._hook(self._module, (x,), {}, product)
+        return product if changed is None else changed
+
+
+class InWrapper(ForwardPatch):
+    """Runs a copy of Transformers' wrapper whose inner forward is hooked."""
+
+    def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
+        super().__init__(path, module, hook, idle)
+        wrapper, cells = self.original, list(self.original.__closure__)
+        at = wrapper.__code__.co_freevars.index(INNER_FORWARD)
+        self._inner, cells[at] = cells[at].cell_contents, CellType(self._hooked)
+        self._copy = FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(cells))
+
+    def _hooked(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._changed(x, self._inner(x, *args, **kwargs))
+
+    def _adapted(self, *args: Any, **kwargs: Any) -> Any:
+        return self._copy(*args, **kwargs)
+
+
+class AtProduct(ForwardPatch):
+    """Hooks the `F.linear` that a hand-made forward applies to its weight."""
+
+    def _adapted(self, *args: Any, **kwargs: Any) -> Any:
+        weight: Any = self._module.weight
+        with LinearHook(weight, self._changed) as products:
+            output = self.original(*args, **kwargs)
+        if not products.seen:
+            raise ValueError(
+                f"{self._path} did not call F.linear(x, self.weight), so an adapter cannot be "
+                "added before its collective; compute its product that way"
+            )
+        if len(products.seen) > 1:
+            raise ValueError(
+                f"{self._path} called F.linear on its weight {len(products.seen)} times, so its "
+                "tokens cannot be matched to rows; compute its product in one call"
+            )
+        return output
+
+
+class AtLogits(ForwardPatch):
+    """Hooks the product inside a router, which returns only its decisions."""
+
+    def _adapted(self, *args: Any, **kwargs: Any) -> Any:
+        weight: Any = self._module.weight
+        with LinearHook(weight, self._changed) as products:
+            decisions = self.original(*args, **kwargs)
+        if len(products.seen) != 1:
+            raise ValueError(
+                f"{self._path} did not compute its logits as one linear product this time; "
+                "leave it out of the adapter and of targets="
+            )
+        return decisions

@@ -1,0 +1,1 @@
+"""Reads PEFT's adapter files: the config, the keys and the tensors."""

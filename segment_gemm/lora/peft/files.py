@@ -1,0 +1,166 @@
+"""Opens an adapter: a folder, a Hub id or a state dict. Shapes come first, data on request."""
+
+import json
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from segment_gemm.lora.model.sharding import Part, is_dtensor
+
+from .config import Config, parse
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MAX_CONFIG_BYTES = 8 * 2**20
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LFS_POINTER = b"version https://git-lfs"
+
+Location = str | os.PathLike[str] | Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Source:
+    config: Config
+    shapes: dict[str, tuple[int, ...]]
+    read: Callable[[str], Tensor]
+    sliceable: Callable[[str], Any]  # reads only what it is then indexed with
+
+    def cut(self, parts: Mapping[str, Part]) -> "Source":
+        """One that reads only these parts of these tensors. `shapes` stay whole."""
+
+        def read(name: str) -> Tensor:
+            if (part := parts.get(name)) is None:
+                return self.read(name)
+            whole, before = self.sliceable(name), (slice(None),) * part.axis
+            runs = [whole[(*before, slice(run.start, run.stop))] for run in part.runs]
+            return torch.cat(runs, part.axis)
+
+        return replace(self, read=read) if parts else self
+
+
+@contextmanager
+def opened(
+    source: Location, config: Any, subfolder: str | None, revision: str | None
+) -> Iterator[Source]:
+    if isinstance(source, Mapping):
+        if config is None:
+            raise ValueError("a state dict needs config=, a dict or PEFT's LoraConfig")
+        yield _in_memory(_given(config), source)
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"source is a {type(source).__name__}; it should be a folder, a Hub id or a state dict"
+        )
+    folder = _folder(source, subfolder or "", revision)
+    parsed = parse(_read_config(folder)) if config is None else _given(config)
+    path = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
+    if path is None:
+        raise ValueError(f"{folder} has neither {' nor '.join(WEIGHTS)}")
+    _refuse_pointer(path)
+    if path.suffix == ".bin":
+        yield _in_memory(parsed, _unpickle(path))
+        return
+    try:
+        with safe_open(path, framework="pt") as file:
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}
+            yield Source(parsed, shapes, file.get_tensor, file.get_slice)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
+
+
+def _given(config: Any) -> Config:
+    return parse(config.to_dict() if hasattr(config, "to_dict") else config)
+
+
+def _in_memory(config: Config, tensors: object) -> Source:
+    if not isinstance(tensors, Mapping):
+        raise ValueError(f"the weights are a {type(tensors).__name__}; they should be a state dict")
+    for key, value in tensors.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor):
+            raise ValueError(
+                f"the state dict maps {key!r} to a {type(value).__name__}; "
+                "it should map names to tensors"
+            )
+        if is_dtensor(value):
+            raise ValueError(f"{key} is a DTensor; every rank should be given the whole tensor")
+        if value.is_meta or value.layout != torch.strided:
+            raise ValueError(f"{key} is a meta or sparse tensor; it should hold dense data")
+    shapes = {key: tuple(value.shape) for key, value in tensors.items()}
+    return Source(config, shapes, tensors.__getitem__, tensors.__getitem__)
+
+
+def _folder(source: str | os.PathLike[str], subfolder: str, revision: str | None) -> Path:
+    path = Path(os.path.expanduser(source))
+    if path.is_file():
+        raise ValueError(f"{path} is a file; pass the adapter's folder, {path.parent}")
+    if not path.is_dir() and isinstance(source, str) and _HUB_ID.fullmatch(source):
+        return _download(source, subfolder, revision)
+    if not (path / subfolder).is_dir():
+        raise ValueError(f"there is no folder {path / subfolder}")
+    return path / subfolder
+
+
+def _download(repo: str, subfolder: str, revision: str | None) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError as error:
+        raise ValueError(
+            f"there is no folder {repo}; to read it as a Hub id, pip install huggingface_hub"
+        ) from error
+
+    def fetch(name: str, at: str | None) -> Path:
+        return Path(hf_hub_download(repo, name, subfolder=subfolder or None, revision=at))
+
+    try:
+        folder = fetch(CONFIG, revision).parent
+        commit = folder.parents[len(Path(subfolder).parts) - 1].name if subfolder else folder.name
+        try:
+            fetch(WEIGHTS[0], commit)
+        except EntryNotFoundError:
+            fetch(WEIGHTS[1], commit)
+    except Exception as error:  # the client's errors and its HTTP library's share no base class
+        raise ValueError(
+            f"there is no folder {repo}, and the Hub gave no adapter of that id: {error}"
+        ) from error
+    return folder
+
+
+def _read_config(folder: Path) -> object:
+    path = folder / CONFIG
+    if not path.is_file():
+        inner = sorted(found.parent.name for found in folder.glob(f"*/{CONFIG}"))
+        hint = f"; pass subfolder=, one of {inner[:8]}" if inner else ""
+        raise ValueError(f"{folder} has no {CONFIG}{hint}")
+    if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} has {size} bytes; it should have at most {MAX_CONFIG_BYTES}")
+    _refuse_pointer(path)
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+
+def _refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+
+
+def _unpickle(path: Path) -> object:
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ValueError(
+            f"{path} is damaged or holds more than tensors ({type(error).__name__}); "
+            "copy it again, or save the adapter as safetensors"
+        ) from error

@@ -1,0 +1,64 @@
+"""The pool's layers for a mixture of experts: the stacked experts, and their router."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from segment_gemm.lora.model.patches import AtLogits
+from segment_gemm.lora.model.targets import Target
+from segment_gemm.moe import hf_experts
+
+from .batch import Batch
+from .layers import Layer, Linear
+from .memory import Memory
+
+
+class Experts(Layer):
+    """A pre-hook that hands the slots to the back end, whose GEMMs add them."""
+
+    def __init__(
+        self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch, rank: int
+    ) -> None:
+        super().__init__(target, dtype, memory, batch)
+        shapes = [weight.shape for weight in hf_experts.weights(target.module)]
+        self.slots = memory.reserve_experts(shapes, rank, dtype)
+
+    def bind(self, memory: Memory) -> None:
+        super().bind(memory)
+        self.columns = memory.columns_of(self.slots)
+
+    def hook(self) -> Any:
+        return self.target.module.register_forward_pre_hook(self.before, with_kwargs=True)
+
+    def before(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.before)(module, args, kwargs)
+        batch, target = self.batch, self.target
+        capturing = batch.capturing()
+        if not capturing and self.row not in batch.active:
+            return None
+        if (why := hf_experts.obstacle(module)) is not None:
+            raise ValueError(f"{target.path} cannot take adapters: {why}")
+        down: Any = module.down_proj
+        if down.device != batch.device or not (
+            down.dtype == self.dtype or hf_experts.is_fp8(module)
+        ):
+            raise ValueError(
+                f"{target.path} is {down.dtype} on {down.device}, but the pool is {self.dtype} on "
+                f"{batch.device}; attach after moving the model"
+            )
+        x = args[0] if args else kwargs["hidden_states"]
+        if not x.numel():
+            return None
+        slots = batch.tokens(target, x.shape[:-1], False, capturing).slots
+        return args, {**kwargs, "adapters": self.slots.select(slots, self.columns)}
+
+
+class Router(Linear):
+    """Its delta is added to the logits, before the router picks experts."""
+
+    def hook(self) -> AtLogits:
+        return AtLogits(self.target.path, self.target.module, self, self.idle)

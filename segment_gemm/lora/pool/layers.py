@@ -1,0 +1,338 @@
+"""Forward hooks that add each token's adapter to a layer's output, one class per kind of layer."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from segment_gemm.lora import fused_linear
+from segment_gemm.lora.delta import add_delta, expand, shrink_split
+from segment_gemm.lora.model import sharding
+from segment_gemm.lora.model.patches import AtProduct, ForwardPatch, InWrapper
+from segment_gemm.lora.model.sharding import Reach
+from segment_gemm.lora.model.targets import Target
+from segment_gemm.runtime import devices
+from segment_gemm.scheduler import linear as scheduler
+
+from .batch import Batch, Tokens
+from .memory import Memory
+
+# Siblings that usually read one input, in the order in which they are called.
+_FAMILIES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("query_proj", "key_proj", "value_proj"),
+    ("q", "k", "v"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("wq", "wk", "wv"),
+    ("to_q", "to_k", "to_v"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+)
+_PATCHES = {Reach.WRAPPED: InWrapper, Reach.PRODUCT: AtProduct}
+
+
+class Layer:
+    """Reserves its memory when it is made, and takes views of it in `bind`."""
+
+    def __init__(self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch) -> None:
+        self.target = target
+        self.dtype = dtype
+        self.batch = batch
+        self.row = memory.reserve_row()
+        self.rows = frozenset([self.row])  # it runs eagerly when one of them is in use
+
+    def bind(self, memory: Memory) -> None:
+        self.ranks, self.scales = memory.ranks[self.row], memory.scales[self.row]
+
+    def hook(self) -> Any:
+        """Starts to act on the module. The result's `remove()` ends that."""
+        target = self.target
+        if target.shard is not None and target.shard.reach in _PATCHES:
+            return _PATCHES[target.shard.reach](target.path, target.module, self, self.idle)
+        return target.module.register_forward_hook(self, prepend=True, with_kwargs=True)
+
+    def idle(self) -> bool:
+        return self.rows.isdisjoint(self.batch.active) and not self.batch.capturing()
+
+    def token_shape(self, x: Tensor) -> torch.Size:
+        return x.shape[:-1]
+
+    def tokens_of(self, x: Tensor, capturing: bool) -> Tokens:
+        shape = self.token_shape(x)
+        swapped = len(shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
+        return self.batch.tokens(self.target, shape, swapped, capturing)
+
+    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+        """Changes `y`, [tokens, outputs], in place. `x` is the module's own input."""
+        raise NotImplementedError
+
+    def __call__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.__call__)(module, args, kwargs, output)
+        batch, target = self.batch, self.target
+        capturing = batch.capturing()
+        if not capturing and self.rows.isdisjoint(batch.active):
+            return None
+        x = args[0] if args else next(iter(kwargs.values()))
+        if type(x) is not Tensor or type(output) is not Tensor:
+            if sharding.is_dtensor(x) or sharding.is_dtensor(output):
+                return self._on_dtensors(x, output)
+            x, output = sharding.local(x), sharding.local(output)
+        shape = self.token_shape(x)
+        if not isinstance(output, Tensor) or output.shape != (*shape, target.outputs):
+            raise ValueError(
+                f"{target.path} did not return {target.outputs} values for each token, so it does "
+                "not act as a linear layer; leave it out of the adapter and of targets="
+            )
+        if output.device != batch.device:
+            raise ValueError(
+                f"{target.path} ran on {output.device}, but the pool is on {batch.device}; "
+                "attach after moving the model"
+            )
+        if not output.numel():
+            return None
+        tokens = self.tokens_of(x, capturing)
+        if output.dtype == self.dtype:
+            output = output.contiguous()
+            self.add(output.view(-1, target.outputs), x, tokens, capturing)
+            return output
+        # Autocast, or a quantised layer: rows with no adapter must not be rounded on the way.
+        base = output.reshape(-1, target.outputs)
+        y = base.to(self.dtype)
+        self.add(y, x, tokens, capturing)
+        changed = (tokens.slots >= 0) & self.adapted()[tokens.slots]
+        return torch.where(changed[:, None], y.to(base.dtype), base).view(output.shape)
+
+    def _on_dtensors(self, x: Tensor, output: Tensor) -> Tensor | None:
+        output = sharding.as_local_product(self.target.path, self.target.shard, x, output)
+        y = sharding.local(output)
+        y = y.clone() if y.requires_grad else y  # autograd forbids writing to this view
+        changed = self(self.target.module, (sharding.local(x),), {}, y)
+        return None if changed is None else sharding.like(changed, output)
+
+    def adapted(self) -> Tensor:
+        """Whether each slot changes this layer."""
+        return self.ranks > 0
+
+
+class _Shrunk(NamedTuple):
+    x: Tensor
+    version: int | None
+    tokens: Tokens
+    first: int
+    end: int
+    h: Tensor
+
+
+class Linear(Layer):
+    def __init__(
+        self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch, rank: int
+    ) -> None:
+        super().__init__(target, dtype, memory, batch)
+        self.a_cell = memory.reserve((rank, target.inputs), dtype)
+        self.b_cell = memory.reserve((target.outputs, rank), dtype)
+        self.affine_cell = memory.reserve_affine(target.outputs)
+        self.family: Family | None = None
+
+    def bind(self, memory: Memory) -> None:
+        super().bind(memory)
+        self.a, self.b = [self.a_cell.tensor], [self.b_cell.tensor]
+        self.affine = [self.affine_cell.tensor]
+
+    def flat(self, x: Tensor) -> Tensor:
+        x = x.reshape(-1, self.target.inputs)
+        return x if x.dtype == self.dtype else x.to(self.dtype)
+
+    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+        h = self.family.shrunk(self, x, tokens, capturing) if self.family else None
+        ranks, scales, affine = self.ranks, self.scales, self.affine
+        if h is None:
+            x = self.flat(x)
+            add_delta(y, x, self.a, self.b, tokens.plan, ranks=ranks, scales=scales, affine=affine)
+        else:
+            expand(y, h, self.b, tokens.plan, ranks=ranks, scales=scales, affine=affine)
+
+
+class Family:
+    """Projections that share one shrink whenever they are in fact given the same tensor."""
+
+    def __init__(self, members: Sequence[Linear], memory: Memory) -> None:
+        self._row, self._size = members[0].row, len(members)
+        self._spans = {
+            (first, end): (
+                [member.a[0] for member in members[first:end]],
+                memory.ranks[self._row + first : self._row + end],
+            )
+            for end in range(len(members) + 1)
+            for first in range(end - 1)
+        }
+        # Inference tensors keep no count of writes. Transformers' blocks are known to make none.
+        self._read_only = type(members[0].target.parent).__module__.startswith("transformers.")
+
+    def shrunk(self, layer: Linear, x: Tensor, tokens: Tokens, capturing: bool) -> Tensor | None:
+        """The layer's slice of a shared shrink, or None if there is nobody to share with."""
+        forward = layer.batch.forward
+        version = None if x.is_inference() else x._version
+        if forward is None or (version is None and not self._read_only):
+            return None
+        at = layer.row - self._row
+        cached: _Shrunk | None = forward.shrunk.pop(self._row, None)
+        if not (
+            cached is not None
+            and cached.x is x
+            and cached.version == version
+            and cached.tokens is tokens
+            and cached.first <= at < cached.end
+        ):
+            end = self._size
+            while not capturing and self._row + end - 1 not in layer.batch.active:
+                end -= 1
+            if end - at < 2:
+                return None
+            a, ranks = self._spans[at, end]
+            h = shrink_split(layer.flat(x), a, tokens.plan, ranks=ranks)
+            cached = _Shrunk(x, version, tokens, at, end, h)
+        if at + 1 < cached.end:
+            forward.shrunk[self._row] = cached
+        return cached.h.narrow(1, at - cached.first, 1)
+
+
+class Head(Linear):
+    """A linear layer that an adapter may also replace whole."""
+
+    def __init__(
+        self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch, rank: int
+    ) -> None:
+        super().__init__(target, dtype, memory, batch, rank)
+        self.saved_row = memory.reserve_row()
+        self.rows |= {self.saved_row}
+        self.saved_cell = memory.reserve((target.outputs, target.inputs), dtype)
+        self.saved_affine_cell = memory.reserve_affine(target.outputs)
+
+    def bind(self, memory: Memory) -> None:
+        super().bind(memory)
+        self.saved, self.saved_affine = [self.saved_cell.tensor], [self.saved_affine_cell.tensor]
+        self.saved_ranks = memory.ranks[self.saved_row]
+
+    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+        if capturing or self.saved_row in self.batch.active:
+            h, ranks, affine = self.flat(x)[None], self.saved_ranks, self.saved_affine
+            expand(y, h, self.saved, tokens.plan, ranks=ranks, affine=affine, accumulate=False)
+        if capturing or self.row in self.batch.active:
+            super().add(y, x, tokens, capturing)
+
+    def adapted(self) -> Tensor:
+        return (self.ranks > 0) | (self.saved_ranks > 0)
+
+
+class Embedding(Layer):
+    def __init__(
+        self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch, rank: int
+    ) -> None:
+        super().__init__(target, dtype, memory, batch)
+        self.a_cell = memory.reserve((target.inputs, rank), dtype)  # A transposed: a row per token
+        self.b_cell = memory.reserve((target.outputs, rank), dtype)
+
+    def bind(self, memory: Memory) -> None:
+        super().bind(memory)
+        self.a, self.b = self.a_cell.tensor, [self.b_cell.tensor]
+
+    def token_shape(self, x: Tensor) -> torch.Size:
+        return x.shape
+
+    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+        h = self.a[tokens.slots, x.reshape(-1)]  # slot -1 reads the last one, which is not used
+        expand(y, h[None], self.b, tokens.plan, ranks=self.ranks, scales=self.scales)
+
+
+def families(targets: Sequence[Target], dtypes: dict[str, torch.dtype]) -> list[list[Target]]:
+    """Every target once: siblings that may share an input together, the others alone."""
+    places = {name: (f, at) for f, names in enumerate(_FAMILIES) for at, name in enumerate(names)}
+    found: dict[object, list[tuple[int, Target]]] = defaultdict(list)
+    for target in targets:
+        above, _, name = target.path.rpartition(".")
+        rewrapped = target.shard is not None and target.shard.reach is Reach.DTENSOR_HOOK
+        if name in places and target.groups == ("linear",) and not rewrapped:
+            family, at = places[name]
+            found[above, family, target.inputs, dtypes[target.path]].append((at, target))
+        else:
+            found[target.path].append((0, target))
+    return [[target for _, target in sorted(group, key=lambda m: m[0])] for group in found.values()]
+
+
+def can_fuse(layer: Layer) -> TypeGuard[Linear]:
+    """Its forward is known to be the product that the fused kernels compute, on their hardware."""
+    module = layer.target.module
+    return (
+        type(layer) is Linear
+        and layer.target.shard is None
+        and type(module).forward is nn.Linear.forward
+        and "forward" not in vars(module)
+        and layer.dtype in (torch.bfloat16, torch.float16)
+        and devices.facts(layer.batch.device).capability == 90
+    )
+
+
+class FusedForward(ForwardPatch):
+    """Stands in for the layer's hook. Other batches get the module's forward, and then the hook."""
+
+    def __init__(self, layer: Linear) -> None:
+        super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
+        self._layer = layer
+        self._facts = devices.facts(layer.batch.device)
+
+    def _adapted(self, input: Tensor) -> Tensor:
+        module: Any = self._module
+        layer, x, weight, bias = self._layer, input, module.weight, module.bias
+        batch, target = layer.batch, layer.target
+        if not self._is_plain(x, weight, bias):
+            return self._changed(x, self.original(x))
+        rows, capturing, h = x.numel() // target.inputs, batch.capturing(), None
+        few = rows > 0 and scheduler.is_concurrent(rows)
+        if not (few or self._folds(x, rows, capturing)):
+            return self._changed(x, self.original(x))
+        tokens = layer.tokens_of(x, capturing)
+        if layer.family and not few:
+            h = layer.family.shrunk(layer, x, tokens, capturing)
+        affine = layer.affine if few else []
+        y = fused_linear.run(
+            None,
+            layer.flat(x),
+            weight,
+            bias,
+            h,
+            layer.a,
+            layer.b,
+            tokens.plan,
+            layer.ranks,
+            layer.scales,
+            affine,
+        )
+        return y.view(*x.shape[:-1], -1)
+
+    def _folds(self, x: Tensor, rows: int, capturing: bool) -> bool:
+        """Folding takes no gains or biases, and a graph must be ready for adapters with them."""
+        target, length = self._layer.target, x.shape[-2] if x.ndim > 1 else 1
+        if capturing or self._layer.batch.affine:
+            return False
+        return scheduler.folds_requests(rows, length, target.outputs, target.inputs, self._facts)
+
+    def _is_plain(self, x: Any, weight: Any, bias: Any) -> bool:
+        """Checked on each call: a model can be quantised, cast or moved after `attach`."""
+        layer = self._layer
+        return (
+            type(x) is Tensor
+            and type(weight) is nn.Parameter
+            and (bias is None or (type(bias) is nn.Parameter and bias.dtype == layer.dtype))
+            and x.dtype == weight.dtype == layer.dtype
+            and x.device == weight.device == layer.batch.device
+            and x.shape[-1:] == (layer.target.inputs,)
+            and not torch.is_autocast_enabled(x.device.type)
+        )

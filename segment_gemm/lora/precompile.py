@@ -1,0 +1,113 @@
+"""Compiles the LoRA kernels ahead of the first request."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from segment_gemm.gemm.precompile import ROW_COUNTS, distinct, load, meta
+from segment_gemm.runtime import calls, checks, devices
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import Device
+from segment_gemm.scheduler.lora import layout
+from segment_gemm.scheduler.menus import GLUON_TILE
+from segment_gemm.scheduler.tuning import H100
+
+from . import delta, fused_linear, planning
+
+# Whether a decode-sized batch folds can change with each row tile, and pays best when that is full.
+_WHOLE_TILES = range(GLUON_TILE.m, H100.lora_prefill_rows + 1, GLUON_TILE.m)
+
+
+class Projection(NamedTuple):
+    """`warmup` documents the fields."""
+
+    d_in: int
+    d_outs: Sequence[int]
+    max_rank: int
+    dtype: torch.dtype
+    num_slots: int
+    ranks: bool = False
+    scales: bool = False
+    affine: bool = False
+    linear: bool = False
+    bias: bool = False
+
+
+def warmup(
+    d_in: int,
+    d_outs: Sequence[int],
+    max_rank: int,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    num_slots: int,
+    ranks: bool = False,
+    scales: bool = False,
+    affine: bool = False,
+    linear: bool = False,
+    bias: bool = False,
+    device: torch.device | str | None = None,
+) -> None:
+    """Compile `plan`, `add_delta`, `shrink` and `expand` for one projection and any token count.
+
+    `ranks`, `scales` and `affine` say whether the calls will pass them, the scales in fp32.
+    `linear` also compiles that call, with a `bias` or without.
+    """
+    checks.floating("dtype", dtype)
+    for name, size in (("d_in", d_in), ("max_rank", max_rank), *(("d_outs", n) for n in d_outs)):
+        checks.count(name, size, least=1)
+    checks.count("the number of d_outs", len(d_outs), least=1)
+    checks.count("num_slots", num_slots, 1, planning.MAX_SLOTS)
+    target = devices.resolve(device)
+    if devices.path("auto", target) != "torch":
+        projection = Projection(
+            d_in, d_outs, max_rank, dtype, num_slots, ranks, scales, affine, linear, bias
+        )
+        load(programs(projection, devices.facts(target), target.index))
+
+
+def programs(projection: Projection, device: Device, index: int | None = None) -> Iterator[Program]:
+    """A program for each distinct set of kernels."""
+    last_decode = min(H100.lora_decode_rows_per_slot * projection.num_slots, _WHOLE_TILES[-1] - 1)
+    counts = sorted({*ROW_COUNTS, *_WHOLE_TILES, last_decode})
+    return distinct(each for rows in counts for each in _programs(projection, rows, device, index))
+
+
+def _programs(p: Projection, rows: int, device: Device, index: int | None) -> Iterator[Program]:
+    slots, n = p.num_slots, sum(p.d_outs)
+    call = calls.LoraLinear(
+        out=meta(p.dtype, rows, n),
+        x=meta(p.dtype, rows, p.d_in),
+        weight=meta(p.dtype, n, p.d_in),
+        bias=meta(p.dtype, n) if p.bias else None,
+        h=None,
+        a=[meta(p.dtype, slots, p.max_rank, p.d_in) for _ in p.d_outs],
+        b=[meta(p.dtype, slots, width, p.max_rank) for width in p.d_outs],
+        plan=meta(torch.int32, layout(rows, slots).size),
+        ranks=meta(torch.int32, slots) if p.ranks else None,
+        scales=meta(torch.float32, slots) if p.scales else None,
+        affine=[meta(torch.float32, slots, 2, width) for width in p.d_outs if p.affine],
+        capacity=rows,
+        slots=slots,
+        backend="auto",
+    )
+    h = meta(torch.float32, len(p.d_outs), rows, p.max_rank)
+    plan = calls.LoraPlan(call.plan, meta(torch.int32, rows), rows, slots, "auto")
+    shrink = calls.LoraShrink(
+        h,
+        call.x,
+        call.a,
+        call.plan,
+        call.ranks,
+        rows,
+        slots,
+        fill=True,
+        split=False,
+        backend="auto",
+    )
+    yield planning.plan_op.program(plan, device, index)
+    yield delta.add_delta_op.program(call.delta(), device, index)
+    yield delta.shrink_op.program(shrink, device, index)
+    yield delta.expand_op.program(call.delta().expand(h), device, index)
+    if p.linear:
+        yield fused_linear.linear_op.program(call, device, index)

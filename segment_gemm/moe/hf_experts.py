@@ -1,0 +1,59 @@
+"""Transformers' modules of stacked experts, recognised without importing Transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from segment_gemm.runtime.checks import FLOATS
+
+BACKEND = "segment_gemm"
+DOWN = "down_proj"
+_FLAGS = ("config", "has_gate", "has_bias", "is_transposed", "is_concatenated")
+
+
+def is_stacked(module: nn.Module) -> bool:
+    """Whether its forward goes through Transformers' registry of expert back ends."""
+    return all(hasattr(module, flag) for flag in _FLAGS)
+
+
+def up_name(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def weights(module: Any) -> tuple[Tensor, Tensor]:
+    """Views of the up and the down projection, each [experts, outputs, inputs]."""
+    up, down = getattr(module, up_name(module)), module.down_proj
+    return (up.mT, down.mT) if module.is_transposed else (up, down)
+
+
+def scale_names(module: Any) -> tuple[str, str]:
+    return f"{up_name(module)}_scale_inv", f"{DOWN}_scale_inv"
+
+
+def is_fp8(module: Any) -> bool:
+    """Whether it holds FP8 weights with their scales, as Transformers' `FP8Experts` does."""
+    scaled = all(hasattr(module, name) for name in (*scale_names(module), "block_size"))
+    return scaled and module.down_proj.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def obstacle(module: Any) -> str | None:
+    """Why a stacked module does not run on the back end, with the way out."""
+    dtype = getattr(getattr(module, DOWN, None), "dtype", None)
+    if dtype not in FLOATS and not is_fp8(module):
+        return unsupported(dtype)
+    if (name := module.config._experts_implementation) != BACKEND:
+        return (
+            f"the experts run on {name!r}; call segment_gemm.register_transformers() and "
+            f'model.set_experts_implementation("{BACKEND}")'
+        )
+    return None
+
+
+def unsupported(dtype: object) -> str:
+    packed = " (packed FP4)" if dtype == torch.int8 else ""
+    return (
+        f"the experts' weights have dtype {dtype}{packed}, and segment_gemm takes {FLOATS} or FP8 "
+        "with scales; load the model in one of those, dequantised if need be, or use another "
+        "experts_implementation"
+    )

@@ -1,0 +1,365 @@
+"""The arguments of each operator, declared once.
+
+`ops.Op` derives the operator's torch schema from a record's fields. The check and the reference
+get a record of tensors, and the launcher gets the same record of `Operand`s. The first field is the
+output, which the operator writes.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Annotated, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from segment_gemm.scheduler import formats
+from segment_gemm.scheduler.formats import Format
+from segment_gemm.scheduler.tiles import ceil_div
+
+from .checks import format_of
+from .operands import Operand
+
+T = TypeVar("T", Tensor, Operand)
+Count = Annotated[int, "SymInt"]  # it may vary under torch.compile without a new graph
+WRITTEN = "written"  # marks an output other than the first
+
+GROUPED_ALIGNMENT = 16  # elements between the starts of `GroupedGemm`'s results
+
+
+@dataclass
+class Call:
+    @property
+    def format(self) -> Format:
+        """Of the weights. It picks the tiles and the main loop, and may rule out a GPU."""
+        return formats.HALF
+
+
+@dataclass
+class SegmentGemm(Call, Generic[T]):
+    out: T
+    x: T
+    weights: list[T]  # one 3-D bank, or a 2-D tensor for each weight
+    offsets: T
+    indices: T | None
+    x_scale: T | None
+    w_scale: T | None
+    form: str  # of `offsets`: "indptr", "ends" or "lens"
+    count: Count  # of segments
+    column_major: bool
+    fill: bool  # rows in no segment are written as zero
+    backend: str
+    check: bool
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.weights[0].dtype)
+
+    @property
+    def num_offsets(self) -> int:
+        return self.count + 1 if self.form == "indptr" else self.count
+
+
+@dataclass
+class MaskedGemm(Call, Generic[T]):
+    out: T
+    x: T
+    weights: T
+    counts: T
+    x_scale: T | None
+    w_scale: T | None
+    expected: Count  # the mean of `counts`, or -1 if it is not known
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.weights.dtype)
+
+
+@dataclass
+class GroupedGemm(Call, Generic[T]):
+    out: T  # flat; it holds each problem's result, contiguous, from its entry in `starts`
+    xs: list[T]
+    ws: list[T]
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.ws[0].dtype)
+
+    def starts(self) -> list[int]:
+        """Where each result starts, and then the size of `out`."""
+        sizes = (x.shape[0] * w.shape[1] for x, w in zip(self.xs, self.ws, strict=True))
+        padded: list[int] = [
+            ceil_div(size, GROUPED_ALIGNMENT) * GROUPED_ALIGNMENT for size in sizes
+        ]
+        return [0, *accumulate(padded)]
+
+
+@dataclass
+class PadSegments(Call, Generic[T]):
+    both: T  # the padded offsets, then each row's padded row
+    indptr: T
+    multiple: Count
+    backend: str
+
+
+@dataclass
+class QuantizeFp8(Call, Generic[T]):
+    scales: T
+    values: Annotated[T, WRITTEN]
+    x: T
+    rows: int  # of a block that shares a scale
+    columns: int  # -1 for whole rows
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return formats.FP8
+
+
+@dataclass
+class LoraPlan(Call, Generic[T]):
+    plan: T  # laid out by `scheduler.lora.layout`
+    token_slots: T
+    capacity: Count
+    slots: Count
+    backend: str
+
+
+@dataclass
+class LoraShrink(Call, Generic[T]):
+    out: T  # h: [slices, T, R], or [splits, slices, T, R] with `split`
+    x: T
+    a: list[T]
+    plan: T
+    ranks: T | None
+    capacity: Count
+    slots: Count
+    fill: bool  # rows with no adapter are written as zero
+    split: bool  # the partial sums along K are left for expand to add
+    backend: str
+
+
+@dataclass
+class LoraExpand(Call, Generic[T]):
+    y: T
+    h: T
+    b: list[T]
+    plan: T
+    ranks: T | None
+    scales: T | None
+    affine: list[T]
+    capacity: Count
+    slots: Count
+    accumulate: bool
+    backend: str
+
+
+@dataclass
+class LoraAddDelta(Call, Generic[T]):
+    y: T
+    x: T
+    a: list[T]
+    b: list[T]
+    plan: T
+    ranks: T | None
+    scales: T | None
+    affine: list[T]
+    capacity: Count
+    slots: Count
+    backend: str
+
+    def expand(self, h: T) -> LoraExpand[T]:
+        """Its second half."""
+        return LoraExpand(
+            y=self.y,
+            h=h,
+            b=self.b,
+            plan=self.plan,
+            ranks=self.ranks,
+            scales=self.scales,
+            affine=self.affine,
+            capacity=self.capacity,
+            slots=self.slots,
+            accumulate=True,
+            backend=self.backend,
+        )
+
+
+@dataclass
+class LoraLinear(Call, Generic[T]):
+    out: T
+    x: T
+    weight: T
+    bias: T | None
+    h: T | None  # shrink's partial sums, if the caller already has them
+    a: list[T]
+    b: list[T]
+    plan: T
+    ranks: T | None
+    scales: T | None
+    affine: list[T]
+    capacity: Count
+    slots: Count
+    backend: str
+
+    def delta(self) -> LoraAddDelta[T]:
+        """What it adds to the base product."""
+        return LoraAddDelta(
+            y=self.out,
+            x=self.x,
+            a=self.a,
+            b=self.b,
+            plan=self.plan,
+            ranks=self.ranks,
+            scales=self.scales,
+            affine=self.affine,
+            capacity=self.capacity,
+            slots=self.slots,
+            backend=self.backend,
+        )
+
+
+@dataclass
+class Route(Call, Generic[T]):
+    weights: T  # this and `ids` are dense [tokens, top_k]
+    ids: Annotated[T, WRITTEN]
+    logits: T
+    bias: T | None
+    sigmoid: bool
+    renormalize: bool
+    scale: float
+    groups: int
+    top_groups: int
+    best_two: bool  # a group's merit is the sum of its two best scores
+    backend: str
+
+
+class Gate(NamedTuple):
+    """What happens between an expert's two GEMMs."""
+
+    activation: str
+    layout: str  # "plain" with no gate; else where its rows are: "halves" or "interleaved"
+    alpha: float
+    limit: float
+
+
+@dataclass
+class ProjectionLora(Generic[T]):
+    """The adapters on one projection of the experts, in the layout of `moe.expert_lora`."""
+
+    token_slots: T
+    columns: T  # one integer: how many low-rank columns are in use
+    a: T
+    b: T
+    slots: int
+
+
+@dataclass
+class FusedExperts(Call, Generic[T]):
+    out: T
+    x: T
+    w13: T
+    w2: T
+    topk_ids: T
+    topk_weights: T
+    w13_bias: T | None
+    w2_bias: T | None
+    w13_scale: T | None
+    w2_scale: T | None
+    expert_map: T | None
+    lora: list[T]  # empty, or `ExpertAdapters.tensors()`
+    activation: str
+    interleaved: bool
+    alpha: float
+    limit: float
+    weight_on_input: bool
+    slots: Count
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.w2.dtype)
+
+    @property
+    def gate(self) -> Gate:
+        if self.w13.shape[1] == self.w2.shape[2]:
+            layout = "plain"
+        else:
+            layout = "interleaved" if self.interleaved else "halves"
+        return Gate(self.activation, layout, self.alpha, self.limit)
+
+    def _lora(self, which: int, start: int, length: int) -> list[T]:
+        if not self.lora:
+            return []
+        token_slots, columns, a13, b13, a2, b2 = self.lora
+        a, b = (a2, b2) if which else (a13, b13)
+        return [token_slots.narrow(0, start, length), columns, a, b]
+
+    def up(self, h: T, start: int, length: int) -> "Project[T]":
+        """The up projection of `length` tokens from `start`, into `h`."""
+        return Project(
+            out=h,
+            x=self.x.narrow(0, start, length),
+            w=self.w13,
+            topk_ids=self.topk_ids.narrow(0, start, length),
+            early=self.topk_weights.narrow(0, start, length) if self.weight_on_input else None,
+            late=None,
+            bias=self.w13_bias,
+            scale=self.w13_scale,
+            expert_map=self.expert_map,
+            lora=self._lora(0, start, length),
+            slots=self.slots,
+            which=0,
+            backend=self.backend,
+        )
+
+    def down(self, h: T, start: int, length: int) -> "Project[T]":
+        """The down projection of those tokens, from their activations `h`."""
+        return Project(
+            out=self.out.narrow(0, start, length),
+            x=h,
+            w=self.w2,
+            topk_ids=self.topk_ids.narrow(0, start, length),
+            early=None,
+            late=None if self.weight_on_input else self.topk_weights.narrow(0, start, length),
+            bias=self.w2_bias,
+            scale=self.w2_scale,
+            expert_map=self.expert_map,
+            lora=self._lora(1, start, length),
+            slots=self.slots,
+            which=1,
+            backend=self.backend,
+        )
+
+
+@dataclass
+class Project(Call, Generic[T]):
+    """One projection of the experts: late * (early * w[e] @ x + bias[e]) for each pair.
+
+    `x` and `out` each have a row for every pair or for every token. A token's results are summed.
+    """
+
+    out: T
+    x: T
+    w: T
+    topk_ids: T
+    early: T | None  # routing weights, applied before the product
+    late: T | None  # or after it
+    bias: T | None
+    scale: T | None
+    expert_map: T | None
+    lora: list[T]  # empty, or the token slots, the columns in use, A and B
+    slots: Count
+    which: int  # 0 for the up projection, 1 for the down projection
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.w.dtype)
+
+    @property
+    def adapters(self) -> ProjectionLora[T] | None:
+        if not self.lora:
+            return None
+        token_slots, columns, a, b = self.lora
+        return ProjectionLora(token_slots, columns.narrow(0, self.which, 1), a, b, self.slots)

@@ -1,0 +1,56 @@
+"""Reads a device's facts from torch, for the scheduler."""
+
+import functools
+import importlib
+import os
+
+import torch
+
+from segment_gemm.scheduler import Device, path_for
+from segment_gemm.scheduler.formats import HALF, Format
+
+# The Gluon kernel compiles on these, and `triton_compat` knows their private names.
+KNOWN_TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+
+@functools.cache
+def facts(device: torch.device) -> Device:
+    """Describe `device`. Under TRITON_INTERPRET=1 a CPU can also run the Triton kernels."""
+    if device.type == "cpu":
+        return Device("cpu", interpreted=os.environ.get("TRITON_INTERPRET") == "1")
+    if device.type != "cuda" or torch.version.hip:
+        return Device(device.type)
+    gpu = torch.cuda.get_device_properties(device)
+    release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
+    return Device(
+        name=gpu.name,
+        capability=10 * gpu.major + gpu.minor,
+        sms=gpu.multi_processor_count,
+        shared_memory=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        gluon=release in KNOWN_TRITON_RELEASES,
+        cuda=True,
+    )
+
+
+@functools.cache
+def path(backend: str, device: torch.device, format: Format = HALF) -> str:
+    return path_for(backend, facts(device), format)
+
+
+def resolve(device: torch.device | str | int | None) -> torch.device:
+    """`device` with its index. None is the current GPU, or the CPU where there is none."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    found = torch.device(device)
+    if found.type == "cuda" and found.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return found
+
+
+def tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def precision(dtype: torch.dtype) -> str:
+    """How `tl.dot` is to multiply operands of `dtype`."""
+    return "tf32" if dtype == torch.float32 and tf32_allowed() else "ieee"

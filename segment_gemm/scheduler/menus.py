@@ -1,0 +1,182 @@
+"""The tiles that a segment GEMM may use. They depend on the weights, and never on the batch.
+
+So `warmup` can compile the whole menu, and `gemm` then picks from it for each batch.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from .formats import FP8, FP32, Format
+from .paths import Device
+from .tiles import Kernel, Tile, fit, power_of_two
+from .tuning import H100
+
+GLUON_TILE = Tile("specialized", 128, 256, 64, stages=4, per_sm=1)
+GLUON_STAGE_BYTES = 128  # of K
+PRODUCER_SCAN = 64  # problems that the Gluon kernel's producer warp can scan for itself
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is known of a call without reading its metadata."""
+
+    rows: int
+    segments: int
+    n: int
+    k: int
+    format: Format
+    no_tma_load: str = ""  # why TMA cannot read the operands, if it cannot
+    no_tma_store: str = ""
+    listed: bool = False  # the weights are in separate allocations
+    masked: bool = False  # each weight has room for the same number of rows, and a count
+    gathered: bool = False  # the rows of x are scattered
+
+    @property
+    def thin(self) -> bool:
+        return min(self.n, self.k) <= H100.thin
+
+
+class Regime(Enum):
+    """An entry of a menu. Its value is the reason that `explain` gives."""
+
+    ROWWISE = "a few rows by a thin weight: latency decides"
+    ROWS_16 = "a few rows in a segment: reading the weights decides"
+    ROWS_32 = "tens of rows in a segment: reading the weights decides"
+    ROWS_64 = "too few rows or tiles to fill larger tiles"
+    NARROW = "too few weights to fill the GPU with wider tiles"
+    LARGE = "long segments"
+    STATIC = "few tiles, so one launch takes them on a static schedule"
+    LOCKSTEP = "long segments, whose CTAs run in lockstep to share their loads from L2"
+    WAVE_BARRIER = "long segments, whose CTAs start each wave together to share their loads from L2"
+
+
+Menu = dict[Regime, Tile]
+BY_HEIGHT = {Regime.ROWS_16: 16, Regime.ROWS_32: 32, Regime.ROWS_64: 64, Regime.LARGE: 128}
+
+
+def why_not_tma(problem: Problem, path: str) -> str:
+    if path != "sm90":
+        return "the sm80 path reads through pointers"
+    return "fp32 runs on the pointer kernel" if problem.format == FP32 else problem.no_tma_load
+
+
+def fp8_tile(kernel: Kernel, regime: Regime) -> Tile:
+    """A K slice is one block of scales. With swapped operands, a thread needs few weight scales."""
+    rows = min(BY_HEIGHT[regime], 64)
+    if kernel == "tma" and rows < 64:  # DRAM is faster in runs of 256 bytes
+        return Tile(kernel, rows, 128, FP8.scale_k, stages=2, swap_ab=True, k_slices=2)
+    return Tile(kernel, rows, 128, FP8.scale_k, stages=3 if rows == 16 else 4, swap_ab=True)
+
+
+def _fp8_menu(kernel: Kernel) -> Menu:
+    menu = {regime: fp8_tile(kernel, regime) for regime in BY_HEIGHT}
+    if kernel == "tma":
+        menu[Regime.NARROW] = replace(menu[Regime.ROWS_16], n=64, stages=3)
+    return menu
+
+
+def _fp32_menu(problem: Problem) -> Menu:
+    width = power_of_two(16, problem.n, 64)
+    return {
+        Regime.ROWS_16: Tile("pointer", 16, width, 32, stages=3),
+        Regime.ROWS_64: Tile("pointer", 64, width, 32, stages=3),
+    }
+
+
+def _thin_k_menu(problem: Problem, kernel: Kernel) -> Menu:
+    depth = power_of_two(16, problem.k, H100.thin)
+    if depth == H100.thin:
+        few = Tile(kernel, 16, 128, depth, stages=1, swap_ab=True)
+    else:
+        few = Tile("pointer", 16, 256, depth, stages=1, swap_ab=True, direct=True)
+    if kernel == "tma":
+        many = Tile(kernel, 64, 256, depth, stages=2, per_sm=2)
+    else:
+        many = Tile(kernel, 64, 128, depth, stages=1)
+    return {Regime.ROWS_16: few, Regime.ROWS_64: many}
+
+
+def _thin_n_menu(problem: Problem, kernel: Kernel) -> Menu:
+    width = power_of_two(16, problem.n, H100.thin)
+    if width == 16:
+        few = Tile("pointer", 16, 16, 256, stages=5, swap_ab=True)
+        many = Tile(kernel, 64, 16, 256, stages=4)
+    else:
+        few = Tile(kernel, 16, 64, 256, stages=5, swap_ab=True)
+        many = Tile(kernel, 64, width, 128, stages=3)
+    menu = {Regime.ROWS_16: few, Regime.ROWS_64: many}
+    if problem.k >= H100.rowwise_k and not (problem.listed or problem.masked):
+        menu[Regime.ROWWISE] = Tile("rowwise", 1, 4, 2048, stages=1)
+    return menu
+
+
+def large_pointer_tile(n: int, device: Device) -> Tile:
+    if device.mma_reads_smem and n > 128:
+        return Tile("pointer", 128, 256, 64, stages=4, warps=8)
+    return Tile("pointer", 128, 128, 64, stages=3, warps=8)
+
+
+def _half_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
+    shallow, tma = problem.k <= H100.shallow_k, kernel == "tma"
+    stages = 3 if shallow else 5 if tma else 4
+    menu = {
+        Regime.ROWS_16: Tile(kernel, 16, 64, 128, stages, swap_ab=True),
+        Regime.ROWS_32: Tile(kernel, 32, 64, 128, stages=4, swap_ab=True),
+        Regime.ROWS_64: Tile(kernel, 64, 128, 64 if shallow else 128, stages=4),
+    }
+    if tma and problem.k >= H100.deep_k:  # for a CTA that has an SM to itself
+        menu[Regime.NARROW] = Tile(kernel, 16, 64, 128, stages=8, swap_ab=True)
+    if not tma:
+        menu[Regime.LARGE] = large_pointer_tile(problem.n, device)
+    elif problem.n > 128:
+        menu[Regime.LARGE] = Tile(kernel, 128, 256, 64, stages=3, warps=8, per_sm=1)
+    else:
+        menu[Regime.LARGE] = Tile(kernel, 128, 128, 64, stages=5, warps=8, per_sm=1)
+    return menu
+
+
+def _triton_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
+    if problem.format == FP8:
+        return _fp8_menu(kernel)
+    if problem.format == FP32:
+        return _fp32_menu(problem)
+    if problem.k <= H100.thin:
+        return _thin_k_menu(problem, kernel)
+    if problem.n <= H100.thin:
+        return _thin_n_menu(problem, kernel)
+    return _half_menu(problem, device, kernel)
+
+
+def menu_for(problem: Problem, device: Device, path: str) -> Menu:
+    tma = not why_not_tma(problem, path)
+    # A small tile does too little work to repay building a descriptor for a listed weight.
+    menu = _triton_menu(problem, device, "tma" if tma and not problem.listed else "pointer")
+    depth = 8 * GLUON_STAGE_BYTES // problem.format.x_bits
+    # The Gluon kernel rewrites a listed weight's descriptor two tiles later. That is safe only if
+    # one tile fills the whole pipeline.
+    too_shallow = problem.listed and problem.k < depth * GLUON_TILE.stages
+    gluon = device.gluon and tma and not problem.no_tma_store and not too_shallow
+    if gluon and Regime.LARGE in menu and problem.n > 128:
+        large = menu[Regime.LARGE] = replace(GLUON_TILE, k=depth)
+        menu[Regime.STATIC] = replace(large, scan_width=PRODUCER_SCAN)
+        menu[Regime.WAVE_BARRIER] = replace(large, lockstep=True)
+        if problem.format == FP8:  # it is faster than the Triton tiles even when mostly empty
+            menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = large
+        else:
+            menu[Regime.LOCKSTEP] = replace(large, scan_width=PRODUCER_SCAN, lockstep=True)
+    return menu
+
+
+def variants(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
+    """`tile` for more and more segments: first scanned by each CTA, then packed by a launch."""
+    if tile.kernel == "specialized":
+        return [tile]
+    tile = fit(tile, device, problem.format)
+    if not problem.thin or problem.format == FP8:
+        widths = [device.scan_width] if tile.m <= 64 else []  # large tiles hide a packing launch
+    elif tile.m <= 16:
+        widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4
+    else:
+        widths = [device.scan_width]
+    scanning = [replace(tile, scan_width=width) for width in widths]
+    return scanning if tile.kernel == "rowwise" else [*scanning, tile]

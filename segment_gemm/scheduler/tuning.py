@@ -1,0 +1,89 @@
+"""The scheduler's thresholds, by name.
+
+They were measured on an H100, and every GPU uses them. The GEMM's were fitted to about 1,470 random
+shapes with `benchmarks/sweep.py`. On the 200 held-out shapes in `benchmarks/results/sweep.json`,
+which a test replays, the pick is 1.3% behind the best tile on average.
+
+A wave is one CTA on every SM, so "waves of 16x64" is the number of such tiles over the number of
+SMs. "Mean rows" is the mean length of a segment.
+"""
+
+from dataclasses import dataclass
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # The shape of the weights.
+    thin: int = 64  # a K or N up to this is a single K step or a single column tile
+    shallow_k: int = 1024  # up to here a deeper pipeline would only cost occupancy
+    deep_k: int = 4096  # from here CTAs must stay at the same K to share their operands in L2
+
+    # Decode. Routing is skewed, so a tile should hold twice the mean rows, or some weights are read
+    # twice. But the smallest tile that still leaves each CTA an SM of its own finishes soonest.
+    few_mean_rows: int = 8  # what a 16-row tile suits
+    few_total_rows: int = 16  # one 16-row tile holds the whole batch
+    mean_rows_32: int = 16  # what a 32-row tile suits
+    mean_rows_32_stretched: int = 28  # it also wins up to here, if
+    waves_64_stretched: float = 2.1  # 64-row tiles would make no more waves than this
+    one_wave_32: float = 1.05  # up to here 32-row tiles finish in about one wave
+    # More stages help while CTAs are few, unless their shared memory keeps out the next kernel's.
+    narrow_waves: float = 0.55
+    narrow_waves_fuller: float = 0.85  # when the segments are not short
+
+    # Between decode and prefill. The Gluon kernel spends little on a half-empty tile, given enough
+    # tiles to even out, but a plain TMA tile still reads deep weights faster.
+    mean_rows_64: int = 64
+    mean_rows_64_with_gluon: int = 40
+    underfilled_waves_64: float = 0.85  # up to here larger tiles would leave SMs idle
+
+    # Prefill. The packing launch takes about 3 us, which counts in a call of about one wave, or of
+    # few bytes along K in all its waves together.
+    brief_waves: float = 1.2
+    brief_wave_bytes: int = 10_000
+    # Lockstep gives up the overlap with the kernel before, and computes half-empty tiles in full.
+    lockstep_mean_rows: int = 320  # from here a segment's last tile is not worth skipping
+    lockstep_waves: float = 0.45  # with fewer, too few CTAs have a neighbour to share loads with
+    lockstep_waves_deep: float = 0.3
+    many_waves: int = 16  # from here a barrier for each wave costs less than drifting apart does
+    wave_barrier_k: int = 1280  # shallower tiles end too soon to repay the barrier
+    fp8_narrow_k: int = 2048
+
+    # Thin weights.
+    rowwise_k: int = 1024  # from here a K loop in registers beats a tile's two scans
+    rowwise_waves: float = 4.5  # of the row-wise kernel's CTAs
+    rowwise_waves_few: float = 12  # when the segments are short
+    thin_k_waves_16: int = 2  # waves of 16x256 up to which 16-row tiles win, for K up to 64
+    thinner_k_waves_16: int = 4  # the same for K up to 32
+    thin_n_mean_rows_16: int = 20  # for N up to 16
+    thin_n_waves_16: float = 1.5  # for N above 32 and K above `thin_n_long_k`; otherwise one wave
+    thin_n_long_k: int = 2048
+    direct_segments_per_row: int = 4  # with more, a CTA for each segment is mostly wasted
+
+    # LoRA, fitted to the projections of Llama-3-8B.
+    l2_resident_bytes: int = 20 * MIB  # an H100's L2 is 50 MB, in two halves that copy each other
+    lora_prefill_rows: int = 1024  # from here a batch is never treated as decode
+    lora_decode_rows: int = 128  # up to here it always is
+    lora_decode_rows_per_slot: int = 16
+    usual_rank: int = 64  # grids are sized for at most this; CTAs loop over any further ranks
+    shrink_ctas_prefill: int = 132  # CTAs of each shrink tile that keep the memory system busy
+    shrink_ctas_narrow: int = 400
+    shrink_ctas_wide: int = 528
+    expand_wide_output: int = 16384  # long runs of small steps, which many small CTAs hide
+    concurrent_rows: int = 64  # up to here shrink runs in the base GEMM's launch
+    min_base_split_k: int = 512  # the least K for one split of that GEMM
+    min_shrink_split_k: int = 1024  # and of that shrink
+    second_pass_k: int = 530  # reading and writing y again costs as much as this much more K
+    half_tile_time: float = 0.62  # of a whole tile's time, in the Gluon kernel's last wave
+    fold_request_tiles: int = 4  # with requests this long, few row tiles mix adapters
+
+    # Experts.
+    unsorted_pairs: int = 64  # up to this many (token, expert) pairs, each CTA finds its own rows
+    small_expert: int = 2**23  # weights in a projection, up to which launches and first loads count
+    prefetch_between_kernels: int = 6 * MIB  # what memory delivers between two short kernels
+    prefetch_during_sort: int = 12 * MIB  # and while the pairs are sorted
+    discard_bytes: int = 48 * MIB  # results up to this size are mostly still in L2 when summed
+
+
+H100 = Tuning()

@@ -1,0 +1,258 @@
+"""The benchmark checks before it times, hides no failure, and does its sums right."""
+
+import json
+import os
+import re
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from segment_gemm.bench import JOBS, plot, report, runner
+from segment_gemm.bench.job import Unsupported
+from segment_gemm.bench.jobs import lora, moe
+from segment_gemm.bench.jobs.gemm import JOB
+from segment_gemm.bench.operands import in_fp32
+from segment_gemm.bench.peers import gemm as gemm_peers
+from segment_gemm.bench.peers import lora as lora_peers
+from segment_gemm.bench.peers import moe as moe_peers
+from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LORA, LORA_CPU, MOE_CPU
+
+CPU = torch.device("cpu")
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def case(contender):
+    return runner.Case(JOB, f"gemm/small/{contender.__name__}", GEMM_CPU[-1], contender)
+
+
+def results(cases, device=H100):
+    cases = {f"gemm/{name}": result for name, result in cases.items()}
+    return {"device": device, "torch": "2.11.0", "cases": cases}
+
+
+def render(saved):
+    return report.markdown(saved, JOB, report.rows(saved, JOB))
+
+
+def cells(text):
+    lines = [line.strip("|").split(" | ") for line in text.splitlines() if line.startswith("| ")]
+    return {line[0].strip(): [cell.strip() for cell in line[1:]] for line in lines}
+
+
+def crashes(x, w, indptr):
+    os._exit(1)
+
+
+@pytest.mark.parametrize("load", GEMM + GEMM_CPU, ids=lambda load: load.name)
+def test_workloads_deal_every_row_the_same_way_each_time(load):
+    lens = load.seg_lens()
+    assert (len(lens), sum(lens)) == (load.groups, load.rows)
+    assert lens == load.seg_lens()
+
+
+@pytest.mark.parametrize("value", [0.0, float("nan")])
+def test_one_bad_row_fails_the_check_and_is_not_timed(value):
+    def spoils_a_row(x, w, indptr):
+        ready = gemm_peers.mm_loop(x, w, indptr)
+        return ready._replace(output=lambda: ready.output().index_fill(0, torch.tensor(7), value))
+
+    result = runner.run_case(case(spoils_a_row), CPU)
+    assert result["failed"].startswith("wrong result")
+    assert "us" not in result
+
+
+def test_missing_unsupported_and_broken_peers_are_told_apart(monkeypatch):
+    def declines(x, w, indptr):
+        raise Unsupported("too thin")
+
+    def raises(x, w, indptr):
+        raise RuntimeError("out of luck\nand some advice")
+
+    def missing(x, w, indptr):
+        return gemm_peers.deepgemm(x, w, indptr, masked=False)
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    assert runner.run_case(case(missing), CPU) == {"missing": "deep_gemm is not installed"}
+    assert runner.run_case(case(declines), CPU) == {"unsupported": "too thin"}
+    assert runner.run_case(case(raises), CPU)["failed"] == "RuntimeError: out of luck"
+
+
+@pytest.mark.parametrize("load", LORA + LORA_CPU, ids=lambda load: load.name)
+def test_lora_workloads_give_every_request_an_adapter(load):
+    adapters = load.request_adapters()
+    assert len(adapters) == load.requests and set(adapters) <= set(range(load.adapters))
+    assert adapters == load.request_adapters()
+
+
+def test_lora_contenders_each_start_from_the_base_output():
+    cases = runner.select([lora.JOB], CPU, "auto", re.compile(""))
+    assert len(cases) == 3 * len(LORA_CPU)
+    for each in cases:
+        result = runner.run_case(each, CPU)
+        assert "failed" not in result and result["us"][0] > 0, each.name
+
+
+def test_a_lora_contender_that_mixes_up_adapters_fails():
+    def reverses(x, a, b, y, slots):
+        return lora_peers.mm_loop(x, a, b, y, slots.flip(0))
+
+    result = runner.run_case(runner.Case(lora.JOB, "lora/a/b", LORA_CPU[0], reverses), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+def test_lora_floor_reads_each_weight_once_and_both_reads_and_writes_y():
+    saved = {"device": H100, "cases": {"lora/llama8b-o-r16-b1/segment_gemm": {"us": [4]}}}
+    (row,) = report.rows(saved, lora.JOB)
+    assert row.floor_us == pytest.approx(2 * (2 * 16 * 4096 + 3 * 4096) / 3.16e6)
+
+
+def test_moe_contenders_pass_and_one_that_mixes_up_weights_fails():
+    def reverses(x, w13, w2, ids, weights):
+        return moe_peers.torch_grouped(x, w13, w2, ids, weights.flip(1))
+
+    cases = runner.select([moe.JOB], CPU, "auto", re.compile(""))
+    assert len(cases) == 2 * len(MOE_CPU)
+    for each in cases:
+        result = runner.run_case(each, CPU)
+        assert "failed" not in result and result["us"][0] > 0, each.name
+    result = runner.run_case(runner.Case(moe.JOB, "moe/a/b", MOE_CPU[0], reverses), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
+    times = {"segment_gemm": 30, "vllm": 45}
+    cases = {f"moe/qwen3-30b-t1/{name}": {"us": [us]} for name, us in times.items()}
+    (row,) = report.rows({"device": H100, "cases": cases}, moe.JOB)
+    assert row.floor_us == pytest.approx(2 * (8 * 3 * 2048 * 768 + 2 * 2048) / 3.16e6)
+    assert (row.fastest_peer(), row.speedup()) == ("vllm", 1.5)
+
+
+@pytest.mark.parametrize("name", ["gemm-fp8", "masked", "masked-fp8", "list", "moe-fp8"])
+def test_the_contenders_of_the_other_jobs_pass(name):
+    for each in runner.select([JOBS[name]], CPU, "auto", re.compile("")):
+        result = runner.run_case(each, CPU, timed=False)
+        assert list(result) == ["error"], (each.name, result)
+
+
+@pytest.mark.parametrize("name", ["gemm-fp8", "masked-fp8", "moe-fp8"])
+def test_an_fp8_contender_that_mixes_up_scales_fails(name):
+    ours, *_ = runner.select([JOBS[name]], CPU, "auto", re.compile(""))
+    mixed = ours._replace(contender=lambda *args: ours.contender(*args[:-1], args[-1].flip(1)))
+    assert runner.run_case(mixed, CPU)["failed"].startswith("wrong result")
+
+
+def test_a_peer_without_block_scales_is_checked_on_the_bare_values():
+    def in_bf16(x, w, indptr):
+        return gemm_peers.mm_loop(x.bfloat16(), w.bfloat16(), indptr)
+
+    ours, *_ = runner.select([JOBS["gemm-fp8"]], CPU, "auto", re.compile("decode"))
+    peer = ours._replace(contender=partial(gemm_peers.unscaled, in_bf16))
+    assert runner.run_case(peer, CPU, timed=False)["error"] < 0.005
+
+
+@pytest.mark.parametrize("name", ["gemm", "gemm-fp8", "masked", "masked-fp8"])
+def test_deepgemm_is_given_its_padded_layouts(name, monkeypatch):
+    def matrix(operand, index):
+        values, scale = operand if isinstance(operand, tuple) else (operand, None)
+        return in_fp32(values[index], None if scale is None else scale[index])
+
+    def masked(a, b, y, counts, expected):
+        for e, count in enumerate(counts):
+            y[e, :count] = matrix(a, e)[:count] @ matrix(b, e).T
+
+    def contiguous(a, b, y, groups):
+        for tile in range(0, len(y), 128):
+            rows = slice(tile, tile + 128)
+            y[rows] = matrix(a, rows) @ matrix(b, groups[tile]).T
+
+    kernels = {
+        f"m_grouped_{dtype}_gemm_nt_{kernel.__name__}": kernel
+        for dtype in ("bf16", "fp8")
+        for kernel in (masked, contiguous)
+    }
+    library = SimpleNamespace(
+        set_pdl=lambda on: None,
+        get_mk_alignment_for_contiguous_layout=lambda: 128,
+        get_mn_major_tma_aligned_tensor=lambda scale: scale,
+        **kernels,
+    )
+    monkeypatch.setitem(sys.modules, "deep_gemm", library)
+    for each in runner.select([JOBS[name]], torch.device("cuda"), "auto", re.compile("x64/deep")):
+        small = each._replace(workload=each.job.cpu_workloads[0])
+        result = runner.run_case(small, CPU, timed=False)
+        assert list(result) == ["error"], (each.name, result)
+
+
+def test_the_fp8_floor_has_one_byte_operands_and_the_fp8_rate():
+    names = "even-16x512", "even-8x64"
+    cases = {f"gemm-fp8/{name}/segment_gemm": {"us": [1]} for name in names}
+    compute, memory = report.rows({"device": H100, "cases": cases}, JOBS["gemm-fp8"])
+    assert compute.floor_us == pytest.approx(2 * 8192 * 4096**2 / 1431e6)
+    assert memory.floor_us == pytest.approx((8 * 4096**2 + 3 * 512 * 4096) / 3.16e6)
+
+
+def test_a_crash_costs_one_case():
+    *_, found = runner.run([case(crashes), case(gemm_peers.mm_loop)], CPU)
+    assert "died" in found["gemm/small/crashes"]["failed"]
+    assert found["gemm/small/mm_loop"]["us"][0] > 0
+
+
+def test_table_has_floor_medians_fastest_peer_and_geometric_mean():
+    cases = {
+        "even-16x512/segment_gemm": {"us": [390, 400, 900], "host_us": [30]},
+        "even-16x512/flashinfer-sm90": {"us": [800]},
+        "even-16x512/flashinfer-sm80": {"us": [9000]},
+        "even-16x512/cublas-loop": {"us": [200]},
+        "even-16x512/torch-grouped": {"us": [1], "failed": "wrong result"},
+        "qwen3-up-prefill/segment_gemm": {"us": [100]},
+        "qwen3-up-prefill/flashinfer-sm90": {"us": [800]},
+    }
+    table = cells(render(results(cases)))
+    expected = ["347.9", "400.0", "800.0", "200.0 cublas-loop", "2.00x", "0.50x"]
+    assert table["even-16x512"] == expected
+    assert table["**compute, geometric mean**"][-2:] == ["**4.00x**", "**2.00x**"]
+    assert table["segment_gemm"] == ["30.0"]
+    assert cells(render(results(cases, "another GPU")))["even-16x512"][0] == "-"
+
+
+@pytest.mark.parametrize(
+    ("ours", "mean"), [({"failed": "a fault"}, "**FAILED**"), ({"us": [5]}, "**2.00x (1 of 2)**")]
+)
+def test_a_mean_does_not_hide_a_gap(ours, mean):
+    cases = {
+        "even-16x512/segment_gemm": {"us": [100]},
+        "even-16x512/cublas-loop": {"us": [200]},
+        "qwen3-up-prefill/segment_gemm": ours,
+        "qwen3-up-prefill/cublas-loop": {"missing": "not here"},
+    }
+    text = render(results(cases))
+    assert cells(text)["**compute, geometric mean**"][-1] == mean
+    assert "cublas-loop, missing on qwen3-up-prefill: not here" in text
+
+
+def test_names_from_a_file_stay_text(tmp_path):
+    name = "a|b\n<i>$\\oops$"
+    saved = results({f"{name}/segment_gemm": {"us": [1]}, f"{name}/_1e3_": {"us": [2]}}, "$\\no$")
+    assert cells(render(saved))[r"a\|b \<i\>\$\\oops\$"][2] == r"2.0 \_1e3\_"
+    plot.draw(report.rows(saved, JOB), saved["device"], tmp_path / "plot.svg")
+    assert "$\\no$" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "has no str 'device'"),
+        (json.dumps(results({"no-contender": {}})), "job/workload/contender"),
+        (json.dumps(results({"a/b": {"us": [0]}})), "must list positive times"),
+        (json.dumps(results({"a/b": {"us": 3}})), "must list positive times"),
+        (json.dumps(results({})), "no selected case of the job 'gemm'"),
+    ],
+)
+def test_a_bad_results_file_is_refused(text, cause, tmp_path):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        render(report.load(tmp_path / "results.json"))

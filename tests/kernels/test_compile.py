@@ -1,0 +1,240 @@
+"""Every GEMM kernel compiles for its architectures with no GPU, to the code that it should."""
+
+import re
+from dataclasses import replace
+
+import machine_code
+import pytest
+import torch
+from support import GPUS, H100, every_tile, gemm_call
+
+import segment_gemm as sg
+from segment_gemm import kernels
+from segment_gemm.gemm import precompile as gemm_precompile
+from segment_gemm.gemm.precompile import meta
+from segment_gemm.gemm.quantize import BLOCKS
+from segment_gemm.lora import precompile as lora_precompile
+from segment_gemm.moe import experts
+from segment_gemm.moe import precompile as moe_precompile
+from segment_gemm.runtime import calls, checks
+from segment_gemm.runtime.operands import Operand
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import formats
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.compiles
+dense = Operand.dense
+
+
+def recorded(gpu, launcher, *args):
+    launcher(program := Program(gpu, None, "sm90" if gpu.capability == 90 else "sm80"), *args)
+    return program
+
+
+def program_for(gpu, tile, dtype, column_major, out_dtype=None):
+    out = dense(0, out_dtype or checks.result_dtype(dtype), 512, 512)
+    x, w, lens = dense(1, dtype, 512, 512), dense(2, dtype, 8, 512, 512), dense(3, torch.int64, 8)
+    call = gemm_call(out, x, w, lens, column_major=column_major, fill=True)
+    return recorded(gpu, kernels.gemm.segment_gemm, call, tile)
+
+
+def compile_tiles(capability, kernel):
+    gpu, count = GPUS[capability], 0
+    for dtype in (torch.bfloat16, torch.float32):
+        tiles = [tile for tile in every_tile(gpu, checks.format_of(dtype)) if tile.kernel == kernel]
+        # A tile's forms differ only in their prologue: take the first, then the packed ones of two.
+        first = {(t.m, t.n, t.k, t.stages): t for t in reversed(tiles)}
+        chosen = [*first.values(), *[tile for tile in tiles if not tile.scan_width][:2]]
+        if capability in (80, 89, 120):  # as sm86, or with more room: the two ends will do
+            chosen = chosen[:1] + chosen[-1:]
+        for nth, tile in enumerate(chosen):
+            for column_major in (True, False)[: 1 + (nth % 4 == 0)]:
+                ptx = machine_code.check(program_for(gpu, tile, dtype, column_major), tile)[-1]
+                assert ("cp.async.bulk.tensor" in ptx) == (kernel != "pointer"), tile
+                streams = kernel == "specialized" or (kernel == "tma" and tile.m <= 64)
+                assert ("L2::cache_hint" in ptx) == streams, tile
+                if kernel == "pointer" and tile.stages > 1:
+                    assert not re.search(r"ld\.global\S*\.(v\d|b16)", ptx), f"not pipelined: {tile}"
+                if dtype == torch.float32:
+                    assert "mma" not in ptx, f"TF32 was not allowed: {tile}"
+                else:
+                    wide = capability == 90 and max(tile.m, tile.n) >= 64
+                    assert ("wgmma.mma_async" if wide else "mma.sync") in ptx, tile
+                count += 1
+    return count
+
+
+@pytest.mark.parametrize(
+    "capability,kernel", [(90, "specialized"), (90, "tma")] + [(c, "pointer") for c in GPUS]
+)
+def test_tiles_compile(capability, kernel):
+    assert int(machine_code.in_compiler(compile_tiles, capability, kernel)) >= 2
+
+
+def compile_rowwise():
+    tile = next(tile for tile in every_tile(H100, formats.HALF) if tile.kernel == "rowwise")
+    programs = [program_for(GPUS[c], tile, torch.bfloat16, True) for c in (80, 90, 120)]
+    return all("ld.global.v4" in machine_code.check(program, tile)[0] for program in programs)
+
+
+def test_the_rowwise_kernel_compiles():
+    assert machine_code.in_compiler(compile_rowwise) == "True"
+
+
+def digest_of_the_last(*tiles):
+    for nth in tiles:
+        tile = [
+            tile for tile in every_tile(H100, formats.HALF) if tile.scan_width and tile.m == 16
+        ][nth]
+        code = program_for(H100, tile, torch.bfloat16, True).compile()[0]
+    return code.hash
+
+
+def test_the_disk_cache_serves_calls_in_any_order():
+    digests = [machine_code.in_compiler(digest_of_the_last, *tiles) for tiles in ([0], [-1, 0])]
+    assert digests[0] == digests[1]
+
+
+def compile_wide_results():
+    tiles = every_tile(replace(H100, gluon=False), formats.HALF)
+    persistent = {(t.m, t.n): t for t in tiles if t.kernel == "tma" and t.per_sm}.values()
+    programs = [program_for(H100, t, torch.bfloat16, True, torch.float32) for t in persistent]
+    return max(program.compile()[-1].metadata.shared for program in programs)
+
+
+def test_an_fp32_result_fits_in_shared_memory():
+    assert 0 < int(machine_code.in_compiler(compile_wide_results)) <= H100.shared_memory
+
+
+def compilations_after_warmup():
+    for program in gemm_precompile.programs(
+        (600, 16, 1024), torch.half, torch.half, True, H100, "sm90"
+    ):
+        program.compile()
+    before = len(sg.runtime.compiler.compiled)
+    for rows in (1, 7, 16, 100, 4096, 2**21):
+        for count in (1, 8, 200, 600):
+            out, x = dense(0, torch.half, rows, 16), dense(1, torch.half, rows, 1024)
+            w, indptr = dense(2, torch.half, 600, 16, 1024), dense(3, torch.int64, count + 1)
+            call = gemm_call(
+                out, x, w, indptr, indptr.narrow(0, 1, count), form="indptr", count=count
+            )
+            recorded(H100, kernels.gemm.segment_gemm, call).compile()
+    return len(sg.runtime.compiler.compiled) - before
+
+
+def test_counts_cause_no_compilation_after_warmup():
+    assert machine_code.in_compiler(compilations_after_warmup) == "0"
+
+
+def compile_padding():
+    count = 0
+    for gpu in GPUS.values():
+        call = calls.PadSegments(dense(0, torch.int64, 100), dense(1, torch.int64, 9), 16, "auto")
+        program = recorded(gpu, kernels.gemm.pad_segments, call)
+        count += len(machine_code.check(program, gpu.name))
+    return count
+
+
+def test_padding_compiles():
+    assert int(machine_code.in_compiler(compile_padding)) == 2 * len(GPUS)
+
+
+def compile_lora(capability):
+    gpu, count = GPUS[capability], 0
+    shapes = [((512, 128), 64, torch.bfloat16, True)]
+    if capability == 90:
+        shapes += [((512,), 16, torch.bfloat16, False), ((512,), 512, torch.half, True)]
+        shapes += [((512,), 16, torch.float32, False)]
+    for widths, rank, dtype, ranked in shapes:
+        projection = lora_precompile.Projection(1024, widths, rank, dtype, 8, ranked, ranked)
+        for program in lora_precompile.programs(projection, gpu):
+            codes = machine_code.check(program, f"rank {rank}, {dtype}")
+            for launch, ptx in zip(program.launches, codes, strict=True):
+                if "PRECISION" in launch.constants:
+                    assert ("mma" in ptx) == (dtype != torch.float32)
+                    assert not re.search(r"(ld|st)\.global\.b16", ptx), "not vectorised"
+                    count += 1
+    return count
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_lora_compiles(capability):
+    assert int(machine_code.in_compiler(compile_lora, capability)) >= 8
+
+
+def compile_linear():
+    projection = lora_precompile.Projection(1024, (512, 128), 64, torch.bfloat16, 8, True, True)
+    names = set()
+    for program in lora_precompile.programs(projection._replace(linear=True, bias=True), H100):
+        if len(program.launches) > 2:
+            machine_code.check(program, "linear")
+            names |= {launch.kernel.__name__ for launch in program.launches}
+    return sorted(names - {"shrink", "expand"})
+
+
+def test_linear_compiles():
+    kernels = ["fold", "products", "specialized_gemm", "sum_base"]
+    assert machine_code.in_compiler(compile_linear) == str(kernels)
+
+
+def compile_experts(capability):
+    gpu, bf16, count = GPUS[capability], torch.bfloat16, 0
+    cases = [(tokens, bf16, 0) for tokens in (1, 64, 256, 8192)]
+    cases += [(64, bf16, 128), (8192, bf16, 128)]
+    cases += [(tokens, torch.float8_e4m3fn, 0) for tokens in (64, 8192) if capability >= 89]
+    for tokens, dtype, columns in cases if capability in (80, 90) else cases[1::2]:
+        layer = moe_precompile.Layer(32, 1024, 512, 4, bf16, dtype)
+        call = moe_precompile.call_of(layer, tokens, torch.float32)
+        if columns:
+            shapes = (columns, 1024), (1024, columns), (columns, 512), (1024, columns)
+            call.lora = [meta(torch.int32, tokens), meta(torch.int32, 2)]
+            call.lora += [meta(bf16, 32, *shape) for shape in shapes]
+            call.slots, call.w13_bias = 8, meta(bf16, 32, 1024)
+        program = experts.fused.program(call, gpu)
+        codes = machine_code.check(program, f"{tokens} tokens, {dtype}, {columns} columns")
+        count += sum("mma" in ptx for ptx in codes)
+    return count
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_experts_compile(capability):
+    assert int(machine_code.in_compiler(compile_experts, capability)) >= 8
+
+
+def compile_separate(capability):
+    gpu, bf16, codes = GPUS[capability], torch.bfloat16, []
+    square = dense(0, bf16, 1024, 1024)
+    for rows in (8, 8192):
+        x, ws = dense(0, bf16, rows, 1024), [square, square.transposed(), dense(0, bf16, 1024, 50)]
+        call = calls.GroupedGemm(dense(0, bf16, 2**25), [x] * 3, ws, "auto")
+        program = recorded(gpu, kernels.gemm.grouped_gemm, call)
+        codes += machine_code.check(program, f"{rows} rows")[-1:]
+        call = gemm_call(x, x, [square] * 4, dense(0, torch.int32, 4), fill=True)
+        program = recorded(gpu, kernels.gemm.segment_gemm, call)
+        codes += machine_code.check(program, f"a list, {rows} rows")[-1:]
+    return ["tensormap.replace" in ptx for ptx in codes]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_separate_allocations_compile_to_descriptors_built_on_the_device(capability):
+    built = [True, False, True, True] if capability == 90 else [False] * 4
+    assert machine_code.in_compiler(compile_separate, capability) == str(built)
+
+
+def compile_fp8(capability):
+    gpu, count = GPUS[capability], 0
+    for tile in {(t.kernel, t.m): t for t in every_tile(gpu, formats.FP8)}.values():
+        ptx = machine_code.check(program_for(gpu, tile, torch.float8_e4m3fn, True), tile)[-1]
+        count += bool(re.search(r"mma\S*e4m3\.e4m3", ptx)) - 1
+    for block in BLOCKS:
+        scales, values = dense(0, torch.float32, 512, 4), dense(0, torch.float8_e4m3fn, 512, 512)
+        call = calls.QuantizeFp8(scales, values, dense(0, torch.bfloat16, 512, 512), *block, "auto")
+        program = recorded(gpu, kernels.gemm.quantize_fp8, call)
+        count += "cvt.rn.satfinite.e4m3" in machine_code.check(program, block)[0]
+    return count
+
+
+@pytest.mark.parametrize("capability", [89, 90, 120])
+def test_fp8_compiles(capability):
+    assert machine_code.in_compiler(compile_fp8, capability) == "3"

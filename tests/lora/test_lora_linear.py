@@ -1,0 +1,166 @@
+"""The fused linear layer with LoRA, in each of its forms, against fp32."""
+
+import random
+
+import pytest
+import torch
+from support import (
+    DEVICE,
+    FACTS,
+    GPU,
+    HALF,
+    POISON,
+    assert_rows,
+    captured,
+    ints,
+    launch,
+    poisoned,
+    randn,
+)
+from test_lora_kernels import adapters, expected
+
+import segment_gemm as sg
+from segment_gemm import kernels
+from segment_gemm.runtime import ops
+from segment_gemm.scheduler import linear as scheduler
+
+SM90 = pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
+GLUON = pytest.mark.skipif(not FACTS.gluon or FACTS.capability != 90, reason="needs Gluon")
+FORMS = {
+    "unfused": (),
+    "concurrent": (SM90, pytest.mark.kernels),
+    "folded": (GLUON, pytest.mark.gpu),
+}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in FORMS.items()])
+def form(request, monkeypatch):
+    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form[request.param.upper()])
+    ops.cache.clear()
+    yield request.param
+    ops.cache.clear()
+
+
+def some_slots(form):
+    """For tiles of one adapter, of none, of several, and a last one that is cut short."""
+    if form == "folded":
+        return [0] * 256 + [-1] * 130 + [1] * 300 + [2, 9] * 9 + [3] * 400 + [2] * 330
+    return random.Random(0).choices([-1, 0, 1, 2, 2, 3, 9], k=50 if GPU else 11)
+
+
+def layer(rows, k, widths, rank):
+    weight = randn(sum(widths), k, scale=k**-0.5)
+    return randn(rows, k), weight, *adapters(4, rank, k, widths)
+
+
+def check(form, x, weight, a, b, slots, bias=None, **options):
+    base = x.float() @ weight.float().T + (0 if bias is None else bias.float())
+    buffer = poisoned(len(x) + 2, len(weight) + 16)
+    out, plan = buffer[1:-1, 8:-8], sg.lora.plan(ints(slots), 4, capacity=len(x) + 5)
+    backend = "auto" if form == "unfused" else "sm90"
+    y = sg.lora.linear(x, weight, a, b, plan, bias=bias, out=out, backend=backend, **options)
+    assert y is out
+    assert_rows(y, expected(base, x, a, b, slots, **options), roundings=2)
+    out.fill_(POISON)
+    assert (buffer == POISON).all()
+
+
+@pytest.mark.parametrize(
+    "k,widths,rank", [(136, (72,), 16)] + [(4104, (1024, 256, 392), 16), (1024, (9000,), 136)] * GPU
+)
+def test_linear(form, k, widths, rank):
+    slots = some_slots(form)
+    check(form, *layer(len(slots) + 1, k, widths, rank), slots)
+
+
+def test_bias_scales_and_ranks_that_hide_nan(form):
+    widths, slots = (256, 256, 40) if GPU else (24, 8, 40), some_slots(form)
+    x, weight, a, b = layer(len(slots), 1032, widths, 72)
+    ranks = ints([[8, 0, 72, 13], [16, 64, 0, 24], [1, 72, 40, 8]])
+    for i, row in enumerate(ranks.tolist()):
+        for slot, rank in enumerate(row):
+            a[i][slot, rank:] = b[i][slot, :, rank:] = torch.nan
+    scales, bias = torch.rand(3, 4, device=DEVICE) + 0.5, randn(2 * sum(widths))[::2]
+    check(form, x, weight, a, b, slots, bias, ranks=ranks, scales=scales)
+
+
+def test_nan_stays_in_its_row_and_in_its_adapter(form):
+    slots = some_slots(form)
+    x, weight, a, b = layer(len(slots), 136, (72,), 16)
+    x[3, 5] = b[0][2, 7, 1] = torch.nan
+    check(form, x, weight, a, b, slots)
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("sm90", marks=FORMS["concurrent"])])
+@pytest.mark.parametrize("rows", [0, 5] + [4096] * GPU)
+def test_affine_terms_apply_to_the_base_too(backend, rows):
+    x, weight, a, b = layer(rows, 64, (2048 if GPU else 24,), 8)
+    slots = ([0, -1, 3, 1, 0] + [1] * rows)[:rows]
+    terms, bias = randn(4, 2, len(weight), dtype=torch.float32), randn(len(weight))
+    plan = sg.lora.plan(ints(slots), 4)
+    got = sg.lora.linear(x, weight, a, b, plan, bias=bias, affine=terms, backend=backend)
+    want = expected(x.float() @ weight.float().T + bias, x, a, b, slots)
+    rescaled = want * terms[slots, 0] + terms[slots, 1]
+    assert_rows(got, torch.where(ints(slots)[:, None] >= 0, rescaled, want), roundings=3)
+
+
+@pytest.mark.kernels
+def test_only_whole_tiles_of_one_adapter_are_folded():
+    slots, ranks = [0] * 128 + [1] * 128 + [0] * 127 + [-1] + [0] * 5, ints([[8, 5], [0, 16]])
+    plan, h = sg.lora.plan(ints(slots), 2), randn(2, 2, len(slots), 16, dtype=torch.float32)
+    lora_h, marks = poisoned(2 * len(slots), 16), ints([[-7, -7]] * 4, torch.int32)
+
+    def build(program, lora_h, marks, h, buffer, ranks, scales):
+        planned = kernels.lora.launch.PlanView(buffer, len(slots), 2, len(slots))
+        kernels.lora.linear.prepare_fold(program, lora_h, marks, h, planned, ranks, scales)
+
+    launch(build, lora_h, marks, h, plan._buffer, ranks, ints([2, 3]).float())
+    assert marks.tolist() == [[8, 0], [-1, 16], [-1, -1], [8, 0]]
+    lora_h, h = lora_h.view(2, -1, 16), h.sum(0)
+    assert_rows(lora_h[0, :128, :8], 2 * h[0, :128, :8])
+    assert_rows(lora_h[1, 128:256], 3 * h[1, 128:256])
+    assert_rows(lora_h[0, 384:, :8], 2 * h[0, 384:, :8])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [32, 2048])
+def test_a_graph_sees_a_new_plan_and_repeats_its_bits(rows):
+    x, weight, a, b = layer(rows, 1024, (2048, 2048), 16)
+    plan = sg.lora.plan(ints([0] * rows), 4)
+    graph, y = captured(lambda: sg.lora.linear(x, weight, a, b, plan))
+    for run in (rows // 4, rows // 7, 1):
+        slots = [row // run % 5 - 1 for row in range(rows)]
+        sg.lora.plan(ints(slots), 4, out=plan)
+        graph.replay()
+        assert_rows(y, expected(x.float() @ weight.float().T, x, a, b, slots), roundings=2)
+        assert torch.equal(y, sg.lora.linear(x, weight, a, b, plan))
+
+
+@pytest.mark.parametrize(
+    "change,error,words",
+    [
+        ({"weight": (24, 9)}, ValueError, r"weight has shape \(24, 9\); it should be \(24, 16\)"),
+        (
+            {"weight": (32, 16), "out": (3, 32)},
+            ValueError,
+            r"x and weight has shape \(3, 32\); it should be",
+        ),
+        ({"bias": (23,)}, ValueError, r"bias has shape \(23,\)"),
+        ({"out": (4, 24)}, ValueError, r"out has shape \(4, 24\)"),
+    ],
+)
+def test_errors_name_the_argument(change, error, words):
+    x, weight, a, b = layer(3, 16, (24,), 8)
+    given = {"weight": weight, "out": poisoned(3, 24)}
+    given |= {name: poisoned(*shape) for name, shape in change.items()}
+    with pytest.raises(error, match=words):
+        sg.lora.linear(x, a=a, b=b, plan=sg.lora.plan(ints([0, 1, 2]), 4), **given)
+    assert (given["out"] == POISON).all()
+
+
+def test_it_traces_whole():
+    x, weight, a, b = layer(3, 16, (24,), 8)
+    plan = sg.lora.plan(ints([0, -1, 2]), 4)
+    traced = torch.compile(sg.lora.linear, fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(x, weight, a, b, plan), sg.lora.linear(x, weight, a, b, plan))
+    assert traced(x, weight, a, b, plan).dtype == HALF

@@ -1,0 +1,43 @@
+"""A program written against a release keeps working. `test_examples.py` runs the examples."""
+
+import json
+import pickle
+import pkgutil
+from pathlib import Path
+
+import public_surface
+import pytest
+
+import segment_gemm as sg
+from segment_gemm.scheduler.tiles import Tile
+
+RELEASED = json.loads((Path(__file__).parent / "released.json").read_text())
+
+
+@pytest.mark.parametrize("path", RELEASED["callables"])
+def test_a_released_call_takes_the_same_arguments(path):
+    value, then = pkgutil.resolve_name(path), RELEASED["callables"][path]
+    assert callable(value)
+    if then is not None:
+        now = public_surface.parameters(value)
+        assert [each for each in now if each in then] == then
+        added = [each for each in now if each not in then]
+        assert all(each.startswith("KEYWORD_ONLY") and "=" in each for each in added)
+
+
+def test_operator_schemas_and_flags_remain():
+    assert set(RELEASED["schemas"]) <= set(public_surface.schemas())
+    assert set(RELEASED["flags"]) <= set(public_surface.flags())
+
+
+def test_a_pickled_wrapper_opens():
+    saved = b"csegment_gemm.wrapper\nSegmentGEMMWrapper\n)R(dVbackend\nVsm80\nsb."
+    wrapper = pickle.loads(saved)
+    assert isinstance(wrapper, sg.SegmentGEMMWrapper) and wrapper.backend == "sm80"
+
+
+def test_a_tile_keeps_its_released_fields_and_text():
+    tile = Tile("tma", 16, 64, 128, 3, swap_ab=True, k_slices=2, scan_width=256, lockstep=True)
+    assert (tile.swap, tile.slices, tile.inline, tile.in_step) == (True, 2, 256, True)
+    text = "tma kernel 16x64x128, 3 stages, operands swapped, K in 2 slices, one launch, in step"
+    assert str(tile) == text

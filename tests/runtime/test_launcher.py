@@ -1,0 +1,98 @@
+"""The launcher on a CPU, with Triton's own Python launcher in front of a stub for its C call."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.backends.nvidia import driver
+
+from segment_gemm.kernels.common import tma
+from segment_gemm.runtime import compiler, launcher, triton_compat
+from segment_gemm.runtime.operands import Hint, Matrix, Operand, Word
+
+pytestmark = pytest.mark.kernels
+STREAM, FUNCTION, GRID = 77, 1234, (5, 2)
+X = Operand.dense(0, torch.half, 64, 64).narrow(0, 2, 8)
+W = Operand.dense(1, torch.half, 2, 64, 64)
+ARGS = tma.weights(W, 16, 64), Matrix(X, Hint(64), Hint(1)), None, (Word(W),), 9, 0.5
+SIGNATURE = ["tensordesc<fp16[1, 16, 64]>", ("*fp16", "i32", "constexpr"), "constexpr", ("i64",)]
+
+
+class Code:
+    """Stands in for a compiled kernel, and lists what reaches C."""
+
+    function, packed_metadata = FUNCTION, (4, 1, 0)
+
+    def __init__(self):
+        self.calls = []
+        box = {"swizzle": 3, "elem_size": 2, "elem_type": 6, "block_size": [1, 16, 64]}
+        boxes = [box | {"fp4_padded": False}]
+        self.metadata = SimpleNamespace(global_scratch_size=0, tensordesc_meta=boxes)
+        self.src = SimpleNamespace(signature=dict(enumerate([*SIGNATURE, "i32", "fp32"])))
+        self.run = object.__new__(driver.CudaLauncher)
+        vars(self.run).update(
+            dict.fromkeys(["global_scratch_size", "profile_scratch_size", "gsan_enabled"], 0),
+            **dict.fromkeys(["global_scratch_align", "profile_scratch_align", "num_ctas"], 1),
+            **dict.fromkeys(["launch_cooperative_grid", "launch_pdl"], False),
+            **dict.fromkeys(["arg_annotations", "kernel_signature"]),
+            launch=driver.wrap_handle_tensordesc(self.in_c, self.src.signature, boxes),
+        )
+
+    def in_c(self, *args):
+        self.calls.append(args)
+
+    def _init_handles(self):
+        pass
+
+    def __getitem__(self, grid):
+        header = self.function, self.packed_metadata, None, None, None
+        return lambda *args, stream: self.run(*grid, stream, *header, *args)
+
+
+@pytest.fixture(autouse=True)
+def no_driver(monkeypatch):
+    def encode(address, *fields):
+        return f"descriptor at {address}"
+
+    utils = SimpleNamespace(fill_tma_descriptor=encode, fill_tma_descriptor_tiled=encode)
+    monkeypatch.setattr(
+        triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(utils=utils))
+    )
+
+
+def leaves(value):
+    if isinstance(value, tuple | list):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
+
+
+def launched(*each_addresses):
+    bind = launcher.binder(code := Code(), GRID, ARGS)
+    for addresses in each_addresses:
+        bind(STREAM, addresses)()
+    return [leaves(call) for call in code.calls]
+
+
+def test_each_launch_gets_its_own_addresses():
+    addresses = [4096, 8192], [16384, 32768], [4096, 8192]
+    for call, (x, w) in zip(launched(*addresses), addresses, strict=True):
+        assert call[:5] == [5, 2, 1, STREAM, FUNCTION]
+        descriptor = [f"descriptor at {w}", 2, 64, 64, 4096, 64, 1]
+        assert call[-14:] == [*descriptor, x + 256, 64, 1, None, w, 9, 0.5]
+
+
+def test_an_unknown_release_launches_the_same_through_the_public_launcher(monkeypatch):
+    fast = launched([4096, 8192])
+    monkeypatch.setattr(triton_compat, "KNOWN_RELEASE", False)
+    monkeypatch.delattr(triton_compat, "deferred_launcher")
+    assert launched([4096, 8192]) == fast
+
+
+def test_a_missing_source_folder_is_an_error(monkeypatch):
+    monkeypatch.setattr(compiler, "SOURCE_FOLDERS", ("kernels", "moved"))
+    with pytest.raises(RuntimeError, match="moved has no sources"):
+        compiler._sources.__wrapped__()

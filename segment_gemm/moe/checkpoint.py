@@ -57,8 +57,14 @@ class Layer:
             if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
                 raise ValueError(f"there is no file or folder {path}")
             path = _download(repo := source, revision, [CONFIG, INDEX])
+        elif revision is not None:
+            raise ValueError(
+                f"revision is {revision!r}, but {path} is a local path; leave it out, "
+                "or pass a Hub id that is not also a local path"
+            )
         folder = path if path.is_dir() else path.parent
         self.config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        families.check_supported(self.config, layer)
         if self.config.get("quantization_config"):
             raise ValueError(f"{source} is quantised ({CONFIG} says so); {UNQUANTISED}")
         if path.is_dir():
@@ -101,7 +107,12 @@ class Layer:
         for name in names:
             if name in self.entries:
                 return name
-        raise ValueError(f"the checkpoint has no {' or '.join(self.prefix + n for n in names)}")
+        raise ValueError(f"{self._title} has no {' or '.join(self.prefix + n for n in names)}")
+
+    @property
+    def _title(self) -> str:
+        family = self.config.get("model_type")
+        return f"the checkpoint of model_type {family!r}" if family else "the checkpoint"
 
     def _shape(self, name: str, ndim: int) -> tuple[int, ...]:
         if len(shape := self.entries[self._first(name)].shape) != ndim:
@@ -130,6 +141,7 @@ class Layer:
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         """`MoE`'s arguments and `interleaved`: from the tensors, the configuration and `given`."""
+        families.check_clamp(self.config, given.get("activation"))
         has, family = self.entries.__contains__, self.config.get("model_type")
         shared_down = f"{self.shared}.down_proj.weight"
         sizes = {
@@ -145,7 +157,14 @@ class Layer:
         }
         if fixed := sorted(given.keys() & sizes.keys()):
             raise TypeError(f"the checkpoint's tensors decide {', '.join(fixed)}; leave it out")
+        if given.get("interleaved") and not self.fused:
+            raise ValueError(
+                "interleaved=True describes a fused experts.gate_up_proj, but this checkpoint "
+                "stores each expert's projections apart; leave it out"
+            )
         options = (families.options_of(self.config) if family in FAMILIES else {}) | given
+        if options.get("activation") == "gpt_oss":
+            options = families.gpt_oss_options(self.config) | options
         needed = (*ROUTING, "interleaved") if self.fused else ROUTING
         if missing := ", ".join(f"{name}=" for name in needed if options.get(name) is None):
             cause = f"the routing of model_type {family!r} is untested (tested: {FAMILIES})"
@@ -168,8 +187,8 @@ class Layer:
             unused = {name for name in unused if not name.startswith("shared_expert")}
         if unused:
             raise ValueError(
-                f"MoE has no place for {self.prefix}{min(unused)} ({len(unused)} such tensors); "
-                "call fused_experts from the model's own layer instead"
+                f"MoE has no place for {self.prefix}{min(unused)} ({len(unused)} such tensors in "
+                f"{self._title}); call fused_experts from the model's own layer instead"
             )
 
     def read_into(self, module: Any, share: Share, interleaved: bool) -> None:

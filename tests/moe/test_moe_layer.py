@@ -109,8 +109,8 @@ def test_an_untested_family_needs_its_options_and_may_be_transposed(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"no config\.json; pass top_k=, .*interleaved="):
         MoE.from_pretrained(tmp_path, "ffn")
-    (tmp_path / "config.json").write_text('{"model_type": "phimoe"}')
-    with pytest.raises(ValueError, match=r"'phimoe' is untested .* pass interleaved=$"):
+    (tmp_path / "config.json").write_text('{"model_type": "new_moe"}')
+    with pytest.raises(ValueError, match=r"'new_moe' is untested .* pass interleaved=$"):
         MoE.from_pretrained(tmp_path, "ffn", **ROUTING)
     assert_is_block(MoE.from_pretrained(tmp_path, "ffn", **ROUTING, interleaved=False), "mixtral")
 
@@ -127,7 +127,7 @@ def test_experts_with_no_gate(tmp_path):
     ("name", "changes", "cause"),
     [
         ("mixtral", {"quantization_config": {"quant_method": "fp8"}}, "is quantised"),
-        ("mixtral", {"hidden_act": "mish"}, "activation is 'mish'"),
+        ("mixtral", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("olmoe", {"norm_topk_prob": None}, "pass renormalize=$"),
         ("deepseek_v2", {"norm_topk_prob": True}, "pass renormalize=$"),
         ("deepseek_v3", {"topk_method": "new"}, "pass num_groups=$"),
@@ -201,7 +201,7 @@ def test_loading_holds_no_second_copy(fused, tmp_path):
     shapes["gate.weight"] = (48, 1024)
     file = tmp_path / "model.safetensors"
     save_file({name: torch.ones(shape, dtype=HALF) for name, shape in shapes.items()}, file)
-    load = functools.partial(MoE.from_pretrained, file, "", **ROUTING, interleaved=True)
+    load = functools.partial(MoE.from_pretrained, file, "", **ROUTING, interleaved=fused)
     first = load(device="cpu")  # pays for imports
     with PeakMemory() as before:
         torch.empty(0)

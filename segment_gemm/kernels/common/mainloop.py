@@ -55,7 +55,7 @@ def pointer_product(
     PRECISION: tl.constexpr = "ieee",
     initial: tl.tensor = None,
     scales: tl.tuple = None,
-    w_box: Any = None,
+    w_box: tl.tuple = None,
     EVICT_X_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
     """[m, n] from vectors of pointers to the m rows of x and the n rows of w, `depth` long.

@@ -188,6 +188,8 @@ def qwen():
         ({"down_proj": torch.ones(4, 32, 24)}, {}, "differs from the model's"),
         ({}, {"target_parameters": ["down_proj"]}, "does not fit"),
         ({}, {"r": 2}, "not rank 2 for each of 4 experts"),
+        ({}, {"auto_mapping": {"unsloth_fixed": True}}, 'add "lora_B_layout" to the config'),
+        ({}, {"lora_B_layout": "other"}, "lora_B_layout is 'other'"),
         ({}, {"use_dora": True}, "DoRA on the experts"),
     ],
 )
@@ -202,6 +204,17 @@ def test_bad_files_change_nothing(qwen, tensors, settings, message):
         got = logits(model, ids := tokens(2))
     assert "bad" not in pool
     assert_rows(got, plain, [oracle, None], ids)
+
+
+@pytest.mark.parametrize("layout", ["rank_major", "grouped_by_expert"])
+def test_unsloths_layouts_of_b(qwen, layout):
+    base, oracle = qwen
+    weights = state(oracle)
+    for key, b in weights.items():
+        if layout == "grouped_by_expert" and ".experts." in key and "lora_B" in key:
+            weights[key] = b.unflatten(1, (-1, 4)).mT.flatten(1)
+    settings = {"lora_B_layout": layout, "auto_mapping": {"unsloth_fixed": True}}
+    assert_loads_as(oracle, base, weights, config_of(oracle, **settings))
 
 
 def test_an_adapter_on_the_experts_biases_is_refused():

@@ -132,3 +132,20 @@ class AtLogits(ForwardPatch):
                 "leave it out of the adapter and of targets="
             )
         return decisions
+
+
+class Unchanged:
+    """Puts a module's own forward in its instance, until `remove`.
+
+    torch.compile does not check for hooks before it reuses a graph, so one traced without the pool,
+    even from another copy of the model, would skip the adapters. It does check for this.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        module.forward = module.forward  # type: ignore[method-assign]
+        self._forward = module.forward
+
+    def remove(self) -> None:
+        if vars(self._module).get("forward") is self._forward:
+            del self._module.forward

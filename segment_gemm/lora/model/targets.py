@@ -20,6 +20,7 @@ _TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "classific
 _EXPERT = re.compile(r"(^|\.)(experts|expert_\d+)(\.|$)")
 _ROUTERS = ("gate", "router")
 _MEDIA = re.compile(r"vision|visual|image|video|audio|multi_?modal|connector|projector|perceiver")
+_MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
 _SEQUENCE_FIRST_MODELS = ("xlnet", "fsmt")
 _SHARDED_EXPERTS = f"sharded experts and their routers are not served; {sharding.MERGE_FIRST}"
 _WIDTHS = (("in_features", "out_features"), ("infeatures", "outfeatures"), ("nx", "nf"))
@@ -80,19 +81,32 @@ def is_expert(path: str) -> bool:
 
 def placeholder_tokens(model: nn.Module) -> list[int]:
     """The ids that stand for images, video or audio in a multimodal model's text."""
-    config = getattr(model, "config", None)
-    names = (f"{m}_token_{end}" for m in ("image", "video", "audio") for end in ("id", "index"))
-    return sorted({v for name in names if isinstance(v := getattr(config, name, None), int)})
+    names = [f"{m}_token_{end}" for m in ("image", "video", "audio") for end in ("id", "index")]
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    configs = list({id(config): config for config in configs}.values())
+    for config in configs:  # the list grows by the nested ones
+        configs += [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
+    found = (getattr(config, name, None) for config in configs for name in names)
+    return sorted({token for token in found if isinstance(token, int)})
+
+
+def _media_paths(model: nn.Module) -> set[str]:
+    """The modules of a multimodal model that see images or audio, and not rows of text."""
+    found: set[str] = set()
+    for path, module in model.named_modules() if placeholder_tokens(model) else ():
+        is_tower = str(getattr(module, "main_input_name", "")).startswith(_MEDIA_INPUTS)
+        if path and (is_tower or _MEDIA.search(path) or path.rpartition(".")[0] in found):
+            found.add(path)
+    return found
 
 
 def entries(model: nn.Module) -> list[nn.Module]:
     """The model and its Transformers sub-models: the modules that are called with whole rows."""
-    multimodal = bool(placeholder_tokens(model))
+    media = _media_paths(model)
     return [
         module
         for path, module in model.named_modules()
-        if not path
-        or (hasattr(module, "main_input_name") and not (multimodal and _MEDIA.search(path)))
+        if not path or (hasattr(module, "main_input_name") and path not in media)
     ]
 
 
@@ -106,7 +120,7 @@ def find(model: nn.Module, declared: Mapping[nn.Module, sharding.Shard]) -> list
         places[module].add((modules[above], name))
 
     head, tokens = _declared(model, "output"), _declared(model, "input")
-    multimodal = bool(placeholder_tokens(model))
+    media = _media_paths(model)
     fsdp = [p for p, module in modules.items() if hasattr(module, "set_reshard_after_forward")]
     found = []
     for path, module in model.named_modules():
@@ -127,7 +141,7 @@ def find(model: nn.Module, declared: Mapping[nn.Module, sharding.Shard]) -> list
         if _sequence_first(model, parent):
             layout = Layout.SEQUENCE_FIRST
         else:
-            layout = Layout.MEDIA if multimodal and _MEDIA.search(path) else Layout.ROWS
+            layout = Layout.MEDIA if path in media else Layout.ROWS
         inputs, outputs = widths or (0, 0)
         target = Target(
             path, module, parent, groups, inputs, outputs, layout, len(places[module]) > 1

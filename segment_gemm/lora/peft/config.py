@@ -1,10 +1,11 @@
 """What a PEFT `adapter_config.json` says about an adapter's arithmetic."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from .patterns import Patterns
 
 MERGE = "merge it into a copy of the base model with PEFT's merge_and_unload() and serve that"
 
@@ -17,8 +18,8 @@ _INERT = frozenset(
     velora_config""".split()
 )
 _READ = frozenset(
-    """alpha_pattern init_lora_weights lora_alpha peft_type peft_version r rank_pattern
-    target_parameters use_dora use_rslora""".split()
+    """alpha_pattern init_lora_weights lora_alpha lora_B_layout peft_type peft_version r
+    rank_pattern target_parameters use_dora use_rslora""".split()
 )
 _REFUSED = {
     "alora_invocation_tokens": "an aLoRA adapter starts in the middle of a row; run it with PEFT",
@@ -32,34 +33,44 @@ _REFUSED = {
     "use_qalora": "QA-LoRA pools the layer's input; run it with PEFT",
 }
 _PLAIN_INITS = ("gaussian", "orthogonal", "mica", "nora", "eva")
+_B_LAYOUTS = ("rank_major", "grouped_by_expert")
 _PEFT_DEFAULT_ALPHA = 8
 
 
 @dataclass(frozen=True)
 class Config:
     alpha: float
-    alpha_pattern: tuple[tuple[re.Pattern[str], float], ...]
+    alpha_pattern: Patterns
     rslora: bool
     dora: bool
     parameters: tuple[str, ...]  # target_parameters
     version: str | None  # of PEFT
-    rank: object
-    rank_pattern: object
+    rank: int | None
+    rank_pattern: Patterns
+    b_layout: str | None  # of the columns of stacked experts' lora_B; None if it cannot be told
 
     def targets_parameter(self, path: str) -> bool:
         return any(f".{path}".endswith(f".{target}") for target in self.parameters)
 
     def stated_ranks(self, path: str) -> list[int]:
         """Those that the config may mean for `path`. Some releases reorder the patterns."""
-        if not isinstance(self.rank, int):
-            return []
-        patterns = _patterns("rank_pattern", self.rank_pattern or {})
-        return [*(int(rank) for pattern, rank in patterns if pattern.match(path)), self.rank]
+        return [] if self.rank is None else [*map(int, self.rank_pattern.matching(path)), self.rank]
+
+    def check_rank(self, path: str, rank: int) -> None:
+        """The scale depends on the rank, so a config that states another leaves it in doubt."""
+        if self.rank is None or rank in (self.rank_pattern.candidates(path) or [self.rank]):
+            return
+        if rank not in (stated := [*self.rank_pattern.matching(path)] or [self.rank]):
+            raise ValueError(
+                f"{path} has factors of rank {rank}, but the config says {int(stated[0])}, so its "
+                "scale is not known; remove any padding from the factors, or correct r and "
+                "rank_pattern"
+            )
 
     def scale(self, path: str, rank: int) -> float:
-        """For the module that the file calls `path`. The rank comes from its tensors."""
-        matches = (alpha for pattern, alpha in self.alpha_pattern if pattern.match(path))
-        return next(matches, self.alpha) / (math.sqrt(rank) if self.rslora else rank)
+        """For the module that the file calls `path`."""
+        alpha = next(self.alpha_pattern.matching(path), self.alpha)
+        return alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
 def parse(raw: object) -> Config:
@@ -74,15 +85,31 @@ def parse(raw: object) -> Config:
         raise ValueError(f"the config sets {key} to {value!r:.80}: {_REFUSED.get(key, unknown)}")
     _check_init(raw.get("init_lora_weights"))
     return Config(
-        _number("lora_alpha", raw.get("lora_alpha", _PEFT_DEFAULT_ALPHA)),
-        _patterns("alpha_pattern", raw.get("alpha_pattern") or {}),
-        _flag(raw, "use_rslora"),
-        _flag(raw, "use_dora"),
-        _parameters(raw.get("target_parameters") or ()),
-        str(raw["peft_version"]) if raw.get("peft_version") else None,
-        raw.get("r"),
-        raw.get("rank_pattern"),
+        alpha=_number("lora_alpha", raw.get("lora_alpha", _PEFT_DEFAULT_ALPHA)),
+        alpha_pattern=_patterns("alpha_pattern", raw.get("alpha_pattern") or {}),
+        rslora=_flag(raw, "use_rslora"),
+        dora=_flag(raw, "use_dora"),
+        parameters=_parameters(raw.get("target_parameters") or ()),
+        version=str(raw["peft_version"]) if raw.get("peft_version") else None,
+        rank=_rank(raw.get("r")),
+        rank_pattern=_patterns("rank_pattern", raw.get("rank_pattern") or {}),
+        b_layout=_b_layout(raw),
     )
+
+
+def _rank(value: object) -> int | None:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    return None if value is None else int(_number("r", value))
+
+
+def _b_layout(raw: Mapping[str, Any]) -> str | None:
+    """PEFT's is "rank_major". Unsloth has written both, and at first did not say which."""
+    if (layout := raw.get("lora_B_layout")) not in (None, *_B_LAYOUTS):
+        raise ValueError(f"lora_B_layout is {layout!r:.80}; it should be one of {_B_LAYOUTS}")
+    mapping = raw.get("auto_mapping")
+    by_unsloth = isinstance(mapping, Mapping) and mapping.get("unsloth_fixed")
+    return layout or (None if by_unsloth else "rank_major")
 
 
 def _check_format(raw: Mapping[str, Any]) -> None:
@@ -131,16 +158,7 @@ def _parameters(raw: object) -> tuple[str, ...]:
     return tuple(raw)
 
 
-def _patterns(name: str, raw: object) -> tuple[tuple[re.Pattern[str], float], ...]:
+def _patterns(name: str, raw: object) -> Patterns:
     if not isinstance(raw, Mapping):
         raise ValueError(f"{name} is {raw!r:.80}; it should map module names to numbers")
-    patterns = []
-    for key, value in raw.items():
-        try:
-            pattern = re.compile(rf"(.*\.)?({key})$")
-        except re.error as error:
-            raise ValueError(
-                f"{name} has the key {key!r}; it should be a regex ({error.msg})"
-            ) from error
-        patterns.append((pattern, _number(f"{name}[{key!r}]", value)))
-    return tuple(patterns)
+    return Patterns(name, {str(key): _number(f"{name}[{key!r:.80}]", raw[key]) for key in raw})

@@ -101,7 +101,10 @@ class ExpertFile:
         for which, whole in self._stacked.items():
             pair, experts = whole.pair, self._shapes[which][0]
             a = read(pair.a).unflatten(0, (experts, pair.rank))
-            b = read(pair.b).unflatten(1, (pair.rank, experts)).permute(2, 0, 1)
+            if self._source.config.b_layout == "grouped_by_expert":
+                b = read(pair.b).unflatten(1, (experts, pair.rank)).permute(1, 0, 2)
+            else:
+                b = read(pair.b).unflatten(1, (pair.rank, experts)).permute(2, 0, 1)
             a, b = (b.mT, a.mT) if whole.swapped else (a, b)
             result[which] = a, b * pair.scale
         for which, slices in self._slices.items():
@@ -162,6 +165,12 @@ class ExpertFile:
                 f"{a} has {total} rows, which is not rank {stated[0]} for each of {experts} "
                 "experts; check the base model, and that the config is this adapter's"
             )
+        if config.b_layout is None and rank > 1 and experts > 1:
+            raise ValueError(
+                f"Unsloth saved {b}, and its releases order those columns in two ways that look "
+                'alike; add "lora_B_layout" to the config: "grouped_by_expert" if it was trained '
+                'before September 2026, or else "rank_major"'
+            )
         pair = _Pair(a, b, rank, config.scale(path, rank))
         return _Stacked(pair, None if inputs == outputs else shapes == swapped)
 
@@ -197,6 +206,7 @@ class ExpertFile:
                     f"{a} and its lora_B have shapes {shapes[a], shapes[b]}; they should be "
                     f"{wanted}: check the base model"
                 )
+            self._source.config.check_rank(path, rank)
             pair = _Pair(a, b, rank, self._source.config.scale(path, rank))
             self._slices[which].append(_Slice(pair, expert, parts[part], used[which, expert]))
             used[which, expert] += rank

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -54,13 +54,16 @@ def opened(
     if isinstance(source, Mapping):
         if config is None:
             raise ValueError("a state dict needs config=, a dict or PEFT's LoraConfig")
+        if subfolder or revision:
+            raise ValueError("a state dict has no subfolder= or revision=; leave them out")
         yield _in_memory(_given(config), source)
         return
     if not isinstance(source, str | os.PathLike):
         raise ValueError(
             f"source is a {type(source).__name__}; it should be a folder, a Hub id or a state dict"
         )
-    folder = _folder(source, subfolder or "", revision)
+    inner = PurePosixPath(subfolder or "").as_posix()  # with no slash at its end
+    folder = _folder(source, "" if inner == "." else inner, revision)
     parsed = parse(_read_config(folder)) if config is None else _given(config)
     path = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
     if path is None:
@@ -106,6 +109,8 @@ def _folder(source: str | os.PathLike[str], subfolder: str, revision: str | None
         return _download(source, subfolder, revision)
     if not (path / subfolder).is_dir():
         raise ValueError(f"there is no folder {path / subfolder}")
+    if revision:
+        raise ValueError(f"revision= is for a Hub id, and {path} is a folder; leave it out")
     return path / subfolder
 
 

@@ -23,10 +23,7 @@ class Experts(Layer):
         super().__init__(target, dtype, memory, batch)
         shapes = [weight.shape for weight in hf_experts.weights(target.module)]
         self.slots = memory.reserve_experts(shapes, rank, dtype)
-
-    def bind(self, memory: Memory) -> None:
-        super().bind(memory)
-        self.columns = memory.columns_of(self.slots)
+        self._columns_at = memory.columns_at(self.slots)
 
     def hook(self) -> Any:
         return self.target.module.register_forward_pre_hook(self.before, with_kwargs=True)
@@ -38,7 +35,7 @@ class Experts(Layer):
             return torch.compiler.disable(self.before)(module, args, kwargs)
         batch, target = self.batch, self.target
         capturing = batch.capturing()
-        if not capturing and self.row not in batch.active:
+        if not capturing and self.row not in batch.selection.active:
             return None
         if (why := hf_experts.obstacle(module)) is not None:
             raise ValueError(f"{target.path} cannot take adapters: {why}")
@@ -53,8 +50,9 @@ class Experts(Layer):
         x = args[0] if args else kwargs["hidden_states"]
         if not x.numel():
             return None
-        slots = batch.tokens(target, x.shape[:-1], False, capturing).slots
-        return args, {**kwargs, "adapters": self.slots.select(slots, self.columns)}
+        tokens = batch.tokens(target, x.shape[:-1], False, capturing)
+        columns = tokens.columns.narrow(0, self._columns_at, 2)
+        return args, {**kwargs, "adapters": self.slots.select(tokens.slots, columns)}
 
 
 class Router(Linear):

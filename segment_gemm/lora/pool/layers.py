@@ -57,7 +57,7 @@ class Layer:
         return target.module.register_forward_hook(self, prepend=True, with_kwargs=True)
 
     def idle(self) -> bool:
-        return self.rows.isdisjoint(self.batch.active) and not self.batch.capturing()
+        return self.rows.isdisjoint(self.batch.selection.active) and not self.batch.capturing()
 
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape[:-1]
@@ -78,13 +78,18 @@ class Layer:
             return torch.compiler.disable(self.__call__)(module, args, kwargs, output)
         batch, target = self.batch, self.target
         capturing = batch.capturing()
-        if not capturing and self.rows.isdisjoint(batch.active):
+        if not capturing and self.rows.isdisjoint(batch.selection.active):
             return None
         x = args[0] if args else next(iter(kwargs.values()))
         if type(x) is not Tensor or type(output) is not Tensor:
             if sharding.is_dtensor(x) or sharding.is_dtensor(output):
                 return self._on_dtensors(x, output)
             x, output = sharding.local(x), sharding.local(output)
+        if x.is_nested:
+            raise ValueError(
+                f"{target.path} got a nested tensor, whose tokens cannot be matched to rows; "
+                "pad the batch, and build nn.TransformerEncoder with enable_nested_tensor=False"
+            )
         shape = self.token_shape(x)
         if not isinstance(output, Tensor) or output.shape != (*shape, target.outputs):
             raise ValueError(
@@ -192,7 +197,7 @@ class Family:
             and cached.first <= at < cached.end
         ):
             end = self._size
-            while not capturing and self._row + end - 1 not in layer.batch.active:
+            while not capturing and self._row + end - 1 not in forward.selection.active:
                 end -= 1
             if end - at < 2:
                 return None
@@ -222,10 +227,10 @@ class Head(Linear):
         self.saved_ranks = memory.ranks[self.saved_row]
 
     def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
-        if capturing or self.saved_row in self.batch.active:
+        if capturing or self.saved_row in self.batch.selection.active:
             h, ranks, affine = self.flat(x)[None], self.saved_ranks, self.saved_affine
             expand(y, h, self.saved, tokens.plan, ranks=ranks, affine=affine, accumulate=False)
-        if capturing or self.row in self.batch.active:
+        if capturing or self.row in self.batch.selection.active:
             super().add(y, x, tokens, capturing)
 
     def adapted(self) -> Tensor:
@@ -275,6 +280,8 @@ def can_fuse(layer: Layer) -> TypeGuard[Linear]:
         and layer.target.shard is None
         and type(module).forward is nn.Linear.forward
         and "forward" not in vars(module)
+        # It has a fast path that skips its layers' forward, unless they have hooks.
+        and not isinstance(layer.target.parent, nn.TransformerEncoderLayer)
         and layer.dtype in (torch.bfloat16, torch.float16)
         and devices.facts(layer.batch.device).capability == 90
     )
@@ -320,7 +327,7 @@ class FusedForward(ForwardPatch):
     def _folds(self, x: Tensor, rows: int, capturing: bool) -> bool:
         """Folding takes no gains or biases, and a graph must be ready for adapters with them."""
         target, length = self._layer.target, x.shape[-2] if x.ndim > 1 else 1
-        if capturing or self._layer.batch.affine:
+        if capturing or self._layer.batch.selection.affine:
             return False
         return scheduler.folds_requests(rows, length, target.outputs, target.inputs, self._facts)
 
@@ -329,6 +336,7 @@ class FusedForward(ForwardPatch):
         layer = self._layer
         return (
             type(x) is Tensor
+            and not x.is_nested
             and type(weight) is nn.Parameter
             and (bias is None or (type(bias) is nn.Parameter and bias.dtype == layer.dtype))
             and x.dtype == weight.dtype == layer.dtype

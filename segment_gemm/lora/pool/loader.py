@@ -230,6 +230,7 @@ class Loader:
         _expect(source, b, (outputs, rank), why)
         for role in factors.keys() & {Role.B_BIAS, Role.MAGNITUDE}:
             _expect(source, factors[role], (outputs,), why)
+        source.config.check_rank(entry.path, rank)
         return rank
 
     def _changed(self, source: Source, module: nn.Module, entry: _Entry) -> dict[str, Tensor]:
@@ -350,8 +351,26 @@ def _embedding(contents: Contents, source: Source, layer: Embedding, entry: _Ent
 def _linear(
     contents: Contents, source: Source, layer: Linear, entry: _Entry, changed: dict[str, Tensor]
 ) -> None:
-    target = layer.target
     factors = {role: _tensor(source, name) for role, name in entry.factors.items()}
+    scale = source.config.scale(entry.path, len(factors[Role.A])) if factors else 1.0
+    bias_alone = "bias" in changed and "weight" not in changed
+    if bias_alone or Role.MAGNITUDE in factors:  # copies, as the caller's tensors may change later
+        factors = {role: value.clone() for role, value in factors.items()}
+        changed = {name: value.clone() for name, value in changed.items()}
+        fill = functools.partial(_fill_linear, layer, factors, changed, scale)
+        contents.from_base[layer.target.module] = fill
+    _fill_linear(layer, factors, changed, scale, contents)
+
+
+def _fill_linear(
+    layer: Linear,
+    factors: dict[Role, Tensor],
+    changed: dict[str, Tensor],
+    scale: float,
+    contents: Contents,
+) -> None:
+    target = layer.target
+    contents.matrices.pop(layer.affine_cell, None)
     weight = changed.get("weight")
     ones = torch.ones(target.outputs, dtype=torch.float32, device="cpu")
     needs_bias = changed or Role.MAGNITUDE in factors
@@ -370,7 +389,6 @@ def _linear(
     # A changed bias alone rides on zero factors of rank 1: the kernels skip rank 0.
     a = factors[Role.A] if factors else ones.new_zeros(1, target.inputs)
     b = factors[Role.B] if factors else ones.new_zeros(target.outputs, 1)
-    scale = source.config.scale(entry.path, len(a))
     contents.matrices[layer.a_cell] = _cast(a, layer)
     contents.matrices[layer.b_cell] = _cast(b, layer)
     contents.ranks[layer.row], contents.scales[layer.row] = len(a), scale

@@ -1,13 +1,16 @@
 """The slots' device memory, and adapters packed on the host to be copied into it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from segment_gemm.moe.expert_lora import DOWN, UP, ExpertSlots, Factors
+
+COLUMN_ENTRIES = 4  # for each module of experts: one for each projection, padded to 16 bytes
 
 
 @dataclass(eq=False)
@@ -41,6 +44,14 @@ class Contents:
     ranks: dict[int, int] = field(default_factory=dict)  # by row of Memory.ranks
     scales: dict[int, float] = field(default_factory=dict)
     factors: dict[tuple[ExpertSlots, int], Factors] = field(default_factory=dict)  # by projection
+    # For each module whose own weights went into the above: how to do that part again.
+    from_base: dict[nn.Module, Callable[["Contents"], None]] = field(default_factory=dict)
+
+    def detached(self) -> "Contents":
+        """A copy that shares nothing with a file or with the caller's tensors."""
+        matrices = {cell: matrix.clone() for cell, matrix in self.matrices.items()}
+        factors = {key: Factors(a.clone(), b.clone()) for key, (a, b) in self.factors.items()}
+        return replace(self, matrices=matrices, factors=factors)
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,10 @@ class HostAdapter:
     scales: Tensor
     rows: frozenset[int]  # those of rank above 0
     factors: dict[tuple[ExpertSlots, int], Factors]
+
+    @cached_property
+    def affine(self) -> bool:
+        return any(bank.affine for bank, _, _ in self.stacks)
 
     @property
     def nbytes(self) -> int:
@@ -97,13 +112,12 @@ class Memory:
         self.ranks = torch.zeros(shape2, dtype=torch.int32, device=self.device)[:, : self.slots]
         self.scales = torch.zeros(shape2, dtype=torch.float32, device=self.device)[:, : self.slots]
         self._identity = torch.tensor([[1.0], [0.0]], dtype=torch.float32, device=self.device)
-        self._columns = self.ranks.new_zeros(len(self._experts), 4)
         for experts in self._experts:
             experts.allocate(self.device)
 
-    def columns_of(self, experts: ExpertSlots) -> Tensor:
-        """How many of its columns are in use, for each projection."""
-        return self._columns[self._experts.index(experts), :2]
+    def columns_at(self, experts: ExpertSlots) -> int:
+        """Where its entries start in the result of `columns_in_use`."""
+        return COLUMN_ENTRIES * self._experts.index(experts)
 
     @property
     def nbytes(self) -> int:
@@ -150,8 +164,8 @@ class Memory:
         self.scales[:, slot].copy_(self._sent(host.scales))
         self.ranks[:, slot].copy_(self._sent(host.ranks))
 
-    def show(self, in_use: Mapping[int, HostAdapter]) -> None:
-        """Tells the experts how far into their columns the adapters in these slots reach."""
+    def columns_in_use(self, in_use: Mapping[int, HostAdapter]) -> list[int]:
+        """How far into the experts' low-rank columns the adapters in these slots reach."""
 
         def reach(experts: ExpertSlots, projection: int) -> int:
             found = (
@@ -159,13 +173,7 @@ class Memory:
             )
             return experts.columns_in_use((slot, pair.rank) for slot, pair in found if pair)
 
-        if self._experts:
-            columns = [n for e in self._experts for n in (reach(e, UP), reach(e, DOWN), 0, 0)]
-            values = on_host(columns, torch.int32, self.device)
-            self._columns.view(-1).copy_(values, non_blocking=True)
-
-    def clear(self, slot: int) -> None:
-        self.ranks[:, slot].zero_()
+        return [n for each in self._experts for n in (reach(each, UP), reach(each, DOWN), 0, 0)]
 
     def _sent(self, values: Tensor) -> Tensor:
         return values.to(self.device, non_blocking=True)

@@ -1,7 +1,8 @@
 """The pool: named adapters, the slots that they take turns in, and the hooks on a model."""
 
+import bisect
 import difflib
-import threading
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,18 +15,18 @@ from torch import nn
 
 from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model import targets as targeting
-from segment_gemm.lora.model.patches import ForwardPatch
 from segment_gemm.lora.peft import files
 from segment_gemm.lora.planning import MAX_SLOTS
 from segment_gemm.runtime import checks
 
-from .batch import MAX_NAMES, Batch
-from .experts import Experts, Router
-from .layers import Embedding, Family, FusedForward, Head, Layer, Linear, can_fuse, families
-from .loader import MAX_RANK, Loader
-from .memory import HostAdapter, Memory
+from . import attachment as attaching
+from .attachment import Attachment
+from .loader import MAX_RANK
+from .memory import Contents, HostAdapter, on_host
+from .selections import MAX_NAMES, Selection
+from .watch import Watch
 
-_RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
+_COMPARED_NAMES, _COMPARED_LENGTH = 64, 100  # to suggest a name in place of an unknown one
 
 
 @dataclass(eq=False)
@@ -34,25 +35,9 @@ class _Adapter:
     rank: int
     slot: int | None = None
     pinned: bool = False
-
-
-@dataclass(eq=False)
-class _Use:
-    """One open `use` block."""
-
-    rows: list[_Adapter | None]
-    thread: int
-
-
-@dataclass
-class _Attachment:
-    """All that `detach` lets go of."""
-
-    memory: Memory
-    batch: Batch
-    layers: list[Layer]
-    loader: Loader
-    hooks: list[Any]  # each has remove()
+    # Only for an adapter that was computed from the base weights, to do so again if they change.
+    contents: Contents | None = None
+    watch: Watch | None = None
 
 
 def attach(
@@ -82,86 +67,26 @@ def attach(
     slots = checks.count("slots", slots, 1, MAX_SLOTS)
     max_rank = checks.count("max_rank", max_rank, 1, MAX_RANK)
     max_head_bytes = checks.count("max_head_bytes", max_head_bytes, 0, 2**62)
-    if any(map(_has_layer, model.modules())):
+    if any(map(attaching.has_layer, model.modules())):
         raise ValueError("the model already has a pool; use that one, or detach() it first")
     with torch.inference_mode(False):  # the slots are written later, in any mode
         every_target = targeting.find(model, sharding.declared(model, shards))
-        attachment = _attach(
+        attachment = attaching.make(
             model, every_target, slots, max_rank, targeting.names(targets), max_head_bytes, fuse
         )
     return Pool(attachment, max_rank)
 
 
-def _has_layer(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.forward)
-    return any(isinstance(getattr(hook, "__self__", hook), Layer | ForwardPatch) for hook in hooks)
-
-
-def _attach(
-    model: nn.Module,
-    every_target: list[targeting.Target],
-    slots: int,
-    max_rank: int,
-    targets: list[str],
-    max_head_bytes: int,
-    fuse: bool,
-) -> _Attachment:
-    chosen = targeting.select(every_target, targets)
-    device = targeting.device_of(model, chosen)
-    dtypes = {target.path: targeting.dtype_of(model, target) for target in chosen}
-    heads = {
-        target.path: slots * target.inputs * target.outputs * dtypes[target.path].itemsize
-        for target in chosen
-        if target.replaceable and any(t != "linear" and targeting.picks(t, target) for t in targets)
-    }
-    head_bytes = sum(heads.values())
-    heads_fit = head_bytes <= max_head_bytes
-
-    memory = Memory(slots, device)
-    batch = Batch(slots, device, targeting.placeholder_tokens(model))
-    rank = -(-max_rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
-
-    def make(target: targeting.Target) -> Layer:
-        if target.experts is not None:
-            part = Experts if target.module is target.experts else Router
-            return part(target, dtypes[target.path], memory, batch, rank)
-        if isinstance(target.module, nn.Embedding):
-            return Embedding(target, dtypes[target.path], memory, batch, rank)
-        kind = Head if heads_fit and target.path in heads else Linear
-        return kind(target, dtypes[target.path], memory, batch, rank)
-
-    groups = [[make(target) for target in group] for group in families(chosen, dtypes)]
-    layers: list[Layer] = [layer for group in groups for layer in group]
-    memory.allocate()
-    for layer in layers:
-        layer.bind(memory)
-    for group in groups:
-        if len(members := [layer for layer in group if isinstance(layer, Linear)]) > 1:
-            family = Family(members, memory)
-            for member in members:
-                member.family = family
-
-    loader = Loader(
-        model, every_target, layers, targets, max_rank, None if heads_fit else head_bytes
-    )
-    hooks = [FusedForward(layer) if fuse and can_fuse(layer) else layer.hook() for layer in layers]
-    for module in targeting.entries(model):
-        hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
-        hooks.append(module.register_forward_hook(batch.leave, always_call=True))
-    return _Attachment(memory, batch, layers, loader, hooks)
-
-
 class Pool:
     """Named LoRA adapters for one model. Made by `attach`."""
 
-    def __init__(self, attachment: _Attachment, max_rank: int) -> None:
-        self._attachment: _Attachment | None = attachment
+    def __init__(self, attachment: Attachment, max_rank: int) -> None:
+        self._attachment: Attachment | None = attachment
         self._max_rank = max_rank
         self._adapters: dict[str, _Adapter] = {}
         self._resident: OrderedDict[_Adapter, None] = OrderedDict()  # least recently used first
         self._free = list(reversed(range(attachment.memory.slots)))
-        self._uses: list[_Use] = []
-        self._lock = threading.Lock()
+        self._lock = attachment.batch.selections.lock
 
     def load(
         self,
@@ -183,16 +108,21 @@ class Pool:
             raise TypeError(f"name is a {type(name).__name__}; it should be a string")
         self._check_new(name)
         try:
-            with (
-                torch.no_grad(),
-                torch.autocast(attached.memory.device.type, enabled=False),
-                files.opened(source, config, subfolder, revision) as opened,
-            ):
-                contents = attached.loader.read(opened)
-                host = attached.memory.pack(contents)
+            with _exact(attached), files.opened(source, config, subfolder, revision) as opened:
+                contents, alpha = attached.loader.read(opened), opened.config.alpha
+                rank = max((contents.ranks[row] for row in contents.scales), default=0)
+                adapter = _Adapter(attached.memory.pack(contents), rank)
+                if contents.from_base:
+                    adapter.contents = contents.detached()
+                    adapter.watch = Watch(list(contents.from_base), attached.memory.device)
         except (ValueError, OSError) as error:
             raise ValueError(f"cannot load adapter {name!r}: {error}") from error
-        adapter = _Adapter(host, max((contents.ranks[row] for row in contents.scales), default=0))
+        if alpha == 0 or (contents.scales and not any(contents.scales.values())):
+            warnings.warn(
+                f"adapter {name!r} has a lora_alpha of 0, so the factors that it scales change "
+                "nothing; correct lora_alpha or alpha_pattern in its config",
+                stacklevel=2,
+            )
         with self._lock:
             self._attached("load")
             self._check_new(name)
@@ -229,7 +159,8 @@ class Pool:
     def use(self, names: Sequence[str | None]) -> Iterator[None]:
         """Runs row i of every batch with adapter `names[i]`, or with none for None.
 
-        A batch with k times as many rows, as with beams, uses each name for k rows in turn.
+        A batch with k times as many rows, as with beams, uses each name for k rows in turn. The
+        selection belongs to the thread, task or generator that makes it, and others may overlap.
         """
         if isinstance(names, str | bytes | set | frozenset | dict) or not hasattr(names, "__len__"):
             raise TypeError(
@@ -239,31 +170,34 @@ class Pool:
         with self._lock:
             attached = self._attached("use")
             rows = [None if name is None else self._named(name) for name in names]
-            use = _Use(rows, threading.get_ident())
-            if self._uses and self._uses[-1].thread != use.thread:
-                raise RuntimeError(
-                    "another thread is inside pool.use, and a model has one selection at a time; "
-                    "take turns with a lock, or put both requests in one batch"
-                )
+            selections = attached.batch.selections
+            block = selections.new_block()
             self._bring_in([adapter for adapter in dict.fromkeys(rows) if adapter is not None])
-            self._uses.append(use)
+            selection = self._selection_of(rows, attached)
+            self._follow_base(selection)
+            attached.batch.order.before_reading(selection.adapters)  # for a graph's replay
+            attached.batch.forget_forward()
+            try:
+                selections.open(block, selection)
+            except BaseException:
+                selections.close(block)
+                raise
         try:
-            self._select(attached)
             yield
         finally:
-            with self._lock:
-                self._uses.remove(use)
-                self._select(attached)
+            attached.batch.forget_forward(of=selection)
+            selections.close(block)
 
     def detach(self) -> None:
         """Removes the hooks and frees the slots. Graphs captured with the pool must not be run."""
         with self._lock:
             if self._attachment is None:
                 return
-            if self._uses:
+            if any(selection.names for selection in self._attachment.batch.in_use()):
                 raise ValueError("the pool is in use; detach it after the use block")
             for hook in self._attached("detach").hooks:
                 hook.remove()
+            self._attachment.batch.order.before_freeing()
             self._attachment = None
             self._adapters.clear()
             self._resident.clear()
@@ -296,7 +230,7 @@ class Pool:
             lines.append(tabulate(table, headers, disable_numparse=True))
         return "\n".join(lines)
 
-    def _attached(self, action: str) -> _Attachment:
+    def _attached(self, action: str) -> Attachment:
         if self._attachment is None:
             raise ValueError(f"cannot {action}: the pool is detached; attach a new one")
         if self._attachment.batch.capturing():
@@ -314,13 +248,22 @@ class Pool:
         if not isinstance(name, str):
             raise TypeError(f"an adapter's name is {name!r:.80}; it should be a string")
         if name not in self._adapters:
-            near = difflib.get_close_matches(name, self._adapters, n=8, cutoff=0)
+            near = _nearest(name, self._adapters)
             hint = f"the nearest names are {near}" if near else "the pool is empty"
-            raise ValueError(f"no adapter {name!r} is loaded; {hint}, and None is the base model")
+            raise ValueError(
+                f"no adapter {name!r:.200} is loaded; {hint}, and None is the base model"
+            )
         return self._adapters[name]
 
     def _in_use(self) -> set[_Adapter]:
-        return {adapter for use in self._uses for adapter in use.rows if adapter is not None}
+        assert self._attachment is not None
+        selections = self._attachment.batch.in_use()
+        return {adapter for selection in selections for adapter in selection.adapters.values()}
+
+    def _write(self, slot: int, adapter: _Adapter) -> None:
+        assert self._attachment is not None
+        with self._attachment.batch.order.writing(slot):
+            self._attachment.memory.write(slot, adapter.host)
 
     def _bring_in(self, wanted: Sequence[_Adapter]) -> None:
         """Gives each a slot, or raises before any slot changes."""
@@ -339,30 +282,72 @@ class Pool:
             if adapter.slot is None:
                 if not self._free:
                     self._evict(next(other for other in self._resident if other not in held))
-                memory.write(self._free[-1], adapter.host)
+                self._write(self._free[-1], adapter)
                 adapter.slot = self._free.pop()
                 self._resident[adapter] = None
             self._resident.move_to_end(adapter)
 
     def _evict(self, adapter: _Adapter) -> None:
-        assert self._attachment is not None
+        """No selection names its slot any more, so the memory can stay as it is."""
         if adapter.slot is not None:
-            self._attachment.memory.clear(adapter.slot)
             self._free.append(adapter.slot)
             adapter.slot = None
             del self._resident[adapter]
 
-    def _select(self, attached: _Attachment) -> None:
-        """Shows the layers the innermost open `use`."""
-        rows = self._uses[-1].rows if self._uses else []
+    def _selection_of(self, rows: list[_Adapter | None], attached: Attachment) -> Selection:
         slots = [
             -1 if adapter is None or adapter.slot is None else adapter.slot for adapter in rows
         ]
-        hosts = {a.slot: a.host for a in set(rows) if a is not None and a.slot is not None}
-        active = frozenset().union(*(host.rows for host in hosts.values()))
-        affine = any(bank.affine for host in hosts.values() for bank, _, _ in host.stacks)
-        attached.batch.select(slots, active, affine)
-        attached.memory.show(hosts)
+        adapters = {slot: adapter for slot, adapter in zip(slots, rows, strict=True) if adapter}
+        hosts = {slot: adapter.host for slot, adapter in adapters.items()}
+        table = [*attached.memory.columns_in_use(hosts), len(slots), *slots]
+        watched = any(adapter.watch for adapter in adapters.values())
+        return Selection(
+            names=len(slots),
+            uniform=len(set(slots)) == 1,
+            adapters=adapters,
+            active=frozenset().union(*(host.rows for host in hosts.values())),
+            affine=watched or any(host.affine for host in hosts.values()),
+            table=on_host(table, torch.int32, attached.memory.device),
+            before_forward=self._follow_base if watched else None,
+        )
+
+    def _follow_base(self, selection: Selection) -> None:
+        """Computes adapters again whose base weights have changed."""
+        attached = self._attachment
+        assert attached is not None
+        for slot, adapter in selection.adapters.items():
+            if adapter.watch is None:
+                continue
+            with self._lock, _exact(attached):
+                if adapter.watch.has_changed():
+                    contents = adapter.contents
+                    watch = Watch(list(contents.from_base), attached.memory.device)
+                    for fill in contents.from_base.values():
+                        fill(contents)
+                    adapter.host, adapter.watch = attached.memory.pack(contents), watch
+                    self._write(slot, adapter)
+                elif (
+                    attached.batch.on_gpu and (differ := adapter.watch.compare_values()) is not None
+                ):
+                    # The host cannot know yet. Until it does, NaN is better than a stale result.
+                    attached.batch.order.before_reading([slot])
+                    attached.memory.scales[:, slot].masked_fill_(differ, torch.nan)
+
+
+@contextmanager
+def _exact(attached: Attachment) -> Iterator[None]:
+    """For computing an adapter's contents, whatever mode the caller is in."""
+    with torch.no_grad(), torch.autocast(attached.memory.device.type, enabled=False):
+        yield
+
+
+def _nearest(name: str, names: Iterable[str]) -> list[str]:
+    """Among many names, only its neighbours in sorted order are compared, to stay quick."""
+    ordered = sorted(names)
+    start = min(bisect.bisect(ordered, name) - _COMPARED_NAMES // 2, len(ordered) - _COMPARED_NAMES)
+    some = [each[:_COMPARED_LENGTH] for each in ordered[max(start, 0) :][:_COMPARED_NAMES]]
+    return difflib.get_close_matches(name[:_COMPARED_LENGTH], some, n=8, cutoff=0)
 
 
 def _place(adapter: _Adapter) -> str:

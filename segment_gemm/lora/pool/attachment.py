@@ -1,0 +1,89 @@
+"""Gives a model's layers their slots, and hooks them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from segment_gemm.lora.model import targets as targeting
+from segment_gemm.lora.model.patches import ForwardPatch, Unchanged
+
+from .batch import Batch
+from .experts import Experts, Router
+from .layers import Embedding, Family, FusedForward, Head, Layer, Linear, can_fuse, families
+from .loader import Loader
+from .memory import COLUMN_ENTRIES, Memory
+
+_RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
+
+
+@dataclass
+class Attachment:
+    """All that `detach` lets go of."""
+
+    memory: Memory
+    batch: Batch
+    layers: list[Layer]
+    loader: Loader
+    hooks: list[Any]  # each has remove()
+
+
+def has_layer(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.forward)
+    return any(isinstance(getattr(hook, "__self__", hook), Layer | ForwardPatch) for hook in hooks)
+
+
+def make(
+    model: nn.Module,
+    every_target: list[targeting.Target],
+    slots: int,
+    max_rank: int,
+    targets: list[str],
+    max_head_bytes: int,
+    fuse: bool,
+) -> Attachment:
+    chosen = targeting.select(every_target, targets)
+    device = targeting.device_of(model, chosen)
+    dtypes = {target.path: targeting.dtype_of(model, target) for target in chosen}
+    heads = {
+        target.path: slots * target.inputs * target.outputs * dtypes[target.path].itemsize
+        for target in chosen
+        if target.replaceable and any(t != "linear" and targeting.picks(t, target) for t in targets)
+    }
+    head_bytes = sum(heads.values())
+    heads_fit = head_bytes <= max_head_bytes
+
+    memory = Memory(slots, device)
+    columns = COLUMN_ENTRIES * sum(target.module is target.experts for target in chosen)
+    batch = Batch(slots, device, targeting.placeholder_tokens(model), columns)
+    rank = -(-max_rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
+
+    def layer_for(target: targeting.Target) -> Layer:
+        if target.experts is not None:
+            part = Experts if target.module is target.experts else Router
+            return part(target, dtypes[target.path], memory, batch, rank)
+        if isinstance(target.module, nn.Embedding):
+            return Embedding(target, dtypes[target.path], memory, batch, rank)
+        kind = Head if heads_fit and target.path in heads else Linear
+        return kind(target, dtypes[target.path], memory, batch, rank)
+
+    groups = [[layer_for(target) for target in group] for group in families(chosen, dtypes)]
+    layers: list[Layer] = [layer for group in groups for layer in group]
+    memory.allocate()
+    for layer in layers:
+        layer.bind(memory)
+    for group in groups:
+        if len(members := [layer for layer in group if isinstance(layer, Linear)]) > 1:
+            family = Family(members, memory)
+            for member in members:
+                member.family = family
+
+    loader = Loader(
+        model, every_target, layers, targets, max_rank, None if heads_fit else head_bytes
+    )
+    hooks = [FusedForward(layer) if fuse and can_fuse(layer) else layer.hook() for layer in layers]
+    hooks += [Unchanged(each.module) for each in chosen if "forward" not in vars(each.module)]
+    for module in targeting.entries(model):
+        hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
+        hooks.append(module.register_forward_hook(batch.leave, always_call=True))
+    return Attachment(memory, batch, layers, loader, hooks)

@@ -1,6 +1,6 @@
-"""Thousands of random GEMM, LoRA and MoE calls, on four streams and in CUDA graphs.
+"""Random GEMM, LoRA and MoE calls on four streams and in CUDA graphs, then requests on a pool.
 
-    python benchmarks/soak.py [--calls 5000] [--seed 0] [--json FILE]
+    python benchmarks/soak.py [--calls 20000] [--forwards 80000] [--seed 0] [--json FILE]
     python benchmarks/soak.py --only 1234     # that call alone
     python benchmarks/soak.py --tiny          # a dry run on the CPU
 
@@ -28,8 +28,10 @@ import script
 import torch
 from soak_cases import KINDS
 from soak_operands import ROWS, SHAPES, Draw
+from soak_pool import FORWARDS, PoolSoak
 
-STREAMS, ROUND, CHECKPOINT, REPORTED = 4, 8, 1000, 10
+STREAMS, ROUND, CHECKPOINT, REPORTED = 4, 8, 2000, 10
+POOL_CHECKPOINT = 8000
 HOLD_CYCLES = 5_000_000  # about 3 ms, in which the host queues a round's calls
 RSS_SLACK = 32 * 2**20  # for the library's bounded cache of launch arguments, and the driver's
 
@@ -96,7 +98,7 @@ class Soak:
         self.counts: Counter[str] = Counter()
         self.tiles: Counter[str] = Counter()
         self.failures: list[str] = []
-        self.memory: list[dict[str, int]] = []
+        self.memory: dict[str, list[dict[str, int]]] = {}
 
     def fail(self, message: str) -> None:
         self.counts["failures"] += 1
@@ -147,18 +149,20 @@ class Soak:
         if self.lanes:
             torch.cuda.synchronize()  # raises if a fault has spoiled the context
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, part: str = "calls") -> None:
         gc.collect()
         if self.lanes:
             torch._C._cuda_clearCublasWorkspaces()  # the references', which come and go
         calls, gpu = self.counts["calls"], torch.cuda.memory_allocated() if self.lanes else 0
         statm = Path("/proc/self/statm")
         rss = int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0
+        calls += self.counts["pool forwards"]
         print(f"{calls:6} calls: {gpu} bytes on the GPU, RSS {rss / 2**20:.1f} MiB", flush=True)
-        self.memory.append({"calls": calls, "gpu": gpu, "rss": rss})
-        if (grown := gpu - self.memory[0]["gpu"]) > 0:
+        points = self.memory.setdefault(part, [])
+        points.append({"calls": calls, "gpu": gpu, "rss": rss})
+        if (grown := gpu - points[0]["gpu"]) > 0:
             self.fail(f"GPU memory has grown by {grown} bytes after {calls} calls")
-        settled = next((point["rss"] for point in self.memory if point["calls"] >= SHAPES), rss)
+        settled = next((point["rss"] for point in points if point["calls"] >= SHAPES), rss)
         if rss - settled > RSS_SLACK:
             self.fail(f"RSS has grown by {rss - settled} bytes after {calls} calls")
 
@@ -171,6 +175,17 @@ class Soak:
                 return
             if (start + ROUND) % CHECKPOINT == 0 or start + ROUND >= len(numbers):
                 self.checkpoint()
+
+    def run_pool(self, forwards: int) -> None:
+        pool, left = PoolSoak(self.seed, self.device), -(-forwards // FORWARDS)
+        while left > 0:
+            requests = min(left, POOL_CHECKPOINT // FORWARDS)
+            if wrong := pool.run(requests):
+                self.fail(f"--seed {self.seed}: the pool gave {wrong} wrong rows")
+            self.counts["pool forwards"] += requests * FORWARDS
+            self.checkpoint("pool")
+            left -= requests
+        self.counts["pool loads"] = pool.loads
 
 
 def run_unchecked(seed: int, device: torch.device, numbers: list[int]) -> None:
@@ -195,12 +210,13 @@ def compile_ahead(seed: int, calls: int, workers: int, device: torch.device) -> 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = script.parser(__doc__, "tiny sizes, on the CPU")
-    parser.add_argument("--calls", type=int, default=5000)
+    parser.add_argument("--calls", type=int, default=20000)
+    parser.add_argument("--forwards", type=int, help="on the pool; by default four for each call")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", type=int, metavar="N", help="run call N alone")
     parser.add_argument("--workers", type=int, help="processes that compile first; 0 for none")
     args = script.parse(parser, argv)
-    if args.calls < 1 or min(args.seed, args.only or 0, args.workers or 0) < 0:
+    if args.calls < 1 or min(args.seed, args.only or 0, args.workers or 0, args.forwards or 0) < 0:
         parser.error("--calls should be positive, and no other number negative")
     device = torch.device("cpu") if args.tiny else torch.device("cuda", 0)
     if args.workers is None:
@@ -215,6 +231,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         torch.backends.cuda.matmul.fp32_precision = "ieee"
     with torch.no_grad():
         soak.run(range(args.calls) if args.only is None else [args.only])
+        if args.only is None and args.forwards != 0:
+            soak.run_pool(args.forwards or 4 * args.calls)
     seconds = {"compiling": compiled - start, "soaking": time.perf_counter() - compiled}
     figures = {"seed": args.seed, "seconds": seconds, "counts": {"failures": 0, **soak.counts}}
     figures["wrapper's tiles"] = dict(sorted(soak.tiles.items()))

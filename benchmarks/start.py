@@ -13,6 +13,7 @@ The exit status is 1 if a process fails, a result is not finite, or a warm start
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from random import Random
+from typing import Any
 
 import script
 import torch
@@ -28,6 +31,7 @@ from torch import Tensor
 
 import segment_gemm as sg
 from segment_gemm.bench import measure
+from segment_gemm.runtime import ops
 
 GEMMS = {  # rows, N, K
     "thin gemm": (32, 16, 4096),
@@ -35,7 +39,7 @@ GEMMS = {  # rows, N, K
     "prefill gemm": (4096, 4096, 2048),
 }
 JOBS = (*GEMMS, "plan + add_delta", "fused_experts")
-SEGMENTS, RANK, TOKENS = 8, 16, 32
+SEGMENTS, RANK, TOKENS, MAX_COUNT = 8, 16, 32, 2048
 CHILD = """
 import json, sys, time
 start = time.perf_counter()
@@ -117,6 +121,62 @@ def host_times(device: torch.device) -> dict[str, float]:
     return times
 
 
+def calls_by_count(device: torch.device) -> dict[str, Callable[[int], Callable[[], object]]]:
+    """For each job, a function from a token count to a call on that many tokens."""
+    random, width = measure.seeded_normal(device), 2048 if device.type == "cuda" else 64
+    x, y = random(MAX_COUNT, width), random(MAX_COUNT, width)
+    w, w2 = random(SEGMENTS, width, width, std=0.02), random(SEGMENTS, width, width // 2)
+    a, b = random(SEGMENTS, RANK, width, std=0.02), random(SEGMENTS, width, RANK, std=0.02)
+    weights, ids = random(MAX_COUNT, SEGMENTS).softmax(1).topk(2)
+    lens = torch.ones(SEGMENTS, dtype=torch.int32, device=device) * (device.type == "cuda")
+    slots, wrapper = ids[:, 0].contiguous(), sg.SegmentGEMMWrapper()
+
+    def plan(n: int) -> Any:
+        return sg.lora.plan(slots[:n], SEGMENTS)
+
+    return {
+        "segment gemm": lambda n: partial(wrapper.run, x[:n], w, SEGMENTS, True, seg_lens=lens),
+        "plan": lambda n: partial(sg.lora.plan, slots[:n], SEGMENTS),
+        "add_delta": lambda n: partial(sg.lora.add_delta, y[:n], x[:n], a, b, plan(n)),
+        "linear": lambda n: partial(sg.lora.linear, x[:n], w[0], a, b, plan(n)),
+        "fused_experts": lambda n: partial(
+            sg.moe.fused_experts, x[:n], w, w2, ids[:n], weights[:n]
+        ),
+    }
+
+
+def new_count_times(device: torch.device) -> dict[str, dict[str, float]]:
+    """Host time of a call at each token count, in random order: first new, and then seen."""
+    counts = list(range(1, MAX_COUNT + 1 if device.type == "cuda" else 5))
+    Random(0).shuffle(counts)
+    synchronize, results = torch.get_device_module(device).synchronize, {}
+
+    def times(calls: list[Callable[[], object]]) -> list[float]:
+        found = []
+        for nth, call in enumerate(calls):
+            if nth % 64 == 0:  # so that the queue of launches never fills
+                synchronize()
+            start = time.perf_counter()
+            call()
+            found.append((time.perf_counter() - start) * 1e6)
+        return found
+
+    for job, make in calls_by_count(device).items():
+        calls = [make(count) for count in counts]
+        times(calls)  # compiles, and fills torch's allocator
+        ops.programs.clear()
+        new, seen = times(calls), times(calls)
+        results[job] = {
+            "seen": statistics.median(seen),
+            "new": statistics.median(new),
+            "new, mean": statistics.mean(new),
+            "recordings": sum(us > 20 * statistics.median(seen) for us in new),
+            "slowest": max(new),
+        }
+        print(f"counts  {job:<16}" + ", ".join(f"{k} {v:.1f}" for k, v in results[job].items()))
+    return results
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = script.parser(__doc__, "narrow operands, on the CPU")
     args = script.parse(parser, argv)
@@ -137,6 +197,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             shutil.copytree(cache, merged, dirs_exist_ok=True)
         with torch.no_grad():
             results["host us"] = host_times(device)
+            results["host us by token count"] = new_count_times(device)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     if again := [job for job, figures in results["warm"].items() if figures["kernels compiled"]]:

@@ -98,6 +98,8 @@ def _bench(args: argparse.Namespace) -> int:
         plot.check_format(args.plot)
     jobs = [JOBS[name] for name in dict.fromkeys(args.job or ["gemm"])]
     if args.saved:
+        if args.device or args.backend != "auto" or args.passes != 1:
+            raise ValueError("--from runs nothing, so it takes no --device, --backend or --passes")
         results = report.load(args.saved)
         cases = results["cases"]
         results["cases"] = {name: cases[name] for name in cases if args.only.search(name)}

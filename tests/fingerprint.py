@@ -167,10 +167,15 @@ def text_of(arg, tensors):
         return f"{tensor}+{arg.offset}:{arg.dtype}:{arg.aligned}"
     if isinstance(arg, Word):
         return f"word {text_of(arg.value, tensors)}"
-    return f"hint {arg}" if isinstance(arg, Hint) else repr(arg)
+    return f"hint {arg.value}" if isinstance(arg, Hint) else repr(arg)
 
 
-def record(lines, program, tensors, addresses):
+def keep_value(size):
+    return size.trace.output(size)
+
+
+def record(lines, program, tensors, addresses, values):
+    program = program.with_values(values)
     lines.append(f"{program.device.name}: {program.scratch_bytes} bytes of scratch")
     for launch in program.launches:
         flat = []
@@ -178,7 +183,7 @@ def record(lines, program, tensors, addresses):
         texts = sorted(text_of(arg, tensors) for arg in flat if arg is not None)
         constants = sorted(map(repr, launch.constants.values()))
         lines.append(f"  {launch.grid} {sorted(launch.options.items())} {constants} {texts}")
-        key = program.device.capability, *launch.specialization()
+        key = program.device.capability, *sg.runtime.compiler.specialization(launch)
         distinct.setdefault(key, (program.device, launch))
 
 
@@ -202,11 +207,11 @@ def launches():
         devices.path.cache_clear()
         with (
             mock.patch.object(devices, "facts", lambda device, gpu=gpu: gpu),
-            mock.patch.object(Program, "load"),
+            mock.patch.object(Program, "load", lambda program: program.map_sizes(keep_value)),
             mock.patch.object(Program, "run", lambda *args: record(lines, *args)),
         ):
             for call in itertools.chain(gemm_calls(gpu, dtypes), lora_calls(), moe_calls(dtypes)):
-                ops.cache.clear()
+                ops.programs.clear()
                 call()
     return lines
 

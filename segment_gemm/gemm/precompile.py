@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from segment_gemm import kernels
+from segment_gemm import kernels, runtime
 from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
@@ -111,7 +111,8 @@ def distinct(programs: Iterable[Program]) -> Iterator[Program]:
     """Those that launch a kernel which no earlier one does."""
     seen: set[object] = set()
     for program in programs:
-        if not seen.issuperset(needed := [launch.specialization() for launch in program.launches]):
+        needed = [runtime.compiler.specialization(launch) for launch in program.launches]
+        if not seen.issuperset(needed):
             seen.update(needed)
             yield program
 

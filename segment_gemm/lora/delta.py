@@ -130,7 +130,7 @@ def _check_slices(
     """Returns each slice's last two sizes."""
     checks.count(f"the number of slices in {name}", len(slices), 1, MAX_SLICES)
     for i, weights in enumerate(slices):
-        padded = isinstance(weights, Tensor) and weights.ndim == 4 and weights.shape[1] == 1
+        padded = checks.ndim_of(weights) == 4 and weights.shape[1] == 1
         checks.tensor(f"{name}[{i}]", weights, 4 if padded else 3, dtypes, like.device)
         dtypes = (weights.dtype,)
         if weights.shape[0] < slots:
@@ -147,7 +147,7 @@ def _check_per_slot(
     slots: int,
 ) -> None:
     if values is not None:
-        by_slice = isinstance(values, Tensor) and values.ndim == 2
+        by_slice = checks.ndim_of(values) == 2
         checks.tensor(name, values, 2 if by_slice else 1, dtypes, like.device)
         if values.shape[-1] < slots or (by_slice and values.shape[0] != slices):
             raise ValueError(
@@ -213,7 +213,7 @@ def _check_shrink(call: calls.LoraShrink[Tensor]) -> Tensor:
 def _check_expand(call: calls.LoraExpand[Tensor]) -> Tensor:
     y, h = call.y, call.h
     _check_rows("y", y, call.plan, call.capacity)
-    split = isinstance(h, Tensor) and h.ndim == 4 and h.shape[0] <= scheduler.MAX_SPLITS
+    split = checks.ndim_of(h) == 4 and h.shape[0] <= scheduler.MAX_SPLITS
     checks.tensor("h", h, 4 if split else 3, checks.FLOATS, y.device)
     checks.count("the rank of h", h.shape[-1], least=1)
     _check_b(call, h.shape[-3:], checks.FLOATS)

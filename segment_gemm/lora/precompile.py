@@ -1,6 +1,7 @@
 """Compiles the LoRA kernels ahead of the first request."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,8 @@ def warmup(
         checks.count(name, size, least=1)
     checks.count("the number of d_outs", len(d_outs), least=1)
     checks.count("num_slots", num_slots, 1, planning.MAX_SLOTS)
+    if bias and not linear:
+        raise ValueError("bias is that of lora.linear; pass linear=True as well, or leave it out")
     target = devices.resolve(device)
     if devices.path("auto", target) != "torch":
         projection = Projection(
@@ -111,3 +114,5 @@ def _programs(p: Projection, rows: int, device: Device, index: int | None) -> It
     yield delta.expand_op.program(call.delta().expand(h), device, index)
     if p.linear:
         yield fused_linear.linear_op.program(call, device, index)
+    if p.linear and p.affine:  # the pool leaves it out when no adapter needs it, so as to fold
+        yield fused_linear.linear_op.program(replace(call, affine=[]), device, index)

@@ -53,14 +53,14 @@ def fused_experts(
         topk_ids, topk_weights: [T, top_k], on x's device.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "gpt_oss", or a function from
             rows of the up projection to [rows, I], which runs between the two GEMMs.
-        w13_scale, w2_scale: fp32 multipliers of FP8 weights, [E], [E, N, 1] or one for each
-            128x128 block. The input of each GEMM is then quantised in 1x128 blocks.
+        w13_scale, w2_scale: fp32 multipliers of FP8 weights, [E], [E, N, 1], or one for each
+            128x128 or 1x128 block. The input of each GEMM is then quantised in 1x128 blocks.
         expert_map: from the ids in `topk_ids` to indices of the weights, or -1.
         weight_on_input: multiply x by the routing weight, instead of the expert's result.
         out: [T, H], overwritten and returned.
         interleaved: the gate is w13's even rows.
         alpha, limit: of "gpt_oss", (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g) with
-            g = min(gate, limit).
+            g = min(gate, limit). Other activations refuse any but the defaults.
     """
     return run_experts(
         x,
@@ -106,6 +106,8 @@ def run_experts(
     adapters: ExpertAdapters | None = None,
 ) -> Tensor:
     """`fused_experts`, with LoRA and with a function of (each pair's result, its expert)."""
+    if callable(activation) and interleaved:
+        raise ValueError("interleaved is for named activations; a function splits the rows itself")
     args = (
         x,
         w13,
@@ -161,6 +163,15 @@ def _run_unfused(
         out.copy_(reference.combine(rows, chosen, weights, top_k))
 
 
+def check_gate_options(activation: Activation, alpha: float, limit: float) -> None:
+    for name, value, default in (("alpha", alpha, DEFAULT_ALPHA), ("limit", limit, DEFAULT_LIMIT)):
+        if activation != "gpt_oss" and value != default:
+            raise ValueError(
+                f"{name} is {value}, but only activation='gpt_oss' uses it; leave it out, or pass "
+                "a function as activation to compute another gate"
+            )
+
+
 def _check_adapters(call: calls.FusedExperts[Tensor]) -> None:
     x, (token_slots, columns, a13, b13, a2, b2) = call.x, call.lora
     checks.tensor("the adapters' token_slots", token_slots, 1, checks.INTEGERS, x.device)
@@ -188,6 +199,9 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
         )
     gated = w13.shape[1] != inner or call.activation == "gpt_oss"
     checks.shape("w13", w13, (experts, 2 * inner if gated else inner, hidden))
+    check_gate_options(call.activation, call.alpha, call.limit)
+    if call.interleaved and not gated:
+        raise ValueError(f"interleaved is for a gate, and w13 of shape {tuple(w13.shape)} has none")
     checks.tensor("topk_ids", ids, 2, checks.INTEGERS, device)
     top_k = checks.count("top_k", ids.shape[1], 1, MAX_TOP_K)
     checks.shape("topk_ids", ids, (tokens, top_k))
@@ -197,8 +211,8 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
         if bias is not None:
             checks.tensor(name, bias, 2, checks.FLOATS, device)
             checks.shape(name, bias, (experts, w.shape[1]))
-    checks.w_scale("w13_scale", call.w13_scale, w13, w13.shape)
-    checks.w_scale("w2_scale", call.w2_scale, w2, w2.shape)
+    checks.w_scale("w13_scale", call.w13_scale, w13, w13.shape, by_row_blocks=True)
+    checks.w_scale("w2_scale", call.w2_scale, w2, w2.shape, by_row_blocks=True)
     if call.expert_map is not None:
         checks.tensor("expert_map", call.expert_map, 1, checks.INTEGERS, device)
     if call.lora:

@@ -11,7 +11,14 @@ from segment_gemm.runtime import checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
 
 from . import checkpoint
-from .experts import ACTIVATIONS, MAX_TOP_K, fused_experts
+from .experts import (
+    ACTIVATIONS,
+    DEFAULT_ALPHA,
+    DEFAULT_LIMIT,
+    MAX_TOP_K,
+    check_gate_options,
+    fused_experts,
+)
 from .routing import Router, Rule
 
 
@@ -70,8 +77,8 @@ class MoE(nn.Module):
         router_bias: bool = False,
         fp32_router: bool = False,
         activation: str = "silu",
-        alpha: float = 1.702,
-        limit: float = 7.0,
+        alpha: float = DEFAULT_ALPHA,
+        limit: float = DEFAULT_LIMIT,
         gated: bool = True,
         expert_bias: bool = False,
         shared_intermediate_size: int = 0,
@@ -90,6 +97,7 @@ class MoE(nn.Module):
         checks.floating("dtype", dtype or torch.get_default_dtype())
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation is {activation!r}; it should be one of {ACTIVATIONS}")
+        check_gate_options(activation, alpha, limit)
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}; it should be one of {BACKENDS}")
         if activation == "gpt_oss" and not gated:
@@ -209,7 +217,8 @@ def routed(
         w13_bias=layer.w13_bias,
         w2_bias=layer.w2_bias,
         expert_map=expert_map,
-        alpha=layer.alpha,
-        limit=layer.limit,
+        # A layer that was pickled with another activation may hold values that it never used.
+        alpha=layer.alpha if layer.activation == "gpt_oss" else DEFAULT_ALPHA,
+        limit=layer.limit if layer.activation == "gpt_oss" else DEFAULT_LIMIT,
         backend=layer.backend,
     )

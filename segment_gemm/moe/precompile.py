@@ -80,6 +80,7 @@ def warmup(
         weight_on_input=weight_on_input,
         backend=backend,
     )
+    experts.fused.check(call_of(layer, 1, dtype))
     target = devices.resolve(device)
     if devices.path(backend, target, checks.format_of(weight_dtype)) != "torch":
         load(programs(layer, devices.facts(target), target.index))

@@ -84,7 +84,9 @@ def _check(call: calls.Route[Tensor]) -> Tensor:
     if call.bias is not None:
         checks.tensor("correction_bias", call.bias, 1, checks.FLOATS, call.logits.device)
         checks.shape("correction_bias", call.bias, (experts,))
-    return torch.empty_like(call.ids, dtype=torch.float32) if call.weights is None else call.weights
+    if call.weights is None:
+        return call.ids.new_empty(call.ids.shape, dtype=torch.float32)
+    return call.weights
 
 
 _route = ops.Op(

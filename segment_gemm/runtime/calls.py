@@ -7,7 +7,7 @@ output, which the operator writes.
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, Generic, NamedTuple, TypeVar
+from typing import Annotated, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +27,9 @@ GROUPED_ALIGNMENT = 16  # elements between the starts of `GroupedGemm`'s results
 
 @dataclass
 class Call:
+    # The fields whose sizes follow the batch. One recorded program serves a range of those sizes.
+    BATCHED: ClassVar[str] = ""
+
     @property
     def format(self) -> Format:
         """Of the weights. It picks the tiles and the main loop, and may rule out a GPU."""
@@ -35,6 +38,8 @@ class Call:
 
 @dataclass
 class SegmentGemm(Call, Generic[T]):
+    BATCHED = "out x offsets indices x_scale count"
+
     out: T
     x: T
     weights: list[T]  # one 3-D bank, or a 2-D tensor for each weight
@@ -60,6 +65,8 @@ class SegmentGemm(Call, Generic[T]):
 
 @dataclass
 class MaskedGemm(Call, Generic[T]):
+    BATCHED = "out x x_scale expected"
+
     out: T
     x: T
     weights: T
@@ -96,6 +103,8 @@ class GroupedGemm(Call, Generic[T]):
 
 @dataclass
 class PadSegments(Call, Generic[T]):
+    BATCHED = "both indptr"
+
     both: T  # the padded offsets, then each row's padded row
     indptr: T
     multiple: Count
@@ -104,6 +113,8 @@ class PadSegments(Call, Generic[T]):
 
 @dataclass
 class QuantizeFp8(Call, Generic[T]):
+    BATCHED = "scales values x"
+
     scales: T
     values: Annotated[T, WRITTEN]
     x: T
@@ -118,6 +129,8 @@ class QuantizeFp8(Call, Generic[T]):
 
 @dataclass
 class LoraPlan(Call, Generic[T]):
+    BATCHED = "plan token_slots capacity"
+
     plan: T  # laid out by `scheduler.lora.layout`
     token_slots: T
     capacity: Count
@@ -127,6 +140,8 @@ class LoraPlan(Call, Generic[T]):
 
 @dataclass
 class LoraShrink(Call, Generic[T]):
+    BATCHED = "out x plan capacity"
+
     out: T  # h: [slices, T, R], or [splits, slices, T, R] with `split`
     x: T
     a: list[T]
@@ -141,6 +156,8 @@ class LoraShrink(Call, Generic[T]):
 
 @dataclass
 class LoraExpand(Call, Generic[T]):
+    BATCHED = "y h plan capacity"
+
     y: T
     h: T
     b: list[T]
@@ -156,6 +173,8 @@ class LoraExpand(Call, Generic[T]):
 
 @dataclass
 class LoraAddDelta(Call, Generic[T]):
+    BATCHED = "y x plan capacity"
+
     y: T
     x: T
     a: list[T]
@@ -187,6 +206,8 @@ class LoraAddDelta(Call, Generic[T]):
 
 @dataclass
 class LoraLinear(Call, Generic[T]):
+    BATCHED = "out x h plan capacity"
+
     out: T
     x: T
     weight: T
@@ -221,6 +242,8 @@ class LoraLinear(Call, Generic[T]):
 
 @dataclass
 class Route(Call, Generic[T]):
+    BATCHED = "weights ids logits"
+
     weights: T  # this and `ids` are dense [tokens, top_k]
     ids: Annotated[T, WRITTEN]
     logits: T
@@ -256,6 +279,8 @@ class ProjectionLora(Generic[T]):
 
 @dataclass
 class FusedExperts(Call, Generic[T]):
+    BATCHED = "out x topk_ids topk_weights lora"
+
     out: T
     x: T
     w13: T
@@ -338,6 +363,8 @@ class Project(Call, Generic[T]):
 
     `x` and `out` each have a row for every pair or for every token. A token's results are summed.
     """
+
+    BATCHED = "out x topk_ids early late lora"
 
     out: T
     x: T

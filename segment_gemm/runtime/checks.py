@@ -1,7 +1,9 @@
 """Checks of arguments. Each error names the argument, what it was and what it should be."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 from segment_gemm.scheduler import formats
 from segment_gemm.scheduler.formats import SCALE_BLOCK, Format
 from segment_gemm.scheduler.tiles import ceil_div
+
+from .sizes import Size
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -26,6 +30,31 @@ MAX_LISTED = 4096  # tensors in a list
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """All that a check may ask of a tensor, with sizes that may be symbolic. See `sizes`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def new_empty(self, shape: Sequence[int], dtype: torch.dtype) -> "StandIn":
+        return StandIn(tuple(shape), dtype, self.device)
+
+
+def ndim_of(value: Any) -> int | None:
+    """None if it is no tensor."""
+    return value.ndim if isinstance(value, (Tensor, StandIn)) else None
+
+
 def tensor(
     name: str,
     value: object,
@@ -33,7 +62,7 @@ def tensor(
     dtypes: tuple[torch.dtype, ...],
     device: torch.device | None = None,
 ) -> None:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, (Tensor, StandIn)):
         raise TypeError(f"{name} is a {type(value).__name__}; it should be a torch.Tensor")
     if value.dtype not in dtypes:
         wanted = " or ".join(str(dtype) for dtype in dtypes)
@@ -78,7 +107,7 @@ def output(out: Tensor | None, x: Tensor, wanted: tuple[int, ...]) -> Tensor:
 
 
 def count(name: str, value: int, least: int = 0, most: int = MAX_SIZE) -> int:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, (int, torch.SymInt, Size)):
         if not hasattr(value, "__index__"):
             raise TypeError(f"{name} is a {type(value).__name__}; it should be an integer")
         value = operator.index(value)
@@ -143,7 +172,12 @@ def x_scale(scale: Tensor | None, x: Tensor) -> None:
 
 
 def w_scale(
-    name: str, scale: Tensor | None, like: Tensor, shape: tuple[int, ...], column_major: bool = True
+    name: str,
+    scale: Tensor | None,
+    like: Tensor,
+    shape: tuple[int, ...],
+    column_major: bool = True,
+    by_row_blocks: bool = False,
 ) -> None:
     """For weights of `shape`, with the dtype and device of `like`."""
     count, rows, columns = shape
@@ -152,6 +186,8 @@ def w_scale(
         "each output channel": (count, rows, 1) if column_major else (count, 1, columns),
         "128x128 blocks": (count, ceil_div(rows, SCALE_BLOCK), ceil_div(columns, SCALE_BLOCK)),
     }
+    if by_row_blocks:
+        forms["1x128 blocks"] = (count, rows, ceil_div(columns, SCALE_BLOCK))
     _scale(name, scale, like, forms)
 
 

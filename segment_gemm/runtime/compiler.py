@@ -1,7 +1,6 @@
 """Compiles a kernel for given stand-in arguments, once. Needs neither tensors nor a GPU."""
 
 import hashlib
-import math
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from . import l2_hints, triton_compat
-from .operands import VECTOR, Descriptor, Hint, Operand, Word, map_leaves, same_kind
+from .operands import VECTOR, Descriptor, Hint, Launch, Operand, Word, map_leaves, same_kind
+from .sizes import Size
 
 SOURCE_FOLDERS = ("kernels", "runtime", "scheduler")
 
@@ -45,13 +45,18 @@ def _leaf(vector: int, arg: Any) -> _Leaf:
         return _Leaf(triton_compat.type_name(arg.make(Address(0, arg.operand.dtype))))
     if isinstance(arg, float):
         return _Leaf("fp32")
-    if not isinstance(arg, int) or (isinstance(arg, Hint) and arg == 1):
-        return _Leaf("constexpr", int(arg) if isinstance(arg, Hint) else arg)
-    multiple = math.gcd(arg, vector) if isinstance(arg, Hint) and arg % VECTOR == 0 else None
-    return _Leaf("i32" if -(2**31) <= arg < 2**31 else "i64", multiple)
+    value = arg.value if isinstance(arg, Hint) else arg
+    if not isinstance(value, int | Size):
+        return _Leaf("constexpr", value)
+    multiple = None
+    if isinstance(arg, Hint):
+        if value == 1:
+            return _Leaf("constexpr", 1)
+        multiple = next((each for each in (vector, VECTOR) if value % each == 0), None)
+    return _Leaf("i32" if -(2**31) <= value < 2**31 else "i64", multiple)
 
 
-def assumptions(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _assumptions(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """All that the compiled code takes for granted about each argument."""
     flat: list[Any] = []
     map_leaves(flat.append, args)
@@ -72,17 +77,25 @@ def _sources() -> str:
     return digest.hexdigest()
 
 
-def compile_kernel(
-    kernel: Any,
-    args: tuple[Any, ...],
-    constants: dict[str, Any],
-    options: dict[str, Any],
-    capability: int,
-    device_index: int | None,
-) -> Any:
-    """`args` are the kernel's leading parameters, and `constants` the constexprs after them."""
-    leaves = assumptions(args)
-    key = (kernel.fn, capability, device_index, leaves, *constants.items(), *options.items())
+def specialization(launch: Launch) -> tuple[Any, ...]:
+    """Launches with equal ones share their compiled code."""
+    leaves = _assumptions(launch.args)
+    return leaves, launch.kernel.fn, *launch.constants.items(), *launch.options.items()
+
+
+def load(code: Any) -> None:
+    """Load a kernel on the current GPU. One that fails is forgotten, so that it can be retried."""
+    try:
+        code[1, 1, 1]
+    except BaseException:
+        for key in [key for key, each in compiled.items() if each is code]:
+            del compiled[key]
+        raise
+
+
+def compile_kernel(launch: Launch, capability: int, device_index: int | None) -> Any:
+    kernel, constants, options = launch.kernel, launch.constants, launch.options
+    leaves, *_ = key = (*specialization(launch), capability, device_index)
     if key in compiled:
         return compiled[key]
 

@@ -18,8 +18,10 @@ def facts(device: torch.device) -> Device:
     """Describe `device`. Under TRITON_INTERPRET=1 a CPU can also run the Triton kernels."""
     if device.type == "cpu":
         return Device("cpu", interpreted=os.environ.get("TRITON_INTERPRET") == "1")
-    if device.type != "cuda" or torch.version.hip:
+    if device.type != "cuda":
         return Device(device.type)
+    if torch.version.hip:
+        return Device("a ROCm GPU")
     gpu = torch.cuda.get_device_properties(device)
     release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
     return Device(
@@ -27,7 +29,7 @@ def facts(device: torch.device) -> Device:
         capability=10 * gpu.major + gpu.minor,
         sms=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
-        gluon=release in KNOWN_TRITON_RELEASES,
+        gluon=gpu.major == 9 and release in KNOWN_TRITON_RELEASES,
         cuda=True,
     )
 
@@ -49,8 +51,3 @@ def resolve(device: torch.device | str | int | None) -> torch.device:
 
 def tf32_allowed() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
-def precision(dtype: torch.dtype) -> str:
-    """How `tl.dot` is to multiply operands of `dtype`."""
-    return "tf32" if dtype == torch.float32 and tf32_allowed() else "ieee"

@@ -1,65 +1,55 @@
-"""Binds a compiled kernel to a stream and addresses, so that launching it is one C call."""
+"""Turns a program's launches into one Python function, with one C call for each kernel.
+
+Triton's launcher walks the arguments and encodes every TMA descriptor on each launch, which takes
+longer than the launch itself. The generated function has all that spelled out, like this:
+
+    def launch(stream, addresses, values):
+        c0(values[2], 1, 1, stream, ..., *encoded(c1, addresses[1]), (addresses[0], 4096, 1), ...)
+"""
 
 import contextvars
-from collections.abc import Callable
-from functools import cache, partial
-from operator import itemgetter
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
+from triton.compiler import CompiledKernel
 
-from . import triton_compat
+from . import sizes, triton_compat
 from .compiler import Address
-from .operands import Descriptor, Operand, Word
+from .operands import Descriptor, Hint, Launch, Operand, Word, map_leaves
 
-Binder = Callable[[int, list[int]], Callable[[], None]]
+MAX_CACHED_DESCRIPTORS = 16384  # about 10 MiB
 
-
-def binder(code: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> Binder:
-    """A function from a stream and the tensors' addresses to a launch."""
-    values: list[Any] = []  # every argument and tuple of them; a call redoes the ones that change
-    pointers: list[tuple[int, int, int]] = []
-    derived: list[tuple[int, Callable[[list[Any]], Any]]] = []
-
-    def add(arg: Any) -> int:
-        if isinstance(arg, Word):
-            return add(arg.value)
-        if isinstance(arg, Operand):
-            pointers.append((len(values), arg.slot, arg.offset))
-        elif isinstance(arg, Descriptor):
-            template, base = arg.make(Address(0, arg.operand.dtype)), add(arg.operand)
-            derived.append((len(values), partial(_pointed, template, base)))
-        elif isinstance(arg, tuple) and arg:
-            items = [add(item) for item in arg]
-            gather = itemgetter(*items) if items[1:] else lambda now: (now[items[0]],)
-            derived.append((len(values), gather))
-        values.append(int(arg) if isinstance(arg, int) else arg)
-        return len(values) - 1
-
-    add(args)
-    defer, grid = _deferred(code), (*grid, 1, 1)[:3]
-
-    def bind(stream: int, addresses: list[int]) -> Any:
-        now = values.copy()
-        for at, slot, offset in pointers:
-            now[at] = addresses[slot] + offset
-        for at, make in derived:
-            now[at] = make(now)
-        return defer(grid, stream, now[-1])
-
-    return bind
+Launcher = Callable[[int, list[int], Sequence[int]], None]
 
 
-@cache
-def _deferred(code: Any) -> Callable[..., Callable[[], None]]:
-    """A function of (grid, stream, arguments) that returns the launch."""
-    if triton_compat.KNOWN_RELEASE and not triton_compat.needs_global_scratch(code):
-        return triton_compat.deferred_launcher(code)
-    return lambda grid, stream, args: partial(_launch_publicly, code, grid, stream, args)
+class _Source(str):
+    """An expression in the generated function."""
 
 
-def _launch_publicly(code: Any, grid: tuple[int, ...], stream: int, args: tuple[Any, ...]) -> None:
+class _Encoder:
+    """Makes one descriptor argument of one kernel, for any address."""
+
+    def __init__(self, descriptor: Descriptor, code: CompiledKernel, nth: int) -> None:
+        self._make, self._dtype = descriptor.make, descriptor.operand.dtype
+        self._template, self._code, self._nth = self.describe(0), code, nth
+
+    def describe(self, address: int) -> Any:
+        return self._make(Address(address, self._dtype))
+
+    def encode(self, address: int) -> tuple[Any, ...]:
+        descriptor = triton_compat.copied(self._template)  # making a new one would validate it
+        descriptor.base = Address(address, self._dtype)
+        return triton_compat.encode_descriptor(self._code, self._nth, descriptor)
+
+
+# A server's steps come back to the same addresses, whatever their sizes.
+_encoded = functools.lru_cache(MAX_CACHED_DESCRIPTORS)(_Encoder.encode)
+
+
+def _launch_publicly(code: CompiledKernel, grid: tuple[int, ...], stream: int, *args: Any) -> None:
     """Through Triton's own launcher, which may ask for scratch."""
 
     def launch() -> None:
@@ -69,8 +59,55 @@ def _launch_publicly(code: Any, grid: tuple[int, ...], stream: int, args: tuple[
     contextvars.copy_context().run(launch)  # so that the caller's allocator stays as it was
 
 
-def _pointed(template: Any, base: int, values: list[Any]) -> Any:
-    """A copy of a descriptor at another address, without validating it again."""
-    descriptor = triton_compat.copied(template)
-    descriptor.base = Address(values[base], template.base.dtype)
-    return descriptor
+class Writer:
+    """Collects the function's lines, and the objects that they name."""
+
+    def __init__(self) -> None:
+        self._lines = ["def launch(stream, addresses, values):", "pass"]
+        self._names: dict[str, Any] = {"encoded": _encoded}
+
+    @property
+    def source(self) -> str:
+        return "\n    ".join(self._lines)
+
+    def add(self, code: CompiledKernel, launch: Launch) -> None:
+        direct, encoders = triton_compat.can_launch_directly(code), 0
+
+        def argument(arg: Any) -> Any:
+            nonlocal encoders
+            if isinstance(arg, Word | Hint):
+                return argument(arg.value)
+            if isinstance(arg, sizes.Size):
+                return _Source(f"values[{arg.trace.output(arg)}]")
+            if isinstance(arg, Operand):
+                offset = self._text(argument(arg.offset))
+                return _Source(f"addresses[{arg.slot}]" + ("" if offset == "0" else f" + {offset}"))
+            if isinstance(arg, Descriptor):
+                encoder, at = self._text(_Encoder(arg, code, encoders)), argument(arg.operand)
+                encoders += 1
+                return _Source(
+                    f"*encoded({encoder}, {at})" if direct else f"{encoder}.describe({at})"
+                )
+            return arg
+
+        grid, stream = map_leaves(argument, (*launch.grid, 1, 1)[:3]), _Source("stream")
+        args = (*map_leaves(argument, launch.args), *(None for _ in launch.constants))
+        if direct:
+            function, args = triton_compat.c_call(code, grid, stream, args)
+        else:
+            function, args = _launch_publicly, (code, grid, stream, *args)
+        self._lines.append(self._text(function) + self._text(args))
+
+    def define(self) -> Launcher:
+        launcher: Launcher = sizes.define(self.source, "launch", self._names)
+        return launcher
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, _Source):
+            return value
+        if isinstance(value, tuple):
+            return f"({''.join(f'{self._text(item)}, ' for item in value)})"
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        self._names[name := f"c{len(self._names)}"] = value
+        return name

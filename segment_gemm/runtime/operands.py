@@ -79,11 +79,14 @@ class Operand:
         return replace(self, shape=(*shape, cols, rows), strides=(*strides, across, down))
 
 
-class Hint(int):
+@dataclass(frozen=True, slots=True)
+class Hint:
     """An integer that the kernel is specialised on: whether it is 1, or whole vectors.
 
     Plain integers are never specialised, so counts of rows and segments cause no compilation.
     """
+
+    value: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +130,14 @@ class Integers(NamedTuple):
     ptr: Any
     stride: Any
     wide: Any
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]  # the kernel's leading parameters
+    constants: dict[str, Any]  # and the constexprs after them
+    options: dict[str, Any]
 
 
 def _hints(values: Sequence[int]) -> list[Hint]:

@@ -1,25 +1,23 @@
 """The way from a public call to its launches: eager, under torch.compile, or with autograd on.
 
-An eager call is checked and scheduled once for each combination of shapes, strides, dtypes,
-alignments and options. Later ones replay the cached program, and go around torch's dispatcher.
+An eager call is checked and scheduled once, and later ones replay its program from `cache`, going
+around torch's dispatcher. Under a tracer or a dispatch mode, the call is a torch operator instead.
 """
 
 import dataclasses
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from segment_gemm.scheduler import Device, path_for
 
-from . import autograd, calls, checks, devices
+from . import autograd, cache, calls, checks, devices, keys, sizes, subclasses
 from .operands import Operand
-from .program import Program
+from .program import Program, build_lock
 
-MAX_CACHED_CALLS = 4096
-_PLAIN = frozenset([type(None), bool, int, float, str, tuple])
 _SCHEMA_TYPES: dict[object, str] = {
     calls.T: "Tensor",
     typing.Annotated[calls.T, calls.WRITTEN]: "Tensor(b!)",
@@ -34,17 +32,7 @@ Record = TypeVar("Record", bound=calls.Call)
 Launcher = Callable[[Program, Any], None]
 
 _library = torch.library.Library("segment_gemm", "FRAGMENT")
-
-
-class _Cached(NamedTuple):
-    program: Program
-    shape: torch.Size  # these three describe the output
-    dtype: torch.dtype
-    device: torch.device
-    tf32: bool | None  # torch's setting when the program was built, if it matters
-
-
-cache: dict[tuple[Any, ...], _Cached] = {}
+programs = cache.Cache(cache.MAX_BYTES)  # of `Replay`s and of families
 
 
 class Op(Generic[Args, Record]):
@@ -72,11 +60,12 @@ class Op(Generic[Args, Record]):
         stage: Callable[[Record], Record] = lambda call: call,
     ) -> None:
         self._name = name
-        self._record: Any = typing.get_origin(record)
-        self._check, self._launcher, self._reference = check, launcher, reference
+        self._record: Any = typing.cast(Any, typing.get_origin(record))
+        self.check, self._launcher, self._reference = check, launcher, reference
         self._stage = stage
-        output, *inputs = fields = dataclasses.fields(typing.cast(Any, self._record))
+        output, *inputs = fields = dataclasses.fields(self._record)
         self._names = [field.name for field in fields]
+        self._batched = [self._names.index(name) for name in self._record.BATCHED.split()]
         schema = ", ".join(f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in inputs)
         _library.define(f"{name}(Tensor(a!) {output.name}, {schema}) -> ()")
         _library.impl(name, self._dispatched, "CompositeExplicitAutograd")
@@ -86,6 +75,8 @@ class Op(Generic[Args, Record]):
     def __call__(self, out: Tensor | None, /, *args: Args.args, **_: Args.kwargs) -> Tensor:
         if torch.compiler.is_compiling():
             return self._traced(out, args)
+        if subclasses.is_intercepted():
+            return self._unwrapped(out, args, intercepted=True)
         return self._eager(out, args)
 
     def run(self, call: Record) -> Tensor:
@@ -94,14 +85,14 @@ class Op(Generic[Args, Record]):
 
     def program(self, call: Record, device: Device, index: int | None = None) -> Program:
         """The launches of a call on any GPU, present or not. The tensors may be meta tensors."""
-        call = self._record(self._check(call), *self._values(call)[1:])
-        return self._build(call, device, index)[0]
+        call = self._record(self.check(call), *self._values(call)[1:])
+        return self._build(Operand.of_each(self._values(call), []), device, index)
 
     def _values(self, call: Any) -> list[Any]:
         return [getattr(call, name) for name in self._names]
 
     def _traced(self, out: Tensor | None, args: Any) -> Tensor:
-        checked = self._check(self._record(out, *args))
+        checked = self.check(self._record(out, *args))
         if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
             return autograd.write(self, checked, args, inputs)
         self._operator(checked, *args)
@@ -111,21 +102,38 @@ class Op(Generic[Args, Record]):
         with torch.no_grad():
             self._eager(out, args)
 
+    def _unwrapped(self, out: Tensor | None, args: Any, intercepted: bool) -> Tensor:
+        """For a call that a tracer must see, or that has tensors with no memory of their own."""
+        args = [
+            subclasses.unwrap(name, arg) for name, arg in zip(self._names[1:], args, strict=True)
+        ]
+        out = subclasses.unwrap(self._names[0], out)
+        if intercepted or any(
+            subclasses.is_traced(t) for _, t in _named(self._names, (out, *args))
+        ):
+            return self._traced(out, args)
+        return self._eager(out, args)
+
     def _eager(self, out: Tensor | None, args: Any) -> Tensor:
-        key: list[Any] = [self._name]
         tensors: list[Tensor] = []
         addresses: list[int] = []
-        _describe((out, *args), key, tensors, addresses)
-        if torch.is_grad_enabled() and (inputs := [t for t in tensors if t.requires_grad]):
-            return autograd.write(self, self._check(self._record(out, *args)), args, inputs)
         try:
-            known = cache.get(frozen := tuple(key))
-        except TypeError:  # an argument that cannot be hashed: the check will name it
-            known = None
-        if known is None or (known.tf32 is not None and known.tf32 != devices.tf32_allowed()):
-            return self._first_time(frozen, out, args)
+            key = (*keys.describe((out, *args), tensors, addresses), self._name)
+        except subclasses.Wrapped:
+            return self._unwrapped(out, args, intercepted=False)
+        if torch.is_grad_enabled() and (inputs := [t for t in tensors if t.requires_grad]):
+            return autograd.write(self, self.check(self._record(out, *args)), args, inputs)
+        try:
+            replay = programs.get(key) or self._from_family(key, len(tensors))
+        except (TypeError, ValueError):  # an argument of the wrong kind, which the check will name
+            replay = None
+        if replay is None or (
+            replay.variant.program.tf32 is not None and _is_stale(replay.variant)
+        ):
+            return self._first_time(key, out, args)
+        variant, shape, values = replay
         if out is None:
-            out = torch.empty(known.shape, dtype=known.dtype, device=known.device)
+            out = torch.empty(shape, dtype=variant.dtype, device=variant.device)
             tensors.insert(0, out)
             addresses.insert(0, out.data_ptr())
         else:
@@ -133,18 +141,30 @@ class Op(Generic[Args, Record]):
                 if checks.share_storage(out, tensor):
                     self._check_overlap(out, args)
             torch.autograd.graph.increment_version(out)
-        known.program.run(tensors, addresses)
+        variant.program.run(tensors, addresses, values)
         return out
 
     def _check_overlap(self, out: Tensor, args: Any) -> None:
         checks.writable(self._names[0], out, _named(self._names[1:], args))
 
-    def _first_time(self, key: Any, given: Tensor | None, args: Any) -> Tensor:
-        out = self._check(self._record(given, *args))
+    def _from_family(self, key: tuple[Any, ...], tensors: int) -> cache.Replay | None:
+        family, batch = keys.family_of(key, self._batched)
+        if (root := programs.get(family)) is None:
+            return None
+        if isinstance(found := cache.find(root, batch), cache.DeadEnd):
+            return None
+        programs.put(key, found, tensors * cache.BYTES_PER_TENSOR)
+        return found
+
+    def _first_time(self, key: tuple[Any, ...], given: Tensor | None, args: Any) -> Tensor:
+        out = self.check(self._record(given, *args))
         if given is not None:
             self._check_overlap(out, args)
         call = self._record(out, *args)
         path = devices.path(call.backend, out.device, call.format)
+        if path != "torch":
+            for name, tensor in _named(self._names, (out, *args)):
+                subclasses.check_memory(name, tensor)
         staged = self._stage(call)
         if path == "torch":
             self._reference(staged)
@@ -152,39 +172,64 @@ class Op(Generic[Args, Record]):
             # Host metadata must be read on every call, so only the call that follows is cached.
             self.run(staged)
         else:
-            program, tensors = self._build(staged, devices.facts(out.device), out.device.index)
-            program.load()
-            program.run(tensors, [tensor.data_ptr() for tensor in tensors])
-            if staged is call:
-                if len(cache) >= MAX_CACHED_CALLS:
-                    cache.clear()
-                fp32 = any(tensor.dtype == torch.float32 for tensor in tensors)
-                tf32 = devices.tf32_allowed() if fp32 else None
-                cache[key] = _Cached(program, out.shape, out.dtype, out.device, tf32)
+            tensors: list[Tensor] = []
+            operands = Operand.of_each(self._values(staged), tensors)
+            with build_lock:
+                if staged is call:
+                    replay = self._record_variant(key, operands, tensors, given is None)
+                    program, values = replay.variant.program, replay.values
+                else:
+                    program = self._build(operands, devices.facts(out.device), out.device.index)
+                    program.load()
+                    values = ()
+            program.run(tensors, [tensor.data_ptr() for tensor in tensors], values)
         torch.autograd.graph.increment_version(out)
         return out
 
-    def _build(self, call: Any, device: Device, index: int | None) -> tuple[Program, list[Tensor]]:
-        tensors: list[Tensor] = []
-        operands = self._record(*Operand.of_each(self._values(call), tensors))
-        program = Program(device, index, path_for(call.backend, device, call.format))
-        self._launcher()(program, operands)
-        return program, tensors
+    def _record_variant(
+        self, key: tuple[Any, ...], operands: list[Any], tensors: list[Tensor], allocates: bool
+    ) -> cache.Replay:
+        """Record a call with symbolic sizes, and add it to its family."""
+        trace, out = sizes.Trace(), tensors[0]
+        for at in self._batched:
+            if at > 0 or not allocates:
+                operands[at] = keys.symbolic(operands[at], tensors, trace)
+        if self._batched:  # the check's comparisons become guards, so a replay need not repeat it
+            stand_ins = [keys.stand_in(operand, tensors) for operand in operands]
+            checked = self.check(self._record(None if allocates else stand_ins[0], *stand_ins[1:]))
+            if allocates:
+                operands[0] = Operand.dense(0, out.dtype, *checked.shape)
+            elif 0 in operands[0].strides:  # whether its elements are distinct depends on its shape
+                sizes.pin(*operands[0].shape, *operands[0].strides)
+        program = self._build(operands, devices.facts(out.device), out.device.index)
+        program.load()
+        evaluate = sizes.define(source := trace.source(operands[0].shape), "evaluate", {})
+        variant = cache.Variant(program, evaluate, out.dtype, out.device, {})
 
-
-def _describe(args: Any, key: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
-    for arg in args:
-        if (kind := type(arg)) in _PLAIN:  # `isinstance` is slow to say that it is no tensor
-            key.append(arg)
-        elif kind is list:
-            key.append(len(arg))
-            _describe(arg, key, tensors, addresses)
-        elif isinstance(arg, Tensor):
-            tensors.append(arg)
-            addresses.append(address := arg.data_ptr())
-            key += arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15
+        key_bytes = len(tensors) * cache.BYTES_PER_TENSOR
+        program_bytes = (len(source) + program.source_length) * cache.BYTES_PER_CHARACTER
+        family, batch = keys.family_of(key, self._batched)
+        root = programs.get(family)
+        if root is not None and isinstance(end := cache.find(root, batch), cache.DeadEnd):
+            end.variant.after_guard[end.guard] = variant
         else:
-            key.append(arg)
+            root = variant
+        programs.put(family, root, key_bytes + program_bytes)
+        replay = cache.find(variant, batch)
+        assert isinstance(replay, cache.Replay), "a call passes its own guards"
+        programs.put(key, replay, key_bytes)
+        return replay
+
+    def _build(self, operands: list[Any], device: Device, index: int | None) -> Program:
+        call = self._record(*operands)
+        program = Program(device, index, path_for(call.backend, device, call.format))
+        with build_lock:
+            self._launcher()(program, call)
+        return program
+
+
+def _is_stale(variant: cache.Variant) -> bool:
+    return variant.program.tf32 != devices.tf32_allowed()
 
 
 def _named(names: list[str], args: Any) -> Iterator[tuple[str, Tensor]]:

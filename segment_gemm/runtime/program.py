@@ -1,4 +1,4 @@
-"""Records a call's launches, and replays them with new addresses.
+"""Records a call's launches, and replays them with new addresses and sizes.
 
 A launcher is a function of a `Program` and a record from `calls`. It sees `Operand`s, never
 tensors, so no cache holds a caller's memory, and the same code compiles ahead of time. Replaying
@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,31 +17,16 @@ from torch import Tensor
 from segment_gemm import runtime
 from segment_gemm.scheduler import Device
 
-from .operands import Descriptor, Operand, Word, map_leaves
+from . import devices
+from .operands import Descriptor, Hint, Launch, Operand, Word, map_leaves
+from .sizes import Size
 
-MAX_CACHED_BINDINGS = 4096
 SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
 
-# Launches by program, stream and addresses. A server's steps come back to the same addresses.
-_bindings: dict[tuple[Any, ...], list[Any]] = {}
+# Held while a program is recorded and loaded. Triton compiles and loads lazily with no lock, and a
+# second thread could otherwise launch a kernel that the first has only half loaded.
+build_lock = threading.RLock()
 _thread = threading.local()
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, ...]
-    args: tuple[Any, ...]
-    constants: dict[str, Any]
-    options: dict[str, Any]
-
-    def specialization(self) -> tuple[Any, ...]:
-        """Launches with equal ones share their compiled code."""
-        return (
-            self.kernel.fn,
-            runtime.compiler.assumptions(self.args),
-            *self.constants.items(),
-            *self.options.items(),
-        )
 
 
 class Program:
@@ -52,8 +37,12 @@ class Program:
         # Work for torch to do before the launches, as a function of the call's tensors.
         self.prologue: Callable[[Sequence[Tensor]], None] | None = None
         self.launches: list[Launch] = []
-        self.scratch_bytes = self._used = 0
-        self._binders: list[Callable[[int, list[int]], Callable[[], None]]] = []
+        self.scratch_bytes = 0
+        self.tf32: bool | None = None  # torch's setting when it was recorded, if that matters
+        self.source_length = 0  # of its generated function
+        self._used = 0
+        self._scratch_at: int | None = None  # where the values have its size, if that varies
+        self._launch: Callable[[int, list[int], Sequence[int]], None] | None = None
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Operand:
         """Uninitialised memory that lasts for one call."""
@@ -65,6 +54,13 @@ class Program:
     def reuse_scratch(self) -> None:
         """Later launches no longer need what earlier ones left in the scratch."""
         self._used = 0
+
+    def precision(self, dtype: torch.dtype) -> str:
+        """How `tl.dot` is to multiply operands of `dtype`."""
+        if dtype != torch.float32:
+            return "ieee"
+        self.tf32 = devices.tf32_allowed()
+        return "tf32" if self.tf32 else "ieee"
 
     def launch(
         self,
@@ -83,65 +79,89 @@ class Program:
         if registers:
             options["maxnreg"] = registers
         if all(grid):
+            constants = {
+                name: c.pin() if isinstance(c, Size) else c for name, c in constants.items()
+            }
             self.launches.append(Launch(kernel, grid, args, {**constants, "PDL": pdl}, options))
 
+    def map_sizes(self, function: Callable[[Size], Any]) -> "Program":
+        """A copy with `function` applied to each symbolic size that its launches depend on."""
+
+        def mapped(arg: Any) -> Any:
+            if isinstance(arg, Size):
+                return function(arg)
+            if isinstance(arg, Operand):
+                return replace(arg, offset=mapped(arg.offset)) if type(arg.offset) is Size else arg
+            if isinstance(arg, Descriptor):
+                return Descriptor(mapped(arg.operand), arg.make)
+            return type(arg)(mapped(arg.value)) if isinstance(arg, Word | Hint) else arg
+
+        copy = Program(self.device, self.index, self.path)
+        copy.scratch_bytes = mapped(self.scratch_bytes)
+        for launch in self.launches:
+            grid, args = map_leaves(mapped, (launch.grid, launch.args))
+            copy.launches.append(launch._replace(grid=grid, args=args))
+        return copy
+
+    def with_values(self, values: Sequence[int]) -> "Program":
+        """A copy with plain numbers, from what its trace computed for one call."""
+        return self.map_sizes(lambda size: values[size.trace.output(size)])
+
     def compile(self) -> list[Any]:
-        target = self.device.capability, self.index
-        return [
-            runtime.compiler.compile_kernel(s.kernel, s.args, s.constants, s.options, *target)
-            for s in self.launches
-        ]
+        with build_lock:
+            target = self.device.capability, self.index
+            return [runtime.compiler.compile_kernel(launch, *target) for launch in self.launches]
 
     def load(self) -> None:
-        """Compile, and load the code on the GPU."""
-        if not self.device.interpreted:
-            with torch.cuda.device(self.index):
-                self._binders = [
-                    runtime.launcher.binder(
-                        code, step.grid, step.args + (None,) * len(step.constants)
-                    )
-                    for step, code in zip(self.launches, self.compile(), strict=True)
-                ]
+        """Compile, and load the code on the GPU. The launches are then no longer kept."""
+        if self.device.interpreted:
+            self.map_sizes(lambda size: size.trace.output(size))
+            return
+        with build_lock, torch.cuda.device(self.index):
+            writer = runtime.launcher.Writer()
+            for launch, code in zip(self.launches, self.compile(), strict=True):
+                runtime.compiler.load(code)
+                writer.add(code, launch)
+        self._launch, self.source_length, self.launches = writer.define(), len(writer.source), []
+        if isinstance(size := self.scratch_bytes, Size):
+            self.scratch_bytes, self._scratch_at = 0, size.trace.output(size)
 
-    def run(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
-        if self.device.cuda and torch._C._cuda_getDevice() != self.index:
-            with torch.cuda.device(self.index):
-                return self.run(tensors, addresses)
+    def run(
+        self, tensors: Sequence[Tensor], addresses: list[int], values: Sequence[int] = ()
+    ) -> None:
+        index: Any = self.index
+        if self._launch is not None and torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return self.run(tensors, addresses, values)
         if self.prologue is not None:
             self.prologue(tensors)
-        if self.device.interpreted:
-            return self._interpret(tensors)
-        if getattr(_thread, "index", None) != self.index:
+        if self._launch is None:
+            return self.with_values(values)._interpret(tensors)
+        if getattr(_thread, "index", None) != index:
             # Encoding a TMA descriptor needs a current context, which a new thread lacks.
-            torch.cuda.set_device(self.index)
-            _thread.index = self.index
-        if self.scratch_bytes:
-            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.index)
+            torch.cuda.set_device(index)
+            _thread.index = index
+        if size := self.scratch_bytes if self._scratch_at is None else values[self._scratch_at]:
+            scratch = torch.empty(size, dtype=torch.uint8, device=index)
             addresses.append(scratch.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(_thread.index)
-        bound = _bindings.get(key := (self, stream, *addresses))
-        if bound is None:
-            if len(_bindings) >= MAX_CACHED_BINDINGS:
-                _bindings.clear()
-            bound = _bindings[key] = [bind(stream, addresses) for bind in self._binders]
-        for launch in bound:
-            launch()
+        self._launch(torch._C._cuda_getCurrentRawStream(index), addresses, values)
 
     def _interpret(self, tensors: Sequence[Tensor]) -> None:
         # All ones is NaN and -1: a read of scratch that nothing wrote shows in the result.
         memory = [*tensors, torch.full((self.scratch_bytes,), 255, dtype=torch.uint8)]
 
         def real(arg: Any) -> Any:
-            if isinstance(arg, Word):
+            if isinstance(arg, Word | Hint):
                 return real(arg.value).data_ptr() if isinstance(arg.value, Operand) else arg.value
             if isinstance(arg, Descriptor):
                 return arg.make(real(arg.operand))
             if not isinstance(arg, Operand):
-                return int(arg) if isinstance(arg, int) else arg
-            base = memory[arg.slot]
-            start = (base.storage_offset() * base.itemsize + arg.offset) // arg.dtype.itemsize
-            view = torch.empty(0, dtype=arg.dtype)
-            return view.set_(base.untyped_storage(), start, [int(all(arg.shape))], [1])
+                return arg
+            base, itemsize = memory[arg.slot], arg.dtype.itemsize
+            storage = base.untyped_storage()
+            start = (base.storage_offset() * base.itemsize + arg.offset) // itemsize
+            length = int((start + 1) * itemsize <= storage.nbytes())
+            return torch.empty(0, dtype=arg.dtype).set_(storage, start, [length], [1])
 
         for launch in self.launches:
             launch.kernel[launch.grid](*map_leaves(real, launch.args), **launch.constants)

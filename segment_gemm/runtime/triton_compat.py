@@ -6,7 +6,6 @@ it is. That costs host time and a little speed, and changes no result.
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import triton
@@ -52,35 +51,38 @@ def replace_ptx(code: Any, ptx: str, options: dict[str, Any], key: str) -> None:
     code.asm.update(ptx=ptx, cubin=code.kernel)
 
 
-def needs_global_scratch(code: Any) -> bool:
-    """Whether it builds TMA descriptors on the device."""
-    return bool(getattr(code.metadata, "global_scratch_size", True))
+def can_launch_directly(code: Any) -> bool:
+    """Not if it needs scratch from Triton's launcher, as for descriptors built on the device."""
+    metadata = code.metadata
+    if not KNOWN_RELEASE or getattr(metadata, "instrumentation_mode", False):
+        return False
+    return not (metadata.global_scratch_size or metadata.profile_scratch_size)
 
 
-def deferred_launcher(code: Any) -> Callable[..., Callable[[], None]]:
-    """A function of (grid, stream, arguments) that returns the launch instead of making it.
+def encode_descriptor(code: Any, nth: int, descriptor: Any) -> tuple[Any, ...]:
+    """The arguments that the kernel's `nth` TMA descriptor becomes in the C call."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg as encode
 
-    Triton's launcher encodes every TMA descriptor anew before its C call, which takes longer than
-    the call. So a copy of the launcher runs up to that point, and the C call is what is returned.
+    unused = [None] if encode.__code__.co_argcount > 2 else []  # from Triton 3.8
+    return tuple(encode(descriptor, code.metadata.tensordesc_meta[nth], *unused))
+
+
+def c_call(
+    code: Any, grid: tuple[Any, ...], stream: Any, args: tuple[Any, ...]
+) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The C function that launches a loaded kernel, and the arguments that Triton would give it.
+
+    A copy of Triton's launcher arranges them without reading them, so any may be a placeholder.
+    Descriptors are left as they are.
     """
-    from triton.backends.nvidia.driver import wrap_handle_tensordesc
-
-    if isinstance(launcher := code.run, partial):  # it failed to load before: this raises why
-        launcher()
-    in_c = launcher.launch
-    if inspect.isfunction(in_c):
+    in_c, arranged, launcher = code.run.launch, [], copied(code.run)
+    if inspect.isfunction(in_c):  # a wrapper that encodes the descriptors
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    descriptors = getattr(code.metadata, "tensordesc_meta", None)
-    encode = wrap_handle_tensordesc(partial(partial, in_c), code.src.signature, descriptors)
-    header = code.function, code.packed_metadata, None, None, None  # and no launch hooks
-
-    def defer(grid: tuple[int, ...], stream: int, args: tuple[Any, ...]) -> Any:
-        deferred, stopped = [], copied(launcher)
-        stopped.launch = lambda *arguments: deferred.append(encode(*arguments))
-        stopped(*grid, stream, *header, *args)
-        return deferred[0]
-
-    return defer
+    launcher.launch = lambda *arguments: arranged.append(arguments)
+    launch_metadata = enter_hook = exit_hook = None
+    header = code.function, code.packed_metadata, launch_metadata, enter_hook, exit_hook
+    launcher(*grid, stream, *header, *args)
+    return in_c, arranged[0]
 
 
 def copied(original: Any) -> Any:

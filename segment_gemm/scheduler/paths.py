@@ -29,6 +29,11 @@ class Device:
         return self.interpreted or 90 <= self.capability < 120
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Its tensor cores write a memory of their own, which FP8's scaling must then read back."""
+        return 100 <= self.capability < 120
+
+    @property
     def scan_width(self) -> int:
         """Segments that a CTA scans at a time. The interpreter scans in a Python loop."""
         return 8 if self.interpreted else 256
@@ -52,8 +57,7 @@ def path_for(backend: str, device: Device, format: Format = HALF) -> str:
     if too_old and backend != "torch":
         raise ValueError(
             f"{format.name} needs compute capability {format.min_capability / 10} or higher, but "
-            f"{device.name} has {device.capability / 10}; use fp16 or bf16 operands, or pass "
-            "backend='torch'"
+            f"{device.name} has {device.capability / 10}; use fp16 or bf16 operands"
         )
     if backend in paths:
         return backend
@@ -61,6 +65,11 @@ def path_for(backend: str, device: Device, format: Format = HALF) -> str:
         return paths[0]
     needed = "9.0" if backend == "sm90" else "8.0 or higher"
     found = f" (compute capability {device.capability / 10})" if device.cuda else ""
+    if backend == "auto":  # not every call takes a backend, so none is advised
+        raise ValueError(
+            f"the kernels need an NVIDIA GPU of compute capability {needed}, but the tensors are "
+            f"on {device.name}{found}; move them to such a GPU, or to the CPU"
+        )
     raise ValueError(
         f"backend {backend!r} needs an NVIDIA GPU of compute capability {needed}, but the tensors "
         f"are on {device.name}{found}; pass backend={paths[0]!r}"

@@ -86,6 +86,8 @@ def grid_size(tile: Tile, row_tiles: int, n: int, device: Device) -> int:
 
 def fit(tile: Tile, device: Device, format: Format) -> Tile:
     """Drop stages and halve the depth until the operands fit in shared memory and registers."""
+    if format.scaled and device.has_tensor_memory and tile.m >= 64:
+        tile = replace(tile, warps=8)  # four cannot hold both the product and the sum
     in_registers = not device.mma_reads_smem and tile.m >= 64
     if in_registers and tile.m * tile.n * tile.k > _OPERAND_ELEMENTS_PER_WARP * tile.warps:
         return fit(replace(tile, k=tile.k // 2), device, format)

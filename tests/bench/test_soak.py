@@ -6,6 +6,7 @@ import json
 import pytest
 
 import segment_gemm as sg
+from segment_gemm.lora.pool import ownership
 
 RUN = sg.SegmentGEMMWrapper.run
 
@@ -27,6 +28,13 @@ def test_a_short_soak_passes(soak, tmp_path):
     assert len({soak.place_of(number) for number in range(calls)}) == calls
     results = results_of(soak, tmp_path, "--calls", str(calls))
     assert results["failures"] == [] and results["counts"]["calls"] == calls
+    assert results["counts"]["pool forwards"] >= 4 * calls and results["counts"]["pool loads"] > 0
+
+
+def test_a_pool_that_mixes_up_requests_is_found(soak, tmp_path, monkeypatch):
+    monkeypatch.setattr(ownership, "current", lambda pool, blocks: blocks[-1])
+    failures = results_of(soak, tmp_path, "--calls", "1", "--forwards", "48")["failures"]
+    assert len(failures) == 1 and "the pool gave" in failures[0]
 
 
 def wrong_row(y):
@@ -65,7 +73,7 @@ def test_a_planted_fault_is_found_and_reruns_alone(soak, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(sg.SegmentGEMMWrapper, "run", run)
     monkeypatch.setattr(soak, "KINDS", {"gemm bf16": soak.KINDS["gemm bf16"]})
-    results = results_of(soak, tmp_path, "--calls", "16")
+    results = results_of(soak, tmp_path, "--calls", "16", "--forwards", "0")
     failures = results["failures"]
     assert results["counts"]["calls"] == 16 and failures
     assert all(message in failure for failure in failures)

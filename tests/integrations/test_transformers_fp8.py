@@ -96,7 +96,7 @@ def assert_rows(got, want, tolerance=0.06):
         ({"has_gate": False}, False, "fused silu"),
         ({"block": None}, True, "fused silu"),
         ({"hidden": 128, "inner": 64}, True, "fused silu"),
-        ({"inner": 64}, True, "own gate"),
+        ({"inner": 64}, True, "fused silu"),
         ({"hidden": 384, "inner": 256, "block": (256, 256)}, False, "fused silu"),
         ({"block": (48, 256)}, False, "fused silu"),
         ({"settings": {"swiglu_limit": 0.5}}, False, "own gate"),
@@ -119,8 +119,8 @@ def test_a_gate_that_only_some_releases_have_is_followed():
 def test_the_weights_and_the_usual_scales_are_passed_in_place(monkeypatch):
     module, seen = experts(), {}
 
-    def spy(x, w13, **options):
-        seen.update(options, w13=w13)
+    def spy(x, w13, w2, ids, weights, **options):
+        seen.update(options, w13=w13, w2=w2)
         return x
 
     monkeypatch.setattr("segment_gemm.integrations.transformers.backend.run_experts", spy)

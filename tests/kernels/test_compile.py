@@ -194,6 +194,11 @@ def compile_experts(capability):
         program = experts.fused.program(call, gpu)
         codes = machine_code.check(program, f"{tokens} tokens, {dtype}, {columns} columns")
         count += sum("mma" in ptx for ptx in codes)
+        for launch, ptx in zip(program.launches, codes, strict=True):
+            if launch.kernel.is_gluon() and "cp.async.cg" in ptx:  # it gathers rows
+                assert re.search(
+                    r"(?s)fence\.proxy\.async(?:(?!mbarrier\.try_wait).)*wgmma\.mma", ptx
+                )
     return count
 
 
@@ -235,6 +240,6 @@ def compile_fp8(capability):
     return count
 
 
-@pytest.mark.parametrize("capability", [89, 90, 120])
+@pytest.mark.parametrize("capability", [89, 90, 100, 103, 120])
 def test_fp8_compiles(capability):
     assert machine_code.in_compiler(compile_fp8, capability) == "3"

@@ -32,9 +32,9 @@ each_backend = pytest.mark.parametrize("backend", ["torch", *KERNELS])
 def regime(request, monkeypatch):
     """Each regime's tiles, forced."""
     monkeypatch.setattr(scheduler, "is_decode", lambda rows, slots: request.param == "decode")
-    ops.cache.clear()
+    ops.programs.clear()
     yield
-    ops.cache.clear()
+    ops.programs.clear()
 
 
 def adapters(slots, rank, d_in, widths, dtype=HALF):

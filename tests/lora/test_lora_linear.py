@@ -36,9 +36,9 @@ FORMS = {
 @pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in FORMS.items()])
 def form(request, monkeypatch):
     monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form[request.param.upper()])
-    ops.cache.clear()
+    ops.programs.clear()
     yield request.param
-    ops.cache.clear()
+    ops.programs.clear()
 
 
 def some_slots(form):
@@ -164,3 +164,33 @@ def test_it_traces_whole():
     traced = torch.compile(sg.lora.linear, fullgraph=True, backend="aot_eager")
     assert torch.equal(traced(x, weight, a, b, plan), sg.lora.linear(x, weight, a, b, plan))
     assert traced(x, weight, a, b, plan).dtype == HALF
+
+
+@pytest.mark.parametrize(("h", "scale"), [(2400, 32), (0.01, 1e-5)], ids=["overflow", "underflow"])
+def test_fp16_keeps_the_range_of_a_scaled_product(form, h, scale):
+    rows, like = 256 if form == "folded" else 4, {"dtype": torch.float16}
+    x, weight = randn(rows, 64, **like).zero_(), randn(256, 64, **like).zero_()
+    a, b = (
+        randn(4, 16, 64, **like).fill_(1),
+        randn(4, 256, 16, scale=1e-3 if h > 1 else 1e4, **like),
+    )
+    x[:, 7], scales = h, ints([1] * 4).float() * scale
+    backend = "auto" if form == "unfused" else "sm90"
+    got = sg.lora.linear(
+        x, weight, a, b, sg.lora.plan(ints([0] * rows), 4), scales=scales, backend=backend
+    )
+    assert_rows(got, scale * x.float() @ a[0].float().T @ b[0].float().T, roundings=2)
+
+
+@pytest.mark.kernels
+def test_fp16_tiles_whose_scaled_product_is_out_of_range_are_not_folded():
+    plan, h = sg.lora.plan(ints([0] * 384), 1), randn(1, 384, 16, dtype=torch.float32)
+    h[0, 130, 3], h[0, 300] = 2400, 1e-7
+    lora_h, marks = poisoned(384, 16, dtype=torch.float16), ints([[-7]] * 3, torch.int32)
+
+    def build(program, lora_h, marks, h, buffer, scales):
+        view = kernels.lora.launch.PlanView(buffer, 384, 1, 384)
+        kernels.lora.linear.prepare_fold(program, lora_h, marks, h, view, None, scales)
+
+    launch(build, lora_h, marks, h, plan._buffer, ints([32]).float())
+    assert marks.tolist() == [[16], [-1], [-1]]

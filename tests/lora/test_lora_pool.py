@@ -164,8 +164,6 @@ def test_nested_selections_threads_and_unloading(toy):
                 pool.unload("a")
         pool.unload("b")
         thread.submit(assert_selected, model, base, adapters, ["a", None]).result()
-        with pytest.raises(RuntimeError, match="another thread"):
-            thread.submit(pool.use(["c"]).__enter__).result()
     with pytest.raises(ValueError, match="already loaded"):
         load(pool, "a", adapters["b"])
     assert places(pool) == {"a": "0", "c": "2"}
@@ -326,9 +324,6 @@ def recorded(call, monkeypatch):
         return lambda: (graph.replay(), output.clone())[1]
     with monkeypatch.context() as patch:
         patch.setattr(batch.Batch, "capturing", lambda self: True)
-        # Calls go through the dispatcher only when compiled, and the trace must keep them whole.
-        compiler = SimpleNamespace(is_compiling=lambda: True)
-        patch.setattr(ops, "torch", SimpleNamespace(**vars(torch) | {"compiler": compiler}))
         return make_fx(call)()
 
 
@@ -417,3 +412,19 @@ def test_memory_is_flat_over_10_000_loads_and_evictions():
     assert all(now <= then for now, then in zip(footprint(), before, strict=True))
     with pool.use(["10010"]):
         assert_selected(model, base, {"it": oracle}, ["it"])
+
+
+@pytest.mark.gpu
+def test_warmup_compiles_all_that_the_pool_launches(monkeypatch):
+    base = Toy().to(HALF)
+    model, pool = serving(base, {"a": tuned(Toy(), **QKV, use_dora=True)})
+    monkeypatch.setattr(sg.runtime.compiler, "compiled", {})
+    ops.programs.clear()
+    options = {"ranks": True, "scales": True, "affine": True, "linear": True, "bias": True}
+    for slices in (1, 3):
+        sg.lora.warmup(32, [32] * slices, 16, HALF, num_slots=4, **options)
+    before = len(sg.runtime.compiler.compiled)
+    for length in (1, 20, 50, 700):
+        with pool.use(["a", None]):
+            logits(model, tokens(2, length))
+    assert len(sg.runtime.compiler.compiled) == before

@@ -110,9 +110,9 @@ def force(monkeypatch):
             size, 300 if GPU else 5
         )
 
-    ops.cache.clear()
+    ops.programs.clear()
     yield forced
-    ops.cache.clear()
+    ops.programs.clear()
 
 
 @each_kernel_backend
@@ -278,13 +278,14 @@ def assert_near(got, want):
 @each_backend
 @pytest.mark.parametrize("size", SIZES if GPU else ["unsorted", "16"])
 @pytest.mark.parametrize(
-    "form,inner", [("block", 256), ("block", 136), ("channel", 128), ("weight", 64)]
+    "form,inner", [("block", 256), ("block", 136), ("channel", 128), ("weight", 64), ("rows", 136)]
 )
 def test_fp8_weights(backend, force, size, form, inner):
     x, _, _, ids, weights = layer(force(size), hidden=272)
     w13, w2, given = fp8(3, 2 * inner, 272), fp8(3, 272, inner), {}
     for name, (_, n, k) in (("w13_scale", w13.shape), ("w2_scale", w2.shape)):
         shape = {"block": (3, -(-n // 128), -(-k // 128)), "channel": (3, n, 1), "weight": (3,)}
+        shape["rows"] = 3, n, -(-k // 128)
         given[name] = scales(*shape[form], size=k**-0.5)
     want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights)
     got = sg.moe.fused_experts(x, w13, w2, ids, weights, backend=backend, **given)
@@ -377,7 +378,11 @@ def test_every_choice_is_one_that_warmup_compiles(options):
     pytest.importorskip("triton")
 
     def kernels_of(programs):
-        return {launch.specialization() for program in programs for launch in program.launches}
+        return {
+            sg.runtime.compiler.specialization(launch)
+            for program in programs
+            for launch in program.launches
+        }
 
     shape = precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.bfloat16)._replace(**options)
     calls = [
@@ -425,3 +430,31 @@ def test_forty_thousand_tokens_stay_under_the_cap():
         sg.moe.fused_experts, x[:4000], w13, w2, ids[:4000], weights[:4000], out=out[:4000]
     )
     assert used < 4000 * 8 * (7168 + 256) * 2 + 2**19
+
+
+@pytest.mark.parametrize(
+    ("options", "gated", "message"),
+    [
+        ({"limit": 10.0}, True, "limit is 10.0, but only activation='gpt_oss' uses it"),
+        ({"alpha": 1.0, "activation": "gelu"}, True, "alpha is 1.0"),
+        ({"limit": 10.0, "activation": lambda h: h[:, :I]}, True, "limit is 10.0"),
+        ({"interleaved": True, "activation": lambda h: h[:, :I]}, True, "for named activations"),
+        ({"interleaved": True}, False, "interleaved is for a gate"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(options, gated, message):
+    args = layer(3, gated=gated)
+    assert torch.equal(
+        sg.moe.fused_experts(*args, alpha=1.702, limit=7), sg.moe.fused_experts(*args)
+    )
+    with pytest.raises(ValueError, match=message):
+        sg.moe.fused_experts(*args, **options)
+
+
+def test_the_layer_and_warmup_refuse_such_options_too():
+    with pytest.raises(ValueError, match=r"limit is 10\.0"):
+        sg.moe.MoE(8, 8, 2, 1, limit=10.0)
+    with pytest.raises(ValueError, match="interleaved is for a gate"):
+        sg.moe.warmup(2, 8, 8, 1, gated=False, interleaved=True)
+    with pytest.raises(ValueError, match="pass linear=True"):
+        sg.lora.warmup(8, [8], 8, num_slots=1, bias=True)

@@ -11,14 +11,15 @@ import triton
 from triton.backends.nvidia import driver
 
 from segment_gemm.kernels.common import tma
-from segment_gemm.runtime import compiler, launcher, triton_compat
-from segment_gemm.runtime.operands import Hint, Matrix, Operand, Word
+from segment_gemm.runtime import compiler, launcher, sizes, triton_compat
+from segment_gemm.runtime.operands import Hint, Launch, Matrix, Operand, Word
 
 pytestmark = pytest.mark.kernels
 STREAM, FUNCTION, GRID = 77, 1234, (5, 2)
 X = Operand.dense(0, torch.half, 64, 64).narrow(0, 2, 8)
 W = Operand.dense(1, torch.half, 2, 64, 64)
-ARGS = tma.weights(W, 16, 64), Matrix(X, Hint(64), Hint(1)), None, (Word(W),), 9, 0.5
+ROWS = sizes.Trace().input(4)
+ARGS = tma.weights(W, 16, 64), Matrix(X, Hint(64), Hint(1)), None, (Word(W),), ROWS, 0.5
 SIGNATURE = ["tensordesc<fp16[1, 16, 64]>", ("*fp16", "i32", "constexpr"), "constexpr", ("i64",)]
 
 
@@ -31,7 +32,9 @@ class Code:
         self.calls = []
         box = {"swizzle": 3, "elem_size": 2, "elem_type": 6, "block_size": [1, 16, 64]}
         boxes = [box | {"fp4_padded": False}]
-        self.metadata = SimpleNamespace(global_scratch_size=0, tensordesc_meta=boxes)
+        self.metadata = SimpleNamespace(
+            global_scratch_size=0, profile_scratch_size=0, tensordesc_meta=boxes
+        )
         self.src = SimpleNamespace(signature=dict(enumerate([*SIGNATURE, "i32", "fp32"])))
         self.run = object.__new__(driver.CudaLauncher)
         vars(self.run).update(
@@ -44,9 +47,6 @@ class Code:
 
     def in_c(self, *args):
         self.calls.append(args)
-
-    def _init_handles(self):
-        pass
 
     def __getitem__(self, grid):
         header = self.function, self.packed_metadata, None, None, None
@@ -71,9 +71,11 @@ def leaves(value):
 
 
 def launched(*each_addresses):
-    bind = launcher.binder(code := Code(), GRID, ARGS)
+    writer = launcher.Writer()
+    writer.add(code := Code(), Launch(None, GRID, ARGS, {}, {}))
+    launch = writer.define()
     for addresses in each_addresses:
-        bind(STREAM, addresses)()
+        launch(STREAM, addresses, [9])
     return [leaves(call) for call in code.calls]
 
 
@@ -88,7 +90,7 @@ def test_each_launch_gets_its_own_addresses():
 def test_an_unknown_release_launches_the_same_through_the_public_launcher(monkeypatch):
     fast = launched([4096, 8192])
     monkeypatch.setattr(triton_compat, "KNOWN_RELEASE", False)
-    monkeypatch.delattr(triton_compat, "deferred_launcher")
+    monkeypatch.delattr(triton_compat, "c_call")
     assert launched([4096, 8192]) == fast
 
 
@@ -96,3 +98,14 @@ def test_a_missing_source_folder_is_an_error(monkeypatch):
     monkeypatch.setattr(compiler, "SOURCE_FOLDERS", ("kernels", "moved"))
     with pytest.raises(RuntimeError, match="moved has no sources"):
         compiler._sources.__wrapped__()
+
+
+def test_a_kernel_that_failed_to_load_is_not_served_again(monkeypatch):
+    class OutOfMemory:
+        def __getitem__(self, grid):
+            raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(compiler, "compiled", {"fails": (code := OutOfMemory()), "other": None})
+    with pytest.raises(RuntimeError, match="out of memory"):
+        compiler.load(code)
+    assert list(compiler.compiled) == ["other"]

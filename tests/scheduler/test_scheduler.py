@@ -5,12 +5,14 @@ import random
 import statistics
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import GPUS, H100, each_kernel_backend, operands
 
 import segment_gemm as sg
+from segment_gemm.runtime import devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.scheduler import Device, moe, path_for
 from segment_gemm.scheduler.formats import FP8, FP32, HALF
@@ -19,7 +21,7 @@ from segment_gemm.scheduler.gemm import Problem, candidates, choose
 
 def test_paths():
     assert {c: path_for("auto", gpu) for c, gpu in GPUS.items() if c != 90} == dict.fromkeys(
-        (80, 86, 89, 120), "sm80"
+        (80, 86, 89, 100, 103, 120), "sm80"
     )
     assert path_for("auto", H100) == "sm90"
     assert path_for("auto", Device("cpu")) == path_for("torch", H100) == "torch"
@@ -30,7 +32,11 @@ def test_paths():
     [
         ("sm90", GPUS[80], r"9\.0, but the tensors are on A100 \(compute capability 8\.0\)"),
         ("sm80", Device("cpu"), "pass backend='torch'"),
-        ("auto", Device("T4", 75, cuda=True), r"8\.0 or higher"),
+        (
+            "auto",
+            Device("T4", 75, cuda=True),
+            r"8\.0 or higher.*; move them to such a GPU, or to the CPU$",
+        ),
     ],
 )
 def test_a_gpu_never_falls_back_to_the_reference(backend, device, message):
@@ -133,3 +139,12 @@ def test_explain(backend):
     choice = sg.explain(*operands(8, 2, 128, 100), 2, True, backend=backend)
     assert (choice.path, choice.tile.kernel) == ("sm80", "pointer")
     assert ("x has a stride of 200 bytes" in str(choice)) == (backend == "sm90")
+
+
+@pytest.mark.parametrize(("major", "gluon"), [(8, False), (9, True), (10, False)])
+def test_only_hopper_has_the_gluon_kernel(monkeypatch, major, gluon):
+    pytest.importorskip("triton")
+    sizes = {"multi_processor_count": 100, "shared_memory_per_block_optin": 2**17}
+    gpu = SimpleNamespace(name="a GPU", major=major, minor=0, **sizes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    assert devices.facts.__wrapped__(torch.device("cuda", 0)).gluon == gluon

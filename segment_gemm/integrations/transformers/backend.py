@@ -1,10 +1,7 @@
 """The function that Transformers calls in place of an experts module's forward."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
@@ -37,62 +34,31 @@ def experts_forward(
     `adapters` comes from the LoRA pool's hook.
     """
     w13, w2 = hf_experts.weights(module)
-    up_scales: list[Tensor] = []
-    w2_scale, dtype = None, w2.dtype
+    w13_scale, w2_scale, dtype = None, None, w2.dtype
     if hf_experts.is_fp8(module):
-        up_scales, w2_scale = scales_of(module)
+        w13_scale, w2_scale = scales_of(module)
         dtype = adapters.a13.dtype if adapters else hidden_states.dtype
     elif dtype not in FLOATS:
         raise ValueError(hf_experts.unsupported(dtype))
     gate, biased = gate_of(module), module.has_bias
-    run = partial(
-        run_experts,
+    output = run_experts(
         hidden_states.to(dtype),
-        w2=w2,
-        topk_ids=top_k_index,
-        topk_weights=top_k_weights,
+        w13,
+        w2,
+        top_k_index,
+        top_k_weights,
+        activation=gate.activation,
+        w13_bias=getattr(module, hf_experts.up_name(module) + "_bias") if biased else None,
         w2_bias=module.down_proj_bias if biased else None,
+        w13_scale=w13_scale,
         w2_scale=w2_scale,
+        interleaved=gate.interleaved,
+        alpha=gate.alpha,
+        limit=gate.limit,
         after_down=module._apply_post_expert_norm if _has_norm(module) else None,
+        adapters=adapters,
     )
-    if len(up_scales) == 2:
-        output = _in_halves(run, w13, up_scales, module._apply_gate, adapters)
-    else:
-        output = run(
-            w13,
-            activation=gate.activation,
-            w13_bias=getattr(module, hf_experts.up_name(module) + "_bias") if biased else None,
-            w13_scale=up_scales[0] if up_scales else None,
-            interleaved=gate.interleaved,
-            alpha=gate.alpha,
-            limit=gate.limit,
-            adapters=adapters,
-        )
     return output.to(hidden_states.dtype)
-
-
-def _in_halves(
-    run: Callable[..., Tensor],
-    w13: Tensor,
-    scales: list[Tensor],
-    apply_gate: Callable[[Tensor], Tensor],
-    adapters: ExpertAdapters | None,
-) -> Tensor:
-    """Runs the layer on each half of `w13`. The first run is only for the gate's rows."""
-    gates: list[Tensor] = []
-
-    def keep(rows: Tensor) -> Tensor:
-        gates.append(rows)
-        return rows
-
-    def join(rows: Tensor) -> Tensor:
-        return apply_gate(torch.cat([gates.pop(0), rows], 1))
-
-    for half, activation in enumerate((keep, join)):
-        own = adapters._replace(b13=adapters.b13.chunk(2, 1)[half]) if adapters else None
-        weights, scale = w13.chunk(2, 1)[half], scales[half]
-        output = run(weights, activation=activation, w13_scale=scale, adapters=own)
-    return output
 
 
 def describe(module: Any) -> str | None:
@@ -103,10 +69,11 @@ def describe(module: Any) -> str | None:
         hf_experts.is_fp8(module),
     )
     try:
-        halved = fp8 and len(scales_of(module)[0]) == 2
+        if fp8:
+            scales_of(module)
     except ValueError:
         return None
-    if callable(activation) or halved:
+    if callable(activation):
         how = f"own {'gate' if module.has_gate else 'activation'}"
     else:
         how = f"{'unfused' if normed else 'fused'} {activation}"

@@ -11,6 +11,7 @@ from transformers import activations
 from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.integrations.moe import _default_apply_gate
 
+from segment_gemm.moe.experts import DEFAULT_ALPHA, DEFAULT_LIMIT
 from segment_gemm.reference.moe import activate
 
 # By identity: a subclass or a wrapper may compute something else.
@@ -37,8 +38,8 @@ class Gate(NamedTuple):
 
     activation: str | Callable[[Tensor], Tensor]
     interleaved: bool = False
-    alpha: float = 1.0
-    limit: float = 0.0
+    alpha: float = DEFAULT_ALPHA
+    limit: float = DEFAULT_LIMIT
 
 
 class _Settings:

@@ -14,11 +14,8 @@ from segment_gemm.runtime.checks import FLOATS
 _BLOCK = 128
 
 
-def scales_of(module: Any) -> tuple[list[Tensor], Tensor]:
-    """The scales of the up and of the down projection.
-
-    The up projection gets two, the gate's first, if no single layout can hold them both.
-    """
+def scales_of(module: Any) -> tuple[Tensor, Tensor]:
+    """The scales of the up and of the down projection."""
     (w13, w2), block = hf_experts.weights(module), module.block_size
     up_name, down_name = hf_experts.scale_names(module)
     up, down = _stored(module, up_name), _stored(module, down_name)
@@ -26,14 +23,13 @@ def scales_of(module: Any) -> tuple[list[Tensor], Tensor]:
     rows = w13.shape[1]
     whole, half = (_blocks(n, block[0]) if block else 1 for n in (rows, rows // 2))
     if not module.has_gate or up.shape[1] == whole or up.shape[1] != 2 * half:
-        return [_convert(up_name, up, w13, block)], down
-    # The gate's matrix and the other were quantised apart, and then joined.
-    halves = up.chunk(2, 1)
-    parts = [_convert(up_name, part, w13[:, : rows // 2], block) for part in halves]
-    if up.shape[2] > 1:
-        return parts, down
-    height = block[0] if block else rows
-    return [torch.cat([_spread(part, 1, height, 1, rows // 2) for part in halves], 1)], down
+        return _convert(up_name, up, w13, block), down
+    # The gate and the up projection were quantised separately, so a block of the joined matrix
+    # could span both. Each row gets scales of its own instead.
+    halves = [_convert(up_name, half, w13[:, : rows // 2], block) for half in up.chunk(2, 1)]
+    if up.shape[2] == 1:  # one scale along K, which the faster kernels take
+        halves = [half[:, :, :1] for half in halves]
+    return torch.cat([_spread(half, 1, _BLOCK, 1, rows // 2) for half in halves], 1), down
 
 
 def _stored(module: Any, name: str) -> Tensor:

@@ -43,6 +43,13 @@ class Side(NamedTuple):
     step: Any
 
 
+def in_row_blocks(scale: Operand | None, weights: Operand) -> bool:
+    """Whether each row of the weights has scales along K. Only the pointer kernels read those."""
+    if scale is None or scale.ndim != 3:
+        return False
+    return scale.shape[1] == weights.shape[1] > 1 and scale.shape[2] > 1
+
+
 def scales_of(x: Operand | None, w: Operand | None, weights: Operand) -> Scales:
     """`w` is [E], or 3-D and indexed like `weights`, [E, N, K]."""
 
@@ -64,7 +71,7 @@ def scales_of(x: Operand | None, w: Operand | None, weights: Operand) -> Scales:
         (w_weight,) = strides(w)
     elif w:
         w_weight, w_col, w_step = strides(w)
-    per_channel = w and w.shape[1:] == (weights.shape[1], 1)
+    per_channel = w and (w.shape[1:] == (weights.shape[1], 1) or in_row_blocks(w, weights))
     return Scales(
         x_ptr=pointer(x),
         x_row=x_row,

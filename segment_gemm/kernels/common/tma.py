@@ -64,7 +64,8 @@ def swizzle(box: Sequence[int], itemsize: int) -> int:
 def _descriptor(
     operand: Operand, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], gluon: bool
 ) -> Descriptor:
-    width, fields = swizzle(box, operand.dtype.itemsize), (list(shape), list(strides), list(box))
+    width = swizzle(box, operand.dtype.itemsize)
+    fields = [[int(size) for size in sizes] for sizes in (shape, strides, box)]
     if not gluon:
         return Descriptor(operand, lambda base: TensorDescriptor(base, *fields))
     from segment_gemm.runtime.gluon_compat import GluonDescriptor, gl
@@ -83,8 +84,9 @@ class _Rows:
     """What `create_ragged_descriptor` asks of a tensor."""
 
     def __init__(self, operand: Operand) -> None:
-        self.shape, self.dtype = operand.shape, operand.dtype
-        self.stride, self.data_ptr = operand.strides.__getitem__, int
+        # The descriptor does not depend on the number of rows, so it serves any batch.
+        self.shape, self.dtype = (1, int(operand.shape[1])), operand.dtype
+        self.stride, self.data_ptr = [int(each) for each in operand.strides].__getitem__, int
 
 
 def ragged(rows: Operand, m: int, n: int, gluon: bool = False) -> Descriptor:

@@ -15,7 +15,7 @@ from segment_gemm.kernels.common import pointers, tma
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
 from segment_gemm.kernels.common.mainloop import pointer_product
 from segment_gemm.kernels.common.segments import swizzle_tile
-from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import VECTOR, Operand
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import gemm as scheduler
@@ -178,7 +178,7 @@ def launch(program: Program, call: calls.GroupedGemm[Operand]) -> None:
         BLOCK_K=tile.k,
         KINDS=kinds,
         TMA=tile.kernel == "tma",
-        PRECISION=devices.precision(out.dtype),
+        PRECISION=program.precision(out.dtype),
         warps=tile.warps,
         stages=tile.stages,
     )

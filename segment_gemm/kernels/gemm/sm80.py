@@ -20,7 +20,6 @@ from segment_gemm.kernels.common.segments import (
     scan_start,
     swizzle_tile,
 )
-from segment_gemm.runtime import devices
 from segment_gemm.runtime.operands import VECTOR, Bank, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler.gemm import finds_tiles_directly
@@ -176,7 +175,7 @@ def launch(
         SCAN_WIDTH=tile.scan_width,
         K_MAJOR=k_major,
         ALIGNED=sum(flag.value for flag, operand in flags if operand.is_vectorizable()),
-        PRECISION=devices.precision(x.dtype),
+        PRECISION=program.precision(x.dtype),
         warps=tile.warps,
         stages=tile.stages,
     )

@@ -33,6 +33,13 @@ class Sums(NamedTuple):
 
 
 @gluon.jit
+def _see_gathered_rows(work: Work) -> None:
+    """cp.async writes through the generic proxy and wgmma reads through the async one."""
+    if work.loads.gather is not None:
+        hopper.fence_async_shared()
+
+
+@gluon.jit
 def _multiply(
     out_desc: hopper.tma.tensor_descriptor,
     work: Work,
@@ -67,6 +74,7 @@ def _multiply(
     acc = hopper.warpgroup_mma_init(gl.zeros([ROWS, WIDTH], gl.float32, layout))
     for i in range(steps):
         slot = pipeline.when_full(shared.stages, step + i)
+        _see_gathered_rows(work)
         w = ws.index(VIEWS * slot).permute((1, 0)) if K_MAJOR else ws.index(VIEWS * slot)
         acc = hopper.warpgroup_mma(xs.index(2 * slot + WHO), w, acc, use_acc=i > 0, is_async=True)
         if IN_FLIGHT:
@@ -117,6 +125,7 @@ def _multiply_fp8(
     product = hopper.warpgroup_mma_init(zero)
     for i in range(steps):
         slot = pipeline.when_full(shared.stages, step + i)
+        _see_gathered_rows(work)
         x_scale = (
             shared.x_scales.index(slot).slice(WHO * ROWS, ROWS).load(gl.SliceLayout(1, layout))
         )

@@ -2,7 +2,8 @@
 
 A tile of rows is folded only if they all have one adapter, so that no row meets another's weights.
 Its rank must be whole 16-byte chunks, since TMA leaves out what lies past it by starting early.
-`expand` takes the other rows afterwards.
+In fp16, `scale * h` must also stay within the range of normal numbers. `expand` takes the other
+rows afterwards, and scales them in fp32.
 """
 
 import triton
@@ -16,6 +17,7 @@ from .expand import FOLDED_ROWS, LoraH, summed
 from .shrink import Ranks, rank_of
 
 _VECTOR = tl.constexpr(VECTOR)
+FP16_MAX, FP16_MIN_NORMAL = tl.constexpr(65504.0), tl.constexpr(2.0**-14)
 
 
 @triton.jit
@@ -49,11 +51,19 @@ def fold(
         )
     rows = rows[:, None]
     h_rows = h.ptr + slice_id.to(tl.int64) * h.stride_slice + rows * h.stride_row
+    IS_FP16: tl.constexpr = lora_h_ptr.dtype.element_ty == tl.float16
+    if IS_FP16:
+        largest = tl.zeros((FOLDED_ROWS,), tl.float32)
     for done in range(0, rank, BLOCK_R):
         r = done + tl.arange(0, BLOCK_R)[None, :]
         lora_h = summed(h, h_rows, rows < T, r, rank, R, True, 0) * scale
         outs = lora_h_ptr + (slice_id.to(tl.int64) * T + rows) * R + r
         tl.store(outs, lora_h.to(lora_h_ptr.dtype.element_ty), (rows < T) & (r < R))
+        if IS_FP16:
+            largest = tl.maximum(largest, tl.max(tl.abs(lora_h), 1))
+    if IS_FP16:
+        underflows = (largest > 0) & (largest < FP16_MIN_NORMAL)
+        rank = tl.where(tl.max(((largest > FP16_MAX) | underflows).to(tl.int32)) > 0, -1, rank)
     tl.store(folded_ptr + tile * tl.num_programs(1) + slice_id, rank)
     field = tl.arange(0, COORDINATES)  # one problem, of all the rows
     tl.store(table + (1 + tile) * COORDINATES + field, tl.where(field == 1, T, 0), slice_id == 0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from segment_gemm.kernels.common import sorting
-from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
 from segment_gemm.runtime.program import Program
@@ -82,9 +82,10 @@ def lora_h_of(h: Operand) -> LoraH:
     splits, stride_split = (h.shape[0], h.strides[0]) if h.ndim == 4 else (1, 0)
     stride_slice, stride_row, stride_rank = h.strides[-3:]
     # The outer strides grow with the rows, so they are specialised on only where that cannot show.
-    if stride_row % VECTOR == 0:
-        stride_split, stride_slice = Hint(stride_split), Hint(stride_slice)
-    return LoraH(h, stride_split, stride_slice, Hint(stride_row), Hint(stride_rank), splits)
+    outer = Hint if stride_row % VECTOR == 0 else lambda stride: stride
+    return LoraH(
+        h, outer(stride_split), outer(stride_slice), Hint(stride_row), Hint(stride_rank), splits
+    )
 
 
 def stack(weights: Operand) -> Operand:
@@ -114,7 +115,7 @@ class ShrinkLaunch(NamedTuple):
 
 
 def describe_shrink(
-    call: ShrinkCall, partial: Operand, choice: scheduler.Shrink, slices: range
+    program: Program, call: ShrinkCall, partial: Operand, choice: scheduler.Shrink, slices: range
 ) -> ShrinkLaunch:
     (rows, k), rank, tile = call.x.shape, call.a[0].shape[-2], choice.tile
     view, a = (
@@ -142,7 +143,7 @@ def describe_shrink(
         "K_SLICES": tile.k_slices,
         "GRAIN": VECTOR if rank % VECTOR == 0 else 1,
         "ALIGNED": all(weights.is_vectorizable() for weights in a),
-        "PRECISION": devices.precision(call.x.dtype),
+        "PRECISION": program.precision(call.x.dtype),
     }
     return ShrinkLaunch((choice.columns, choice.splits, view.row_ctas(tile.m)), work, constants)
 
@@ -156,7 +157,7 @@ def launch_shrink(
         partial = program.scratch(torch.float32, choice.splits, count, problem.rows, problem.rank)
     groups = [range(count)] if strides_agree(call.a) else [range(i, i + 1) for i in range(count)]
     for slices in groups:
-        launch = describe_shrink(call, partial, choice, slices)
+        launch = describe_shrink(program, call, partial, choice, slices)
         program.launch(
             shrink_kernel,
             launch.grid,
@@ -229,7 +230,7 @@ def expand(
         SPLITS=choice.unrolled_splits if call.h.ndim == 4 else 1,
         ACCUMULATE=call.accumulate,
         WAIT_FIRST=folded is not None or not program.launches,
-        PRECISION=devices.precision(dtype),
+        PRECISION=program.precision(dtype),
         warps=tile.warps,
         registers=choice.registers,
     )

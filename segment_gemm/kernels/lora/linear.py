@@ -60,7 +60,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     h = program.scratch(torch.float32, choice.shrink.splits, problem.slices, rows, problem.rank)
     is_split = choice.splits > 1
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
-    shrink = launch.describe_shrink(delta, h, choice.shrink, range(problem.slices))
+    shrink = launch.describe_shrink(program, delta, h, choice.shrink, range(problem.slices))
     program.launch(
         concurrent.products,
         (math.prod(shrink.grid) + choice.splits * ceil_div(n, tile.n),),

@@ -8,9 +8,9 @@ import torch
 from segment_gemm.kernels.common import packing, sorting, tma
 from segment_gemm.kernels.common.fusions import Epilogue, Gather, LoraColumns
 from segment_gemm.kernels.common.product import Product
-from segment_gemm.kernels.common.scales import Scales, quantize_fp8, scales_of
+from segment_gemm.kernels.common.scales import Scales, in_row_blocks, quantize_fp8, scales_of
 from segment_gemm.kernels.gemm import sm90
-from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, integers, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import moe as scheduler
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     activation: str = "none"  # with no epilogue; one that only scales has "identity"
     layout: str = "plain"
     scales: Scales | None = None
+    row_blocks: bool = False  # the weights' scales are for 1x128 blocks
     quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
     lora: calls.ProjectionLora[Operand] | None = None  # added as extra K steps,
     lora_h: Operand | None = None  # from this result of an earlier step
@@ -61,11 +62,12 @@ def _steps(program: Program, step: Step, call: calls.Project[Operand]) -> list[S
             x_scale, x, source, rows=1, columns=block, backend=call.backend
         )
         step = step._replace(x=x, scales=scales_of(x_scale, call.scale, step.w), quantize=quantize)
+        step = step._replace(row_blocks=in_row_blocks(call.scale, step.w))
     return [*before, step]
 
 
 def _needs_pointer_kernel(step: Step) -> bool:
-    if step.shrinks:
+    if step.shrinks or step.row_blocks:
         return True
     if step.share and (step.x.shape[1] % step.x.vector or not step.x.is_vectorizable()):
         return True  # cp.async gathers whole vectors
@@ -132,7 +134,7 @@ def _pointer_gemm(
     if step.lora and step.lora_h:
         lora = experts.LoraSteps(matrix(step.lora_h), bank(step.lora.b), _lora_columns(step))
     if shrinks := step.shrinks:
-        top_k = int(keys.width)
+        top_k = keys.width.value
         mask = experts.Mask(integers(shrinks.token_slots), top_k, shrinks.slots, shrinks.columns)
     if scheduler.is_latency_bound(tile, program.path):
         w_desc = _weight_descriptor(step, tile)
@@ -161,7 +163,7 @@ def _pointer_gemm(
         ACTIVATION=step.activation,
         LAYOUT=step.layout,
         FAST=program.device.cuda and step.out.dtype == torch.bfloat16,
-        PRECISION=devices.precision(step.out.dtype),
+        PRECISION=program.precision(step.out.dtype),
         warps=tile.warps,
         stages=tile.stages,
     )

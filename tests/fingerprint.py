@@ -6,7 +6,8 @@
 
 It needs no GPU. It makes public calls on meta tensors for several GPUs, and writes a line for each
 launch. Names are left out and arguments are sorted, so a rename or a regrouping changes nothing.
-With --sass it also compiles each distinct kernel, and hashes its instructions.
+With --sass it also compiles each distinct kernel, and hashes its instructions. For sm100, ptxas
+numbers some registers differently from run to run, so compare the lengths there.
 """
 
 import argparse

@@ -24,9 +24,11 @@ GPUS = {
     86: Device("A10", 86, 72, 99 * 1024, cuda=True),
     89: Device("L40", 89, 142, 99 * 1024, cuda=True),
     90: H100,
+    120: Device("RTX 5090", 120, 170, 99 * 1024, cuda=True),
+}
+TENSOR_MEMORY_GPUS = {
     100: Device("B200", 100, 148, 227 * 1024, cuda=True),
     103: Device("B300", 103, 160, 227 * 1024, cuda=True),
-    120: Device("RTX 5090", 120, 170, 99 * 1024, cuda=True),
 }
 
 KERNEL_PATHS = [

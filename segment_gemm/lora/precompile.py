@@ -112,6 +112,9 @@ def _programs(p: Projection, rows: int, device: Device, index: int | None) -> It
     yield delta.add_delta_op.program(call.delta(), device, index)
     yield delta.shrink_op.program(shrink, device, index)
     yield delta.expand_op.program(call.delta().expand(h), device, index)
+    if p.affine:  # the pool also expands a shared shrink's partial sums, in a call of their own
+        partial = meta(torch.float32, 1, *h.shape)
+        yield delta.expand_op.program(call.delta().expand(partial), device, index)
     if p.linear:
         yield fused_linear.linear_op.program(call, device, index)
     if p.linear and p.affine:  # the pool leaves it out when no adapter needs it, so as to fold

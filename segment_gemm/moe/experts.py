@@ -149,7 +149,7 @@ def _run_unfused(
     for start, length in chunks(tokens, top_k * widest * x.element_size()):
         pairs = length * top_k
         h = project.run(call.up(x.new_empty((pairs, up_rows)), start, length))
-        h = activation(h) if activation else reference.activate(h.float(), *call.gate)
+        h = reference.activate(h.float(), *call.gate) if activation is None else activation(h)
         checks.tensor("the activation's result", h, 2, checks.FLOATS, x.device)
         checks.shape("the activation's result", h, (pairs, inner))
         down = call.down(h.to(x.dtype), start, length)

@@ -89,7 +89,10 @@ class Combine(NamedTuple):
     registers: int | None
 
 
-def combine(pairs: int, width: int, itemsize: int, is_sorted: bool, path: str) -> Combine:
+def combine(
+    pairs: int, width: int, itemsize: int, is_sorted: bool, device: Device, path: str
+) -> Combine:
     row_bytes = width * itemsize
     discards = path == "sm90" and row_bytes % 128 == 0 and pairs * row_bytes <= H100.discard_bytes
-    return Combine(power_of_two(256, width, 1024), discards, None if is_sorted else ALL_REGISTERS)
+    would_spill = not is_sorted or device.has_tensor_memory
+    return Combine(power_of_two(256, width, 1024), discards, ALL_REGISTERS if would_spill else None)

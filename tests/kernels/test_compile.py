@@ -6,7 +6,7 @@ from dataclasses import replace
 import machine_code
 import pytest
 import torch
-from support import GPUS, H100, every_tile, gemm_call
+from support import GPUS, H100, TENSOR_MEMORY_GPUS, every_tile, gemm_call
 
 import segment_gemm as sg
 from segment_gemm import kernels
@@ -228,10 +228,10 @@ def test_separate_allocations_compile_to_descriptors_built_on_the_device(capabil
 
 
 def compile_fp8(capability):
-    gpu, count = GPUS[capability], 0
+    gpu, count = (GPUS | TENSOR_MEMORY_GPUS)[capability], 0
     for tile in {(t.kernel, t.m): t for t in every_tile(gpu, formats.FP8)}.values():
         ptx = machine_code.check(program_for(gpu, tile, torch.float8_e4m3fn, True), tile)[-1]
-        count += bool(re.search(r"mma\S*e4m3\.e4m3", ptx)) - 1
+        count += bool(re.search(r"mma\S*(e4m3\.e4m3|f8f6f4)", ptx)) - 1
     for block in BLOCKS:
         scales, values = dense(0, torch.float32, 512, 4), dense(0, torch.float8_e4m3fn, 512, 512)
         call = calls.QuantizeFp8(scales, values, dense(0, torch.bfloat16, 512, 512), *block, "auto")
@@ -243,3 +243,15 @@ def compile_fp8(capability):
 @pytest.mark.parametrize("capability", [89, 90, 100, 103, 120])
 def test_fp8_compiles(capability):
     assert machine_code.in_compiler(compile_fp8, capability) == "3"
+
+
+def compile_fp8_experts(capability):
+    layer = moe_precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.float8_e4m3fn)
+    call = moe_precompile.call_of(layer, 8192, torch.float32)
+    codes = machine_code.check(experts.fused.program(call, TENSOR_MEMORY_GPUS[capability]), layer)
+    return sum("mma" in ptx for ptx in codes)
+
+
+@pytest.mark.parametrize("capability", TENSOR_MEMORY_GPUS)
+def test_fp8_experts_do_not_spill_in_prefill(capability):
+    assert machine_code.in_compiler(compile_fp8_experts, capability) == "2"

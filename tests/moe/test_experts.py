@@ -141,7 +141,8 @@ def test_every_tile(backend, force, size, kind):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_activations(backend, activation, dtype):
     args = layer(3, hidden=40, inner=20, dtype=dtype)
-    check(backend, *args, activation=activation, alpha=1.5, limit=1, w13_bias=randn(3, 40))
+    clamps = {"alpha": 1.5, "limit": 1} if activation == "gpt_oss" else {}
+    check(backend, *args, activation=activation, w13_bias=randn(3, 40), **clamps)
 
 
 @pytest.mark.gpu

@@ -246,7 +246,7 @@ def transformers_plan():
             model = load(folder, experts_implementation="segment_gemm", distributed_config=config)
             with mock.patch.object(back_end, "run_experts", wraps=back_end.run_experts) as run:
                 got = model(tokens).logits
-            assert [len(call.kwargs["w2"]) for call in run.call_args_list] == [4 // SIZE] * 2
+            assert [len(call.args[2]) for call in run.call_args_list] == [4 // SIZE] * 2
             assert_rows(got, want, roundings=4)
 
 

@@ -21,7 +21,7 @@ from segment_gemm.scheduler.gemm import Problem, candidates, choose
 
 def test_paths():
     assert {c: path_for("auto", gpu) for c, gpu in GPUS.items() if c != 90} == dict.fromkeys(
-        (80, 86, 89, 100, 103, 120), "sm80"
+        (80, 86, 89, 120), "sm80"
     )
     assert path_for("auto", H100) == "sm90"
     assert path_for("auto", Device("cpu")) == path_for("torch", H100) == "torch"

@@ -191,7 +191,9 @@ def _combine(
 ) -> None:
     count, width = call.out.shape
     is_sorted = places is not None
-    choice = scheduler.combine(keys.count, width, rows.dtype.itemsize, is_sorted, program.path)
+    choice = scheduler.combine(
+        keys.count, width, rows.dtype.itemsize, is_sorted, program.device, program.path
+    )
     program.launch(
         experts.combine,
         (count * ceil_div(width, choice.columns),),

@@ -10,6 +10,7 @@ then taken with nothing else running, beside `torch.mm` as a yardstick of the CP
 The exit status is 1 if a process fails, a result is not finite, or a warm start compiles.
 """
 
+import gc
 import json
 import os
 import shutil
@@ -165,6 +166,7 @@ def new_count_times(device: torch.device) -> dict[str, dict[str, float]]:
         calls = [make(count) for count in counts]
         times(calls)  # compiles, and fills torch's allocator
         ops.programs.clear()
+        gc.collect()  # or the garbage of compiling would be collected during a timed call
         new, seen = times(calls), times(calls)
         results[job] = {
             "seen": statistics.median(seen),

@@ -8,7 +8,7 @@ from torch import Tensor
 from segment_gemm import kernels
 from segment_gemm.reference import lora as reference
 from segment_gemm.runtime import calls, checks, ops
-from segment_gemm.scheduler.lora import layout
+from segment_gemm.scheduler.lora import plan_size
 
 MAX_SLOTS = 4096
 MAX_ROWS = 2**26
@@ -41,7 +41,7 @@ def plan(
     num_slots, rows = checks.count("num_slots", num_slots, 1, MAX_SLOTS), token_slots.shape[0]
     if out is None:
         capacity = checks.count("capacity", rows if capacity is None else capacity, 0, MAX_ROWS)
-        size = layout(capacity, num_slots).size
+        size = plan_size(capacity, num_slots)
         out = Plan(capacity, num_slots, token_slots.new_empty(size, dtype=torch.int32))
     elif not isinstance(out, Plan):
         raise TypeError(f"out is a {type(out).__name__}; it should be a result of lora.plan")

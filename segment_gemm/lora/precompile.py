@@ -10,7 +10,7 @@ from segment_gemm.gemm.precompile import ROW_COUNTS, distinct, load, meta
 from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device
-from segment_gemm.scheduler.lora import layout
+from segment_gemm.scheduler.lora import plan_size
 from segment_gemm.scheduler.menus import GLUON_TILE
 from segment_gemm.scheduler.tuning import H100
 
@@ -86,7 +86,7 @@ def _programs(p: Projection, rows: int, device: Device, index: int | None) -> It
         h=None,
         a=[meta(p.dtype, slots, p.max_rank, p.d_in) for _ in p.d_outs],
         b=[meta(p.dtype, slots, width, p.max_rank) for width in p.d_outs],
-        plan=meta(torch.int32, layout(rows, slots).size),
+        plan=meta(torch.int32, plan_size(rows, slots)),
         ranks=meta(torch.int32, slots) if p.ranks else None,
         scales=meta(torch.float32, slots) if p.scales else None,
         affine=[meta(torch.float32, slots, 2, width) for width in p.d_outs if p.affine],

@@ -75,7 +75,7 @@ class Op(Generic[Args, Record]):
     def __call__(self, out: Tensor | None, /, *args: Args.args, **_: Args.kwargs) -> Tensor:
         if torch.compiler.is_compiling():
             return self._traced(out, args)
-        if subclasses.is_intercepted():
+        if subclasses.included_keys().raw_repr() not in subclasses.ORDINARY_KEYS:
             return self._unwrapped(out, args, intercepted=True)
         return self._eager(out, args)
 
@@ -140,7 +140,7 @@ class Op(Generic[Args, Record]):
             for tensor in tensors[1:]:
                 if checks.share_storage(out, tensor):
                     self._check_overlap(out, args)
-            torch.autograd.graph.increment_version(out)
+            torch._C._increment_version((out,))
         variant.program.run(tensors, addresses, values)
         return out
 

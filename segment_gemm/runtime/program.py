@@ -27,6 +27,8 @@ SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratc
 # second thread could otherwise launch a kernel that the first has only half loaded.
 build_lock = threading.RLock()
 _thread = threading.local()
+# Inductor's way to the caching allocator of the current GPU, in a third of `torch.empty`'s time.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Program:
@@ -142,7 +144,7 @@ class Program:
             torch.cuda.set_device(index)
             _thread.index = index
         if size := self.scratch_bytes if self._scratch_at is None else values[self._scratch_at]:
-            scratch = torch.empty(size, dtype=torch.uint8, device=index)
+            scratch = _allocate((size,), (1,), torch.uint8)
             addresses.append(scratch.data_ptr())
         self._launch(torch._C._cuda_getCurrentRawStream(index), addresses, values)
 

@@ -13,9 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 # Every dispatch mode, tracer and function transform adds a key to the thread's own set.
-_included_keys = torch._C._dispatch_tls_local_include_set
+included_keys = torch._C._dispatch_tls_local_include_set
 _IN_INFERENCE_MODE = DispatchKeySet(DispatchKey.BackendSelect)  # type: ignore[call-arg]
-_ORDINARY = frozenset(
+ORDINARY_KEYS = frozenset(
     keys.raw_repr()
     for keys in (_IN_INFERENCE_MODE, _IN_INFERENCE_MODE.add(DispatchKey.ADInplaceOrView))
 )
@@ -24,10 +24,6 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 
 class Wrapped(Exception):
     """Raised for an argument that has to go through `unwrap`."""
-
-
-def is_intercepted() -> bool:
-    return _included_keys().raw_repr() not in _ORDINARY
 
 
 def _dispatches(value: Tensor) -> bool:

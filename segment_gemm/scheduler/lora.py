@@ -23,16 +23,24 @@ class Layout(NamedTuple):
     tables: dict[int, Span]  # by tile height
     order: Span  # the rows, sorted by slot
     slots: Span  # each row's slot
-    size: int
+
+
+def _section_lengths(capacity: int, slots: int) -> list[int]:
+    rows = ceil_div(capacity, 4) * 4  # so that every section is aligned, whatever the capacity
+    return [4 * (1 + max_tiles(capacity, slots, height)) for height in HEIGHTS] + [rows, rows]
+
+
+def plan_size(capacity: int, slots: int) -> int:
+    return sum(_section_lengths(capacity, slots))
 
 
 def layout(capacity: int, slots: int) -> Layout:
+    *lengths, rows, _ = _section_lengths(capacity, slots)
     tables, at = {}, 0
-    for height in HEIGHTS:
-        tables[height] = Span(at, 4 * (1 + max_tiles(capacity, slots, height)))
-        at += tables[height].length
-    rows = ceil_div(capacity, 4) * 4  # so that every section is aligned, whatever the capacity
-    return Layout(tables, Span(at, capacity), Span(at + rows, capacity), at + 2 * rows)
+    for height, length in zip(HEIGHTS, lengths, strict=True):
+        tables[height] = Span(at, length)
+        at += length
+    return Layout(tables, Span(at, capacity), Span(at + rows, capacity))
 
 
 class Problem(NamedTuple):

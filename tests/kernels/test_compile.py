@@ -141,7 +141,7 @@ def test_padding_compiles():
 
 
 def compile_lora(capability):
-    gpu, count = GPUS[capability], 0
+    gpu, seen = GPUS[capability], set()
     shapes = [((512, 128), 64, torch.bfloat16, True)]
     if capability == 90:
         shapes += [((512,), 16, torch.bfloat16, False), ((512,), 512, torch.half, True)]
@@ -154,13 +154,14 @@ def compile_lora(capability):
                 if "PRECISION" in launch.constants:
                     assert ("mma" in ptx) == (dtype != torch.float32)
                     assert not re.search(r"(ld|st)\.global\.b16", ptx), "not vectorised"
-                    count += 1
-    return count
+                    seen.add((launch.kernel.__name__, launch.constants["SWAP_AB"]))
+    return sorted(seen)
 
 
 @pytest.mark.parametrize("capability", GPUS)
 def test_lora_compiles(capability):
-    assert int(machine_code.in_compiler(compile_lora, capability)) >= 8
+    both_forms = [(kernel, swap) for kernel in ("expand", "shrink") for swap in (False, True)]
+    assert machine_code.in_compiler(compile_lora, capability) == str(both_forms)
 
 
 def compile_linear():

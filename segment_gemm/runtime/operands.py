@@ -73,6 +73,11 @@ class Operand:
         *outer, inner = self.strides
         return self.aligned and inner == 1 and all(stride % self.vector == 0 for stride in outer)
 
+    def at_least(self, ndim: int) -> "Operand":
+        """With leading axes of size 1 and stride 0 added, up to `ndim` axes."""
+        added = max(ndim - self.ndim, 0)
+        return replace(self, shape=(1,) * added + self.shape, strides=(0,) * added + self.strides)
+
     def transposed(self) -> "Operand":
         """With the last two axes exchanged."""
         (*shape, rows, cols), (*strides, down, across) = self.shape, self.strides

@@ -139,7 +139,8 @@ class Op(Generic[Args, Record]):
         else:
             for tensor in tensors[1:]:
                 if checks.share_storage(out, tensor):
-                    self._check_overlap(out, args)
+                    self._check_overlap(out, args)  # of every input
+                    break
             torch._C._increment_version((out,))
         variant.program.run(tensors, addresses, values)
         return out

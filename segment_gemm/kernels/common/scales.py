@@ -181,15 +181,8 @@ def _size(x: tl.tensor) -> tl.tensor:
     return tl.where(x == x, tl.abs(x), 0.0)
 
 
-def _stacked(operand: Operand) -> Operand:
-    """[items, rows, columns], from that or from one matrix."""
-    if operand.ndim == 3:
-        return operand
-    return replace(operand, shape=(1, *operand.shape), strides=(0, *operand.strides))
-
-
 def quantize_fp8(program: Program, call: calls.QuantizeFp8[Operand]) -> None:
-    x, whole_rows, together = _stacked(call.x), call.columns == -1, call.rows > 1
+    x, whole_rows, together = call.x.at_least(3), call.columns == -1, call.rows > 1
     items, m, k = x.shape
     if whole_rows:
         rows, columns = 2, 2048
@@ -200,8 +193,8 @@ def quantize_fp8(program: Program, call: calls.QuantizeFp8[Operand]) -> None:
     program.launch(
         quantize,
         (items * ceil_div(m, rows) * column_ctas,),
-        bank(_stacked(call.values)),
-        Bank(replace(call.scales, aligned=False), *_stacked(call.scales).strides),
+        bank(call.values.at_least(3)),
+        Bank(replace(call.scales, aligned=False), *call.scales.at_least(3).strides),
         bank(x),
         m,
         Hint(k),

@@ -59,22 +59,15 @@ def plan(program: Program, call: calls.LoraPlan[Operand]) -> None:
     sorting.sort(program, keys, view.order, view.row_slots, tables, places=False)
 
 
-def _by_slice(values: Operand) -> Operand:
-    """[slices, slots], from that or from [slots]."""
-    if values.ndim == 2:
-        return values
-    return replace(values, shape=(1, *values.shape), strides=(0, *values.strides))
-
-
 def ranks_of(ranks: Operand | None, first_slice: int = 0) -> Ranks | None:
     if ranks is None:
         return None
-    words = integers(_by_slice(ranks).narrow(0, first_slice, 1))
+    words = integers(ranks.at_least(2).narrow(0, first_slice, 1))
     return Ranks(words, stride_slice=words.ptr.strides[0])
 
 
 def scales_of(scales: Operand | None) -> Matrix | None:
-    return Matrix(replace(scales, aligned=False), *_by_slice(scales).strides) if scales else None
+    return Matrix(replace(scales, aligned=False), *scales.at_least(2).strides) if scales else None
 
 
 def lora_h_of(h: Operand) -> LoraH:

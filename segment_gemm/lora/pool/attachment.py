@@ -7,6 +7,7 @@ from torch import nn
 
 from segment_gemm.lora.model import targets as targeting
 from segment_gemm.lora.model.patches import ForwardPatch, Unchanged
+from segment_gemm.scheduler.tiles import ceil_div
 
 from .batch import Batch
 from .experts import Experts, Router
@@ -56,7 +57,7 @@ def make(
     memory = Memory(slots, device)
     columns = COLUMN_ENTRIES * sum(target.module is target.experts for target in chosen)
     batch = Batch(slots, device, targeting.placeholder_tokens(model), columns)
-    rank = -(-max_rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
+    rank = ceil_div(max_rank, _RANK_MULTIPLE) * _RANK_MULTIPLE
 
     def layer_for(target: targeting.Target) -> Layer:
         if target.experts is not None:

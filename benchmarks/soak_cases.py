@@ -33,7 +33,7 @@ class Kind:
     n: tuple[int, int] = (136, 2560)  # of each slice for LoRA, and the inner size for experts
     k: tuple[int, int] = (72, 1024)
     options: str = ""
-    slices: int = 1
+    slices: int = 1  # of LoRA; on experts, of w13's
     rank: int = 16
     top_k: int = 2
 
@@ -197,9 +197,46 @@ def through_fp8(rows: Tensor) -> Tensor:
     return ((blocks * (1 / scale)).to(FP8).float() * scale).flatten(-2)[..., : rows.shape[-1]]
 
 
+class ExpertAdapters:
+    """Random adapters on gated experts. Pairs of factors are (gate, up, down) or (w13, down)."""
+
+    def __init__(self, kind: Kind, d: Draw, x: Tensor, w2: Tensor) -> None:
+        (experts, hidden, inner), slots, rank = w2.shape, d.between(1, 4), kind.rank
+        outer = 1 if kind.has("shared") else experts  # on the side of the hidden size
+        up = (outer, hidden, experts, 2 * inner // kind.slices)
+        sizes = [*[up] * kind.slices, (experts, inner, outer, hidden)]
+        self.a = [d.normal(x.dtype, slots, e, rank, k, std=k**-0.5) for e, k, _, _ in sizes]
+        self.b = [d.normal(x.dtype, slots, e, n, rank, std=rank**-0.5) for _, _, e, n in sizes]
+        self.token_slots = d.integers(lambda: d.slots(len(x), slots))
+        self.ranks = d.integers(lambda: d.data.integers(0, rank + 1, (len(sizes), slots)))
+        self.scales, self.experts = d.uniform(len(sizes), slots, size=0.5), experts
+        d.each_fill(self._poison_unused_ranks)
+        factors = self.a[:-1], self.b[:-1], self.a[-1], self.b[-1]
+        tables = {"ranks": self.ranks, "scales": self.scales}
+        self.lora = sg.moe.ExpertLora(self.token_slots, *factors, **tables)
+
+    def _poison_unused_ranks(self) -> None:
+        unused = torch.arange(self.a[0].shape[2], device=self.ranks.device) >= self.ranks[..., None]
+        for a, b, past in zip(self.a, self.b, unused, strict=True):
+            a.masked_fill_(past[:, None, :, None], math.nan)
+            b.masked_fill_(past[:, None, None, :], math.nan)
+
+    def delta(self, pair: int, rows: Tensor, result: str) -> Tensor:
+        """Of fp32 [T, E, inputs]. The `result` is "ten" for each expert, or "tn" for their sum."""
+        a, b = (
+            each[pair].float().nan_to_num().expand(-1, self.experts, -1, -1)
+            for each in (self.a, self.b)
+        )
+        mine = self.token_slots[:, None] == torch.arange(len(a), device=rows.device)
+        h = torch.einsum("tek,serk->tesr", rows, a) * (mine * self.scales[pair])[:, None, :, None]
+        return torch.einsum(f"tesr,senr->{result}", h, b)
+
+
 def moe(kind: Kind, d: Draw) -> Case:
     tokens, hidden, inner = d.rows(), d.width(kind.k), d.width(kind.n, 128 * (kind.dtype == FP8))
-    experts, activation = d.between(2, 8 if tokens > 1000 else 32), kind.options or "silu"
+    adapted = d.chance(0.4)
+    experts = d.between(2, 8 if tokens > 1000 else 16 if adapted else 32)
+    activation = "gelu" if kind.has("gelu") else "silu"
     x = d.normal(kind.result, tokens, hidden)
     w13, w13_scale = quantized(d, kind.dtype, experts, 2 * inner, hidden, weights=True)
     w2, w2_scale = quantized(d, kind.dtype, experts, hidden, inner, weights=True)
@@ -207,14 +244,21 @@ def moe(kind: Kind, d: Draw) -> Case:
     weights = d.uniform(tokens, kind.top_k)
     options = {"activation": activation, "w13_scale": w13_scale, "w2_scale": w2_scale}
     options["out"] = d.output(kind.result, tokens, hidden, optional=True)
+    adapters = ExpertAdapters(kind, d, x, w2) if adapted else None
+    options["lora"] = adapters and adapters.lora
 
     def expect() -> tuple[Tensor, None]:
         given = through_fp8 if kind.dtype == FP8 else Tensor.float
-        gate, up = by_every_weight(given(x.float()), real(w13, w13_scale)).chunk(2, 2)
-        h = given((getattr(functional, activation)(gate) * up).to(x.dtype).float())
+        h = by_every_weight(given(x.float()), real(w13, w13_scale))
+        if adapters:
+            rows = x.float()[:, None].expand(-1, experts, -1)
+            h += torch.cat([adapters.delta(i, rows, "ten") for i in range(kind.slices)], 2)
+        gate, up = h.chunk(2, 2)
+        h = (getattr(functional, activation)(gate) * up).to(x.dtype).float()
         chosen = ids[:, :, None] == torch.arange(experts, device=x.device)
-        h *= (chosen * weights[:, :, None]).sum(1)[:, :, None]
-        return h.flatten(1) @ real(w2, w2_scale).mT.flatten(0, 1), None
+        share = (chosen * weights[:, :, None]).sum(1)[:, :, None]
+        y = (given(h) * share).flatten(1) @ real(w2, w2_scale).mT.flatten(0, 1)
+        return y + adapters.delta(-1, h * share, "tn") if adapters else y, None
 
     roundings = 16 if kind.dtype == FP8 else 4  # a near tie in quantising h moves it by 7%
     return Case(
@@ -225,8 +269,8 @@ def moe(kind: Kind, d: Draw) -> Case:
 SLICE, INNER = (64, 1280), (128, 640)
 KINDS = {
     "moe fp8": Kind(moe, FP8, n=(256, 512), k=(256, 1024)),
-    "moe bf16": Kind(moe, n=INNER, k=(256, 1024), top_k=4),
-    "moe fp16 unaligned": Kind(moe, FP16, "odd", (72, 256), (72, 512), "gelu"),
+    "moe bf16": Kind(moe, n=INNER, k=(256, 1024), slices=2, rank=24, top_k=4),
+    "moe fp16 unaligned": Kind(moe, FP16, "odd", (72, 256), (72, 512), "gelu shared", rank=13),
     "linear qkv": Kind(lora, n=SLICE, k=(256, 2048), options="linear bias ranks scales", slices=3),
     "linear down": Kind(lora, k=(256, 2048), options="linear", rank=64),
     "linear fp16": Kind(lora, FP16, n=SLICE, options="linear ranks", slices=2, rank=32),

@@ -99,7 +99,7 @@ class Draw:
         """And its buffer. Bytes of all ones are NaN in every dtype."""
         pitch = shape[-1] + self.vector * self.shapes.choice([0, 0, 1, 5])
         start = GUARD + self.vector * self.between(0, 7) + (self.layout != "aligned")
-        strides = (shape[-2] * pitch, pitch, 1)[-len(shape) :]
+        strides = (*(math.prod(shape[i + 1 : -1]) * pitch for i in range(len(shape) - 1)), 1)
         size = (start + math.prod(shape[:-1]) * pitch + GUARD) * dtype.itemsize
         buffer = torch.full((size,), 255, dtype=torch.uint8, device=self.device).view(dtype)
         self.views.append(f"{list(shape)}/{pitch}")

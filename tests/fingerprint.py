@@ -25,7 +25,6 @@ import torch
 
 import segment_gemm as sg
 from segment_gemm.bench import workloads
-from segment_gemm.moe.expert_lora import ExpertAdapters
 from segment_gemm.moe.experts import run_experts
 from segment_gemm.moe.routing import Rule, route
 from segment_gemm.runtime import checks, compiler, devices, ops
@@ -135,9 +134,12 @@ def experts(tokens, count, hidden, inner, top_k, dtype=BF16, gated=True, extras=
         options |= {"w13_bias": meta(count, rows), "w2_bias": meta(count, hidden)}
         options["expert_map"] = ints(2 * count)
     if "lora" in extras:
-        shapes = (128, hidden), (rows, 128), (128, inner), (hidden, 128)
-        factors = [meta(count, *shape) for shape in shapes]
-        options["adapters"] = ExpertAdapters(ints(tokens), 8, ints(2), *factors)
+        shapes = (16, hidden), (rows, 16), (16, inner), (hidden, 16)
+        factors = [meta(8, count, *shape) for shape in shapes]
+        if "listed" in extras:
+            factors[:2] = [factors[0][:, :1]] * 2, factors[1].chunk(2, 2)
+        tables = {"ranks": ints(8), "scales": meta(8, dtype=FP32)}
+        options["lora"] = sg.moe.ExpertLora(ints(tokens), *factors, **tables)
     x = meta(tokens, hidden, dtype=FP32 if dtype == FP32 else BF16)
     run_experts(x, w13, w2, ints(tokens, top_k), meta(tokens, top_k, dtype=FP32), **options)
 
@@ -152,6 +154,7 @@ def moe_calls(dtypes):
         yield partial(layer, gated=False, activation="relu2", weight_on_input=True)
         yield partial(layer, activation=lambda h: h[:, :512], extras=["lora"], weight_on_input=True)
         yield from (partial(layer, dtype, extras=["lora"]) for dtype in dtypes)
+        yield partial(layer, extras=["lora", "listed"])
     yield partial(experts, 64, 32, 1024, 512, 8, FP32)
     yield partial(experts, 400_000, 32, 1024, 512, 8)  # in chunks
     yield partial(route, meta(40, 128), Rule(128, 8))

@@ -7,6 +7,7 @@ import torch
 
 import segment_gemm as sg
 from segment_gemm import kernels
+from segment_gemm.gemm.precompile import meta
 from segment_gemm.runtime import calls, devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
@@ -137,6 +138,26 @@ def gemm_call(out, x, w, offsets, indices=None, scales=(None, None), **options):
     weights = w if isinstance(w, list) else [w]
     tensors = out, x, weights, offsets, indices, *scales
     return calls.SegmentGemm(*tensors, **defaults | options, backend="auto", check=False)
+
+
+def meta_lora(layer, rank, slots=8, listed=False, shared=False):
+    """Adapters with ranks and scales, on the meta device, for a `moe.precompile.Layer`'s `lora`.
+
+    `listed` gives the gate and the up projection their own factors. With `shared`, the factors on
+    the side of the hidden size serve all experts.
+    """
+    experts, hidden, inner = layer.num_experts, layer.hidden, layer.intermediate
+    outer, count = 1 if shared else experts, 1 + listed
+    rows = inner * (1 + layer.gated) // count
+    return sg.moe.ExpertLora(
+        meta(torch.int32, 1),
+        [meta(layer.dtype, slots, outer, rank, hidden) for _ in range(count)],
+        [meta(layer.dtype, slots, experts, rows, rank) for _ in range(count)],
+        meta(layer.dtype, slots, experts, rank, inner),
+        meta(layer.dtype, slots, outer, hidden, rank),
+        ranks=meta(torch.int32, count + 1, slots),
+        scales=meta(torch.float32, count + 1, slots),
+    )
 
 
 def run_tile(tile, call):

@@ -1,91 +1,119 @@
-"""The layout of LoRA adapters on experts, and the memory that holds a pool's slots in it.
+"""LoRA adapters on experts, as a caller passes them, and their checks."""
 
-All slots form one wide adapter of C columns, and each token keeps only its own slot's columns. Rank
-index j of slot s is column (j // 16 * slots + s) * 16 + j % 16, so low ranks fill the first columns
-and the kernels stop at the last one in use. The scale is folded into B, and unused entries are
-zero.
-"""
+from collections.abc import Sequence
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-from segment_gemm.scheduler.moe import LORA_GRANULE
-from segment_gemm.scheduler.tiles import ceil_div
+from segment_gemm.runtime import calls, checks
 
-UP, DOWN = 0, 1  # the projections
-
-
-class ExpertAdapters(NamedTuple):
-    """One batch's adapters, for `run_experts`. Every entry of the factors must be finite."""
-
-    token_slots: Tensor  # [T]; -1 for no adapter
-    num_slots: int
-    columns: Tensor  # int32 [2]: how many are in use, for the up and for the down projection
-    a13: Tensor  # [E, C, H]
-    b13: Tensor  # [E, rows of w13, C]
-    a2: Tensor  # [E, C, I]
-    b2: Tensor  # [E, H, C]
-
-    def tensors(self) -> list[Tensor]:
-        """As the operator takes them."""
-        return [self.token_slots, self.columns, self.a13, self.b13, self.a2, self.b2]
+Factors = Tensor | Sequence[Tensor]
 
 
-class Factors(NamedTuple):
-    """Of one projection."""
+class ExpertLora:
+    """One batch's adapters for `fused_experts`. The tensors are read in place, with any strides.
 
-    a: Tensor  # [E, rank, inputs]
-    b: Tensor  # [E, outputs, rank]
+    For a token of slot s, each projection of expert e gains
+    scales[s] * b[s, e, :, :r] @ a[s, e, :r], with r = ranks[s]. Weights past a rank are never used.
 
-    @property
-    def rank(self) -> int:
-        return self.a.shape[1]
+    Args:
+        token_slots: int32 or int64, [T] or longer. A slot outside [0, slots) means no adapter.
+        w13_a, w13_b: [slots, E, R, H] and [slots, E, rows of w13, R], of x's dtype. Or each is a
+            list of two, for the gate and for the up projection, with I rows in each b.
+        w2_a, w2_b: [slots, E, R, I] and [slots, E, H, R], with an R of their own.
+        ranks, scales: [slots], or with a row for each pair of factors: (gate, up, down) or
+            (w13, down). By default R and 1.
 
-
-class ExpertSlots:
-    """The slots of one module of experts. `shapes` has [E, outputs, inputs] for each projection."""
+    E counts the weights that the call is given. A factor whose E is 1 is shared by all of them.
+    """
 
     def __init__(
-        self, slots: int, shapes: Sequence[Sequence[int]], max_rank: int, dtype: torch.dtype
+        self,
+        token_slots: Tensor,
+        w13_a: Factors,
+        w13_b: Factors,
+        w2_a: Tensor,
+        w2_b: Tensor,
+        *,
+        ranks: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> None:
-        self._slots, self._shapes, self._dtype = slots, shapes, dtype
-        self._granules = ceil_div(max_rank, LORA_GRANULE)  # in a slot
-        self._factors: list[Factors] = []
+        # An operator gets these as one list, and tells them apart by what is checked here.
+        a, b = _listed("w13_a", w13_a), _listed("w13_b", w13_b)
+        if len(a) != len(b):
+            raise ValueError(f"w13_b has {len(b)} tensors; it should have {len(a)}, like w13_a")
+        checks.tensor("token_slots", token_slots, 1, checks.INTEGERS)
+        checks.tensor("w2_a", w2_a, 4, checks.FLOATS)
+        checks.tensor("w2_b", w2_b, 4, checks.FLOATS)
+        if ranks is not None:
+            checks.tensor("ranks", ranks, 2 if checks.ndim_of(ranks) == 2 else 1, checks.INTEGERS)
+        if scales is not None:
+            checks.tensor("scales", scales, 2 if checks.ndim_of(scales) == 2 else 1, checks.FLOATS)
+        self._adapters = calls.Adapters(token_slots, [*a, w2_a], [*b, w2_b], ranks, scales)
 
-    def allocate(self, device: torch.device) -> None:
-        width = self._granules * self._slots * LORA_GRANULE
-        self._factors = [
-            Factors(
-                a=torch.zeros(experts, width, inputs, dtype=self._dtype, device=device),
-                b=torch.zeros(experts, outputs, width, dtype=self._dtype, device=device),
-            )
-            for experts, outputs, inputs in self._shapes
-        ]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(factors.a.nbytes + factors.b.nbytes for factors in self._factors)
+def _listed(name: str, factors: Factors) -> list[Tensor]:
+    if not isinstance(factors, (list, tuple)):
+        checks.tensor(name, factors, 4, checks.FLOATS)
+        return [factors]  # type: ignore[list-item]
+    checks.count(f"the number of tensors in {name}", len(factors), 1, 2)
+    for i, factor in enumerate(factors):
+        checks.tensor(f"{name}[{i}]", factor, 4, checks.FLOATS)
+    return list(factors)
 
-    def write(self, slot: int, projection: int, given: Factors | None) -> None:
-        """Zeroes the rest of the slot, which is read whenever another slot has a higher rank."""
-        own = self._factors[projection]
-        for axis, wide, values in ((1, own.a, given and given.a), (2, own.b, given and given.b)):
-            by_slot = wide.unflatten(axis, (self._granules, self._slots, LORA_GRANULE))
-            granules = by_slot.select(axis + 1, slot).zero_()
-            if isinstance(values, Tensor):
-                parts = values.to(wide.device, non_blocking=True).split(LORA_GRANULE, axis)
-                for nth, part in enumerate(parts):
-                    granules.select(axis, nth).narrow(axis, 0, part.shape[axis]).copy_(part)
 
-    def columns_in_use(self, ranks: Iterable[tuple[int, int]]) -> int:
-        """How far into a projection's columns these (slot, rank) reach."""
-        last_granules = ((ceil_div(rank, LORA_GRANULE) - 1) * self._slots + s for s, rank in ranks)
-        return (max(last_granules, default=-1) + 1) * LORA_GRANULE
+def opened(lora: ExpertLora) -> calls.Adapters[Tensor]:
+    if not isinstance(lora, ExpertLora):
+        raise TypeError(f"lora is a {type(lora).__name__}; it should be a moe.ExpertLora")
+    return lora._adapters
 
-    def select(self, token_slots: Tensor, columns: Tensor) -> ExpertAdapters:
-        return ExpertAdapters(
-            token_slots, self._slots, columns, *self._factors[UP], *self._factors[DOWN]
+
+def for_tokens(lora: ExpertLora, token_slots: Tensor) -> ExpertLora:
+    """The same adapters, for other tokens."""
+    own = opened(lora)
+    (*w13_a, w2_a), (*w13_b, w2_b) = own.a, own.b
+    return ExpertLora(token_slots, w13_a, w13_b, w2_a, w2_b, ranks=own.ranks, scales=own.scales)
+
+
+def check_token_slots(token_slots: Tensor, x: Tensor) -> None:
+    checks.tensor("token_slots", token_slots, 1, checks.INTEGERS, x.device)
+    if token_slots.shape[0] < x.shape[0]:
+        raise ValueError(
+            f"token_slots has {token_slots.shape[0]} entries; it should have at least "
+            f"{x.shape[0]}, one for each token"
+        )
+
+
+def check(call: calls.FusedExperts[Tensor]) -> None:
+    """Of the adapters, against a layer that has been checked."""
+    x, adapters = call.x, calls.Adapters.of(call.lora)
+    (experts, hidden, inner), pairs = call.w2.shape, len(adapters.a)
+    check_token_slots(adapters.token_slots, x)
+    slots = checks.count("the number of slots in w13_a", call.slots, least=1)
+    if pairs == 2:
+        projections = [("w13_a", "w13_b", call.w13.shape[1], hidden)]
+    elif call.gate.layout == "plain":
+        raise ValueError(
+            "w13_a has 2 tensors, for a gate and an up projection; it should have 1, since w13 of "
+            f"shape {tuple(call.w13.shape)} has no gate"
+        )
+    else:
+        projections = [(f"w13_a[{i}]", f"w13_b[{i}]", inner, hidden) for i in range(2)]
+    projections.append(("w2_a", "w2_b", hidden, inner))
+
+    for i, (a_name, b_name, outputs, inputs) in enumerate(projections):
+        ranked = adapters.a[i if i == pairs - 1 else 0]  # the gate and the up projection have one R
+        rank = checks.count(f"the rank of {a_name}", ranked.shape[2], least=1)
+        _check_factor(a_name, adapters.a[i], x, (slots, experts, rank, inputs))
+        _check_factor(b_name, adapters.b[i], x, (slots, experts, outputs, rank))
+    checks.per_slot("ranks", adapters.ranks, checks.INTEGERS, x, pairs, slots)
+    checks.per_slot("scales", adapters.scales, checks.FLOATS, x, pairs, slots)
+
+
+def _check_factor(name: str, factor: Tensor, x: Tensor, wanted: tuple[int, ...]) -> None:
+    checks.tensor(name, factor, 4, (x.dtype,), x.device)
+    shared = (wanted[0], 1, *wanted[2:])
+    if factor.shape != wanted and factor.shape != shared:
+        raise ValueError(
+            f"{name} has shape {tuple(factor.shape)}; it should be {wanted}, or {shared} to be "
+            "shared by all experts"
         )

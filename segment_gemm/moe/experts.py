@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from segment_gemm import kernels
@@ -12,7 +11,8 @@ from segment_gemm.reference.sorting import buckets_of
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler.moe import chunks
 
-from .expert_lora import ExpertAdapters
+from . import expert_lora
+from .expert_lora import ExpertLora
 
 MAX_EXPERTS = 4096
 MAX_TOP_K = 128
@@ -40,6 +40,7 @@ def fused_experts(
     interleaved: bool = False,
     alpha: float = DEFAULT_ALPHA,
     limit: float = DEFAULT_LIMIT,
+    lora: ExpertLora | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """y[t] = sum over j of topk_weights[t, j] * (w2[e] @ act(w13[e] @ x[t] + b13[e]) + b2[e])
@@ -61,6 +62,7 @@ def fused_experts(
         interleaved: the gate is w13's even rows.
         alpha, limit: of "gpt_oss", (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g) with
             g = min(gate, limit). Other activations refuse any but the defaults.
+        lora: each token's adapter, which is added to both projections of its experts.
     """
     return run_experts(
         x,
@@ -79,6 +81,7 @@ def fused_experts(
         interleaved=interleaved,
         alpha=alpha,
         limit=limit,
+        lora=lora,
         backend=backend,
     )
 
@@ -101,13 +104,14 @@ def run_experts(
     interleaved: bool = False,
     alpha: float = DEFAULT_ALPHA,
     limit: float = DEFAULT_LIMIT,
+    lora: ExpertLora | None = None,
     backend: str = "auto",
     after_down: Callable[[Tensor, Tensor], Tensor] | None = None,
-    adapters: ExpertAdapters | None = None,
 ) -> Tensor:
-    """`fused_experts`, with LoRA and with a function of (each pair's result, its expert)."""
+    """`fused_experts`, with a function of (each pair's result, its expert)."""
     if callable(activation) and interleaved:
         raise ValueError("interleaved is for named activations; a function splits the rows itself")
+    adapters = None if lora is None else expert_lora.opened(lora)
     args = (
         x,
         w13,
@@ -119,17 +123,22 @@ def run_experts(
         w13_scale,
         w2_scale,
         expert_map,
-        adapters.tensors() if adapters else [],
+        [] if adapters is None else adapters.tensors(),
         "silu" if callable(activation) else activation,
         bool(interleaved),
         float(alpha),
         float(limit),
         bool(weight_on_input),
-        adapters.num_slots if adapters else 0,
+        0 if adapters is None else adapters.a[0].shape[0],
         backend,
     )
     if not callable(activation) and after_down is None:
         return fused(out, *args)
+    if interleaved and adapters is not None and len(adapters.a) > 2:
+        raise ValueError(
+            "w13_a has 2 tensors; it should have 1 for interleaved experts that have a function "
+            "after the down projection"
+        )
     call = calls.FusedExperts(cast(Tensor, out), *args)
     call.out = _check(call)
     checks.writable("out", call.out, ())
@@ -172,18 +181,6 @@ def check_gate_options(activation: Activation, alpha: float, limit: float) -> No
             )
 
 
-def _check_adapters(call: calls.FusedExperts[Tensor]) -> None:
-    x, (token_slots, columns, a13, b13, a2, b2) = call.x, call.lora
-    checks.tensor("the adapters' token_slots", token_slots, 1, checks.INTEGERS, x.device)
-    checks.shape("the adapters' token_slots", token_slots, (x.shape[0],))
-    checks.tensor("the adapters' columns", columns, 1, (torch.int32,), x.device)
-    for a, b, w in ((a13, b13, call.w13), (a2, b2, call.w2)):
-        checks.tensor("an adapter's A", a, 3, (x.dtype,), x.device)
-        checks.tensor("an adapter's B", b, 3, (x.dtype,), x.device)
-        checks.shape("an adapter's A", a, (w.shape[0], b.shape[2], w.shape[2]))
-        checks.shape("an adapter's B", b, (w.shape[0], w.shape[1], a.shape[1]))
-
-
 def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
     x, w13, w2, ids, weights = call.x, call.w13, call.w2, call.topk_ids, call.topk_weights
     checks.tensor("x", x, 2, checks.FLOATS)
@@ -216,7 +213,7 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
     if call.expert_map is not None:
         checks.tensor("expert_map", call.expert_map, 1, checks.INTEGERS, device)
     if call.lora:
-        _check_adapters(call)
+        expert_lora.check(call)
     return checks.output(call.out, x, (tokens, hidden))
 
 

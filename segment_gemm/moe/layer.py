@@ -11,6 +11,7 @@ from segment_gemm.runtime import checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
 
 from . import checkpoint
+from .expert_lora import ExpertLora
 from .experts import (
     ACTIVATIONS,
     DEFAULT_ALPHA,
@@ -159,9 +160,10 @@ class MoE(nn.Module):
         stored.read_into(module, stored.files.whole_share)
         return module.eval()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, lora: ExpertLora | None = None) -> Tensor:
+        """`lora` adapts the routed experts. Its slots are those of x's tokens, flattened."""
         rows = rows_of(x, self.w2)
-        y = routed(self, rows, *self.router.choose(self.router(rows), self.backend))
+        y = routed(self, rows, *self.router.choose(self.router(rows), self.backend), lora)
         if self.shared_expert is not None:
             y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
         return y.view(x.shape)
@@ -204,7 +206,12 @@ def rows_of(x: Tensor, w2: Tensor) -> Tensor:
 
 
 def routed(
-    layer: Any, rows: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None
+    layer: Any,
+    rows: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    lora: ExpertLora | None,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
     """Run the routed experts of an `MoE`, or of one rank's part of it."""
     return fused_experts(
@@ -220,5 +227,6 @@ def routed(
         # A layer that was pickled with another activation may hold values that it never used.
         alpha=layer.alpha if layer.activation == "gpt_oss" else DEFAULT_ALPHA,
         limit=layer.limit if layer.activation == "gpt_oss" else DEFAULT_LIMIT,
+        lora=lora,
         backend=layer.backend,
     )

@@ -14,6 +14,7 @@ from segment_gemm.scheduler.formats import SCALE_BLOCK
 from segment_gemm.scheduler.tiles import ceil_div
 
 from . import experts
+from .expert_lora import ExpertLora, opened
 
 
 class Layer(NamedTuple):
@@ -31,6 +32,7 @@ class Layer(NamedTuple):
     bias: bool = False
     expert_map: bool = False
     weight_on_input: bool = False
+    lora: ExpertLora | None = None
     backend: str = "auto"
 
 
@@ -48,6 +50,7 @@ def warmup(
     bias: bool = False,
     expert_map: bool = False,
     weight_on_input: bool = False,
+    lora: ExpertLora | None = None,
     device: torch.device | str | None = None,
     backend: str = "auto",
 ) -> None:
@@ -55,6 +58,8 @@ def warmup(
 
     `weight_dtype` is for FP8 weights, with any form of scales. `bias` and `expert_map` say whether
     the calls will pass them, the biases in `dtype`. The routing weights may be fp32 or of `dtype`.
+    With `lora`, it compiles the calls that pass adapters of those shapes, strides and dtypes, and
+    not those that pass none. Their values are not read, so they may be on the meta device.
     """
     checks.floating("dtype", dtype)
     checks.count("num_experts", num_experts, 1, experts.MAX_EXPERTS)
@@ -78,6 +83,7 @@ def warmup(
         bias=bias,
         expert_map=expert_map,
         weight_on_input=weight_on_input,
+        lora=lora,
         backend=backend,
     )
     experts.fused.check(call_of(layer, 1, dtype))
@@ -95,6 +101,13 @@ def programs(layer: Layer, device: Device, index: int | None = None) -> Iterator
     )
 
 
+def _meta_like(tensor: Tensor) -> Tensor:
+    """With the same strides and alignment."""
+    shape, strides, start = tensor.shape, tensor.stride(), tensor.data_ptr() % 16 // tensor.itemsize
+    last = sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+    return meta(tensor.dtype, start + last + 1).as_strided(shape, strides, start)
+
+
 def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.FusedExperts[Tensor]:
     count, hidden, inner = layer.num_experts, layer.hidden, layer.intermediate
     rows = 2 * inner if layer.gated else inner
@@ -103,6 +116,10 @@ def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.Fuse
         blocks = ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
         return meta(torch.float32, count, *blocks) if layer.weight_dtype in checks.FP8 else None
 
+    lora = []
+    if layer.lora is not None:
+        token_slots, *rest = opened(layer.lora).tensors()
+        lora = [meta(token_slots.dtype, tokens), *map(_meta_like, rest)]
     return calls.FusedExperts(
         out=meta(layer.dtype, tokens, hidden),
         x=meta(layer.dtype, tokens, hidden),
@@ -115,12 +132,12 @@ def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.Fuse
         w13_scale=scale(rows, hidden),
         w2_scale=scale(hidden, inner),
         expert_map=meta(torch.int32, count) if layer.expert_map else None,
-        lora=[],
+        lora=lora,
         activation=layer.activation,
         interleaved=layer.interleaved,
         alpha=experts.DEFAULT_ALPHA,
         limit=experts.DEFAULT_LIMIT,
         weight_on_input=layer.weight_on_input,
-        slots=0,
+        slots=len(lora[1]) if lora else 0,
         backend=layer.backend,
     )

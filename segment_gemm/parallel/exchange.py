@@ -1,58 +1,70 @@
 """Takes tokens to the ranks that hold their experts, and sums what comes back.
 
-A token travels as one packet: its row, then its int32 expert ids and fp32 weights. Both parts are
-padded to 16 bytes, so that the kernels read the rows where they land.
+A token travels as one packet: its row, then its int32 expert ids, its fp32 weights and, with LoRA,
+its int32 slot. The row and the rest are each padded to 16 bytes, so that the kernels read the rows
+where they land.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .groups import Axis
 
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (rows, ids, weights) -> this rank's part
+
+class Tokens(NamedTuple):
+    """Routed tokens."""
+
+    rows: Tensor
+    ids: Tensor
+    weights: Tensor
+    slots: Tensor | None  # of their adapters
+
+
+Experts = Callable[[Tokens], Tensor]  # this rank's part of their results
 
 
 def _padded(size: int) -> int:
     return -(-size // 16) * 16
 
 
-def _fields(packets: Tensor, x: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the rows, the ids and the weights in int64 `packets`."""
-    hidden = x.shape[1]
-    at = _padded(hidden * x.itemsize) // 4
-    return (
-        packets.view(x.dtype)[:, :hidden],
+def _fields(packets: Tensor, like: Tokens) -> Tokens:
+    """Views of int64 `packets`."""
+    hidden, top_k = like.rows.shape[1], like.ids.shape[1]
+    at = _padded(hidden * like.rows.itemsize) // 4
+    return Tokens(
+        packets.view(like.rows.dtype)[:, :hidden],
         packets.view(torch.int32)[:, at : at + top_k],
         packets.view(torch.float32)[:, at + top_k : at + 2 * top_k],
+        None if like.slots is None else packets.view(torch.int32)[:, at + 2 * top_k],
     )
 
 
-def _pack(x: Tensor, ids: Tensor, weights: Tensor, count: int) -> Tensor:
+def _pack(own: Tokens, count: int) -> Tensor:
     """`count` packets. Those past the tokens have ids of -1: no expert."""
-    top_k = ids.shape[1]
-    words = (_padded(x.shape[1] * x.itemsize) + _padded(8 * top_k)) // 8
+    x, entries = own.rows, 2 * own.ids.shape[1] + (own.slots is not None)
+    words = (_padded(x.shape[1] * x.itemsize) + _padded(4 * entries)) // 8
     packets = x.new_empty((count, words), dtype=torch.int64)
     packets[len(x) :].fill_(-1)
-    for field, value in zip(_fields(packets, x, top_k), (x, ids, weights), strict=True):
-        field[: len(x)].copy_(value)
+    for field, value in zip(_fields(packets, own), own, strict=True):
+        if field is not None and value is not None:
+            field[: len(x)].copy_(value)
     return packets
 
 
-def exact(
-    axis: Axis, owners: Tensor, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor:
+def exact(axis: Axis, owners: Tensor, experts: Experts, own: Tokens) -> Tensor:
     """Send a token once to each rank that owns any of its experts. Reads the counts on the host."""
-    tokens, top_k = ids.shape
+    x, (tokens, top_k) = own.rows, own.ids.shape
     goes = x.new_zeros((axis.size, tokens), dtype=torch.bool)
-    goes.scatter_(0, owners[ids.long()].T, True)
+    goes.scatter_(0, owners[own.ids.long()].T, True)
     counts = goes.sum(1)
     sent, got = torch.stack([counts, axis.all_to_all(torch.empty_like(counts), counts)]).tolist()
 
-    packets = _pack(x, ids, weights, tokens)[goes.nonzero()[:, 1]]
+    packets = _pack(own, tokens)[goes.nonzero()[:, 1]]
     arrived = axis.all_to_all(packets.new_empty((sum(got), packets.shape[1])), packets, got, sent)
-    results = experts(*_fields(arrived, x, top_k))
+    results = experts(_fields(arrived, own))
 
     # A gather and a sum, where a scatter would add in no fixed order. The last row stands for
     # every rank that a token did not go to.
@@ -65,12 +77,10 @@ def exact(
     return returned[places].sum(0)
 
 
-def fixed(
-    axis: Axis, capacity: int, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor:
+def fixed(axis: Axis, capacity: int, experts: Experts, own: Tokens) -> Tensor:
     """Send every rank `capacity` packets, so that no size depends on routing and all tokens fit."""
-    packets = _pack(x, ids, weights, capacity).expand(axis.size, -1, -1).contiguous().flatten(0, 1)
+    packets = _pack(own, capacity).expand(axis.size, -1, -1).contiguous().flatten(0, 1)
     arrived = axis.all_to_all(torch.empty_like(packets), packets)
-    results = experts(*_fields(arrived, x, ids.shape[1]))
+    results = experts(_fields(arrived, own))
     returned = axis.all_to_all(torch.empty_like(results), results)
-    return returned.view(axis.size, capacity, -1)[:, : len(x)].sum(0)
+    return returned.view(axis.size, capacity, -1)[:, : len(own.rows)].sum(0)

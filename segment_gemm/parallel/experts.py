@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,6 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.moe import expert_lora
+from segment_gemm.moe.expert_lora import ExpertLora
 from segment_gemm.moe.layer import MoE, routed, rows_of
 from segment_gemm.runtime import checks
 
@@ -28,6 +31,16 @@ class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise RuntimeError("ParallelMoE is for inference and has no backward")
+
+
+def _slots_to_send(lora: ExpertLora | None, rows: Tensor) -> Tensor | None:
+    """One for each row. They travel as int32, where a large one must not wrap into the range."""
+    if lora is None:
+        return None
+    slots = expert_lora.opened(lora).token_slots
+    expert_lora.check_token_slots(slots, rows)
+    slots = slots[: len(rows)]
+    return slots if slots.dtype == torch.int32 else slots.clamp(-1, checks.MAX_SIZE)
 
 
 class ParallelMoE(nn.Module):
@@ -155,11 +168,15 @@ class ParallelMoE(nn.Module):
             "the checksum of the router's weights": agreement.checksum(self.router),
         }
 
-    def forward(self, x: Tensor) -> Tensor:
-        """The whole layer's result for x [..., hidden_size]. Sharded tokens cost host syncs."""
-        return self._call(rows_of(x, self.w2), None).view(x.shape)
+    def forward(self, x: Tensor, *, lora: ExpertLora | None = None) -> Tensor:
+        """The whole layer's result for x [..., hidden_size]. Sharded tokens cost host syncs.
 
-    def decode(self, x: Tensor) -> Tensor:
+        `lora` has the slots of x's tokens, and this rank's part of every adapter, cut as its
+        weights are. Either all ranks pass one, with the same adapter in each slot, or none does.
+        """
+        return self._call(rows_of(x, self.w2), None, lora).view(x.shape)
+
+    def decode(self, x: Tensor, *, lora: ExpertLora | None = None) -> Tensor:
         """`forward` with buffers of a fixed size and no host sync, for a CUDA graph."""
         rows, capacity = rows_of(x, self.w2), self.decode_capacity
         if capacity is None and self.tokens == "sharded":
@@ -168,30 +185,37 @@ class ParallelMoE(nn.Module):
             raise ValueError(
                 f"x has {len(rows)} tokens; decode takes at most decode_capacity={capacity}"
             )
-        return self._call(rows, capacity).view(x.shape)
+        return self._call(rows, capacity, lora).view(x.shape)
 
-    def _call(self, rows: Tensor, capacity: int | None) -> Tensor:
+    def _call(self, rows: Tensor, capacity: int | None, lora: ExpertLora | None) -> Tensor:
         if torch.is_grad_enabled():
-            return _ForwardOnly.apply(lambda: self._run(rows, capacity), rows, *self.parameters())
-        return self._run(rows, capacity)
+            adapters = [] if lora is None else expert_lora.opened(lora).tensors()
+            inputs = rows, *self.parameters(), *adapters
+            return _ForwardOnly.apply(lambda: self._run(rows, capacity, lora), *inputs)
+        return self._run(rows, capacity, lora)
 
-    def _run(self, rows: Tensor, capacity: int | None) -> Tensor:
-        choice = self.router.choose(self.router(rows), self.backend)
-        if self.tokens == "sharded" and capacity is not None:
-            y = exchange.fixed(self._ep, capacity, self._local, rows, *choice)
-        elif self.tokens == "sharded" and self._ep.size > 1:
-            checks.not_capturing("forward on sharded tokens, unlike decode,", rows)
-            y = exchange.exact(self._ep, self.owners, self._local, rows, *choice)
+    def _run(self, rows: Tensor, capacity: int | None, lora: ExpertLora | None) -> Tensor:
+        ids, weights = self.router.choose(self.router(rows), self.backend)
+        if self.tokens == "sharded" and (capacity is not None or self._ep.size > 1):
+            own = exchange.Tokens(rows, ids, weights, _slots_to_send(lora, rows))
+            experts = functools.partial(self._arrived, lora)
+            if capacity is not None:
+                y = exchange.fixed(self._ep, capacity, experts, own)
+            else:
+                checks.not_capturing("forward on sharded tokens, unlike decode,", rows)
+                y = exchange.exact(self._ep, self.owners, experts, own)
         else:
-            y = self._local(rows, *choice)
+            y = routed(self, rows, ids, weights, lora, self.expert_map)
             self._ep.sum_(y)
         self._tp.sum_(y)
         if self.shared_expert is not None:
             y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
         return y
 
-    def _local(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return routed(self, rows, ids, weights, self.expert_map)
+    def _arrived(self, lora: ExpertLora | None, tokens: exchange.Tokens) -> Tensor:
+        if lora is not None and tokens.slots is not None:
+            lora = expert_lora.for_tokens(lora, tokens.slots)
+        return routed(self, tokens.rows, tokens.ids, tokens.weights, lora, self.expert_map)
 
     def extra_repr(self) -> str:
         return f"experts={self.experts}, intermediate={self.intermediate}, tokens={self.tokens!r}"

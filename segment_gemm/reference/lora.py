@@ -26,7 +26,7 @@ def _row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:
     return buffer.narrow(0, *layout(capacity, slots).slots)[:rows]
 
 
-def _work(
+def work(
     row_slots: Tensor, slices: int, ranks: Tensor | None, max_rank: int
 ) -> Iterator[tuple[int, int, Tensor, int]]:
     """(slice, slot, its rows, its rank) wherever there is an adapter."""
@@ -41,7 +41,7 @@ def _work(
 
 def _shrink(h: Tensor, call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> None:
     row_slots = _row_slots(call.plan, call.capacity, call.slots, len(call.x))
-    for slice_id, slot, rows, rank in _work(row_slots, len(call.a), call.ranks, h.shape[2]):
+    for slice_id, slot, rows, rank in work(row_slots, len(call.a), call.ranks, h.shape[2]):
         values = product(call.x[rows], call.a[slice_id][slot].flatten(0, -2)[:rank])
         h[slice_id, rows] = torch.nn.functional.pad(values, (0, h.shape[2] - rank))
 
@@ -56,7 +56,7 @@ def expand(call: calls.LoraExpand[Tensor]) -> None:
     y, b, h = call.y, call.b, call.h.sum(0) if call.h.ndim == 4 else call.h
     row_slots = _row_slots(call.plan, call.capacity, call.slots, len(y))
     slices = y.split([weights.shape[-2] for weights in b], 1)
-    for slice_id, slot, rows, rank in _work(row_slots, len(b), call.ranks, h.shape[2]):
+    for slice_id, slot, rows, rank in work(row_slots, len(b), call.ranks, h.shape[2]):
         weights = b[slice_id][slot].flatten(0, -2)[:, :rank]
         result = product(h[slice_id, rows, :rank].to(weights.dtype), weights)
         if call.scales is not None:

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from segment_gemm.runtime import calls
-from segment_gemm.scheduler.moe import LORA_GRANULE, chunks
+from segment_gemm.scheduler.moe import chunks
 
 from .fp8 import round_trip
 from .gemm import part, product
+from .lora import work
 from .sorting import buckets_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,7 +34,27 @@ def activate(y: Tensor, name: str, layout: str, alpha: float, limit: float) -> T
     return ACTIVATIONS[name](gate) * up
 
 
-def _products(call: calls.Project[Tensor], experts: Tensor) -> Tensor:
+def _add_deltas(
+    y: Tensor,
+    rows: Tensor,
+    row_slots: Tensor,
+    lora: calls.Adapters[Tensor],
+    expert: int,
+    interleaved: bool,
+) -> None:
+    """To `y`, the fp32 product of one expert's `rows`."""
+    count, (slots, _, max_rank, _) = len(lora.a), lora.a[0].shape
+    slices = [y[:, i::count] for i in range(count)] if interleaved else y.chunk(count, 1)
+    row_slots = row_slots.where(row_slots < slots, -1)
+    for i, slot, own, rank in work(row_slots, count, lora.ranks, max_rank):
+        a, b = (bank[slot, expert % bank.shape[1]] for bank in (lora.a[i], lora.b[i]))
+        delta = product(product(rows[own], a[:rank]).to(rows.dtype), b[:, :rank])
+        if lora.scales is not None:
+            delta *= lora.scales.expand(count, -1)[i, slot]
+        slices[i][own] += delta
+
+
+def _products(call: calls.Project[Tensor], experts: Tensor, interleaved: bool = False) -> Tensor:
     """fp32 [pairs, N]: each pair's row of x by its expert, or zero where `experts` is -1."""
     x, w, lora = call.x, call.w, call.adapters
     y = x.new_zeros((len(experts), w.shape[1]), dtype=torch.float32)
@@ -41,13 +62,11 @@ def _products(call: calls.Project[Tensor], experts: Tensor) -> Tensor:
         pairs = (experts == expert).nonzero().flatten()
         rows = x[pairs // (len(experts) // len(x))]
         quantized = round_trip(rows) if call.format.scaled else rows
-        y[pairs] = product(quantized, w[expert], None, part(call.scale, expert))
+        result = product(quantized, w[expert], None, part(call.scale, expert))
         if lora is not None:
-            used = min(max(int(lora.columns), 0), lora.a.shape[1])
-            owner = torch.arange(used, device=x.device) // LORA_GRANULE % lora.slots
-            mine = lora.token_slots[pairs // call.topk_ids.shape[1], None] == owner
-            lora_h = product(rows, lora.a[expert, :used]).where(mine, 0).to(x.dtype)
-            y[pairs] += product(lora_h, lora.b[expert, :, :used])
+            row_slots = lora.token_slots[pairs // call.topk_ids.shape[1]]
+            _add_deltas(result, rows, row_slots, lora, expert, interleaved)
+        y[pairs] = result
     return y
 
 
@@ -76,6 +95,7 @@ def fused_experts(call: calls.FusedExperts[Tensor]) -> None:
         h = call.x.new_empty((length * top_k, call.w2.shape[2]))
         up, down = call.up(h, start, length), call.down(h, start, length)
         experts = buckets_of(up.topk_ids, len(call.w2), call.expert_map)
-        h.copy_(activate(_finish(_products(up, experts), up, experts), *call.gate))
+        rows = _products(up, experts, call.interleaved)
+        h.copy_(activate(_finish(rows, up, experts), *call.gate))
         rows = _products(down, experts).to(dtype).float()
         down.out.copy_(combine(_finish(rows, down, experts), experts, down.late, top_k))

@@ -7,7 +7,7 @@ output, which the operator writes.
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -267,14 +267,40 @@ class Gate(NamedTuple):
 
 
 @dataclass
-class ProjectionLora(Generic[T]):
-    """The adapters on one projection of the experts, in the layout of `moe.expert_lora`."""
+class Adapters(Generic[T]):
+    """LoRA on experts, with a pair of factors for each slice: (gate, up, down) or (w13, down)."""
 
     token_slots: T
-    columns: T  # one integer: how many low-rank columns are in use
-    a: T
-    b: T
-    slots: int
+    a: list[T]  # [slots, E or 1, R, inputs]
+    b: list[T]  # [slots, E or 1, outputs, R]
+    ranks: T | None  # [slots], or [slices, slots]
+    scales: T | None
+
+    def tensors(self) -> list[T]:
+        """As an operator takes them."""
+        every: list[Any] = [self.token_slots, *self.a, *self.b, self.ranks, self.scales]
+        return [each for each in every if each is not None]
+
+    @classmethod
+    def of(cls, tensors: list[T]) -> "Adapters[T]":
+        """The inverse of `tensors`. Only factors have four axes, and only ranks are integers."""
+        token_slots, rest = tensors[0], tensors[1:]
+        factors = [each for each in rest if each.ndim == 4]
+        tables = {each.dtype.is_floating_point: each for each in rest[len(factors) :]}
+        slices = len(factors) // 2
+        return cls(
+            token_slots, factors[:slices], factors[slices:], tables.get(False), tables.get(True)
+        )
+
+    def projection(self, which: int) -> "Adapters[T]":
+        """The slices of the up projection (0), or of the down projection (1)."""
+        first, count = (len(self.a) - 1, 1) if which else (0, len(self.a) - 1)
+        ranks, scales = (
+            table if table is None or table.ndim == 1 else table.narrow(0, first, count)
+            for table in (self.ranks, self.scales)
+        )
+        own = slice(first, first + count)
+        return Adapters(self.token_slots, self.a[own], self.b[own], ranks, scales)
 
 
 @dataclass
@@ -292,7 +318,7 @@ class FusedExperts(Call, Generic[T]):
     w13_scale: T | None
     w2_scale: T | None
     expert_map: T | None
-    lora: list[T]  # empty, or `ExpertAdapters.tensors()`
+    lora: list[T]  # empty, or `Adapters.tensors()`
     activation: str
     interleaved: bool
     alpha: float
@@ -313,12 +339,8 @@ class FusedExperts(Call, Generic[T]):
             layout = "interleaved" if self.interleaved else "halves"
         return Gate(self.activation, layout, self.alpha, self.limit)
 
-    def _lora(self, which: int, start: int, length: int) -> list[T]:
-        if not self.lora:
-            return []
-        token_slots, columns, a13, b13, a2, b2 = self.lora
-        a, b = (a2, b2) if which else (a13, b13)
-        return [token_slots.narrow(0, start, length), columns, a, b]
+    def _lora(self, start: int, length: int) -> list[T]:
+        return [slots.narrow(0, start, length) for slots in self.lora[:1]] + self.lora[1:]
 
     def up(self, h: T, start: int, length: int) -> "Project[T]":
         """The up projection of `length` tokens from `start`, into `h`."""
@@ -332,7 +354,7 @@ class FusedExperts(Call, Generic[T]):
             bias=self.w13_bias,
             scale=self.w13_scale,
             expert_map=self.expert_map,
-            lora=self._lora(0, start, length),
+            lora=self._lora(start, length),
             slots=self.slots,
             which=0,
             backend=self.backend,
@@ -350,7 +372,7 @@ class FusedExperts(Call, Generic[T]):
             bias=self.w2_bias,
             scale=self.w2_scale,
             expert_map=self.expert_map,
-            lora=self._lora(1, start, length),
+            lora=self._lora(start, length),
             slots=self.slots,
             which=1,
             backend=self.backend,
@@ -375,7 +397,7 @@ class Project(Call, Generic[T]):
     bias: T | None
     scale: T | None
     expert_map: T | None
-    lora: list[T]  # empty, or the token slots, the columns in use, A and B
+    lora: list[T]  # empty, or `Adapters.tensors()` of the whole layer
     slots: Count
     which: int  # 0 for the up projection, 1 for the down projection
     backend: str
@@ -385,8 +407,5 @@ class Project(Call, Generic[T]):
         return format_of(self.w.dtype)
 
     @property
-    def adapters(self) -> ProjectionLora[T] | None:
-        if not self.lora:
-            return None
-        token_slots, columns, a, b = self.lora
-        return ProjectionLora(token_slots, columns.narrow(0, self.which, 1), a, b, self.slots)
+    def adapters(self) -> Adapters[T] | None:
+        return Adapters.of(self.lora).projection(self.which) if self.lora else None

@@ -125,6 +125,25 @@ def metadata(name: str, value: Tensor, entries: int, device: torch.device) -> No
         raise ValueError(f"{name} has {value.shape[0]} entries; it should have at least {entries}")
 
 
+def per_slot(
+    name: str,
+    values: Tensor | None,
+    dtypes: tuple[torch.dtype, ...],
+    like: Tensor,
+    slices: int,
+    slots: int,
+) -> None:
+    """A table of LoRA's, with an entry for each slot and perhaps a row for each slice."""
+    if values is not None:
+        by_slice = ndim_of(values) == 2
+        tensor(name, values, 2 if by_slice else 1, dtypes, like.device)
+        if values.shape[-1] < slots or (by_slice and values.shape[0] != slices):
+            raise ValueError(
+                f"{name} has shape {tuple(values.shape)}; it should be ({slots},) or "
+                f"({slices}, {slots})"
+            )
+
+
 def not_capturing(what: str, like: Tensor) -> None:
     if like.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{what} cannot be captured in a CUDA graph: a replay would not repeat it")

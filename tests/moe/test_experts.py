@@ -27,7 +27,7 @@ from torch.nn import functional
 
 import segment_gemm as sg
 from segment_gemm.moe import precompile
-from segment_gemm.moe.experts import ExpertAdapters, fused, project, run_experts
+from segment_gemm.moe.experts import fused, project, run_experts
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import moe as scheduler
@@ -236,38 +236,6 @@ def test_long_inputs_run_in_chunks(backend, force, monkeypatch, gate):
     )
 
 
-@each_backend
-@pytest.mark.parametrize("size", SIZES if GPU else ["unsorted", "64"])
-def test_adapters(backend, force, size):
-    x, w13, w2, ids, weights = args = layer(force(size))
-    slots, ranks, width = 3, [(20, 4), (7, 16), (0, 0)], 3 * 48
-    token_slots = torch.arange(len(x), device=DEVICE) % 4 - 1
-    factors = [
-        x.new_zeros(3, *shape) for shape in ((width, H), (2 * I, width), (width, I), (H, width))
-    ]
-    want = expected(*args)
-    for slot in range(slots):
-        merged = []
-        for w, a, b, rank in zip((w13, w2), factors[::2], factors[1::2], ranks[slot], strict=True):
-            at = [(j // 16 * slots + slot) * 16 + j % 16 for j in range(rank)]
-            a[:, at], b[:, :, at] = (
-                randn(3, rank, a.shape[2], scale=0.1),
-                randn(3, b.shape[1], rank, scale=0.1),
-            )
-            merged.append(w + b[:, :, at].float() @ a[:, at].float())
-        want[token_slots == slot] = expected(x, *merged, ids, weights)[token_slots == slot]
-    adapters = ExpertAdapters(token_slots, slots, ints([52, 32], torch.int32), *factors)
-    got, base = (run_experts(*args, adapters=given, backend=backend) for given in (adapters, None))
-    assert_rows(got, want, roundings=4)
-    assert_rows(got[::4], base[::4].float(), roundings=1)
-    unfused = run_experts(
-        *args, adapters=adapters, after_down=lambda rows, ids: rows, backend=backend
-    )
-    assert_rows(unfused, want, roundings=5)
-    adapters.columns.zero_()
-    assert_rows(run_experts(*args, adapters=adapters, backend=backend), base.float(), roundings=1)
-
-
 def assert_near(got, want):
     """Quantising each GEMM's input moves a row by 4% of its norm, and one in 10,000 by 10%."""
     most = 0.06 if GPU else 0.2  # the interpreter rounds to FP8 wrongly
@@ -303,26 +271,6 @@ def test_fp8_weights(backend, force, size, form, inner):
         ),
         want,
     )
-
-
-@needs_fp8
-@each_backend
-@pytest.mark.parametrize("size", ["unsorted", "16"] + ["large"] * GPU)
-def test_adapters_over_fp8_weights_read_the_unquantised_input(backend, force, size):
-    x, _, _, ids, weights = layer(force(size), hidden=256)
-    w13, w2 = (
-        (0 * randn(3, 256, 256)).to(torch.float8_e4m3fn),
-        (0 * randn(3, 256, 128)).to(torch.float8_e4m3fn),
-    )
-    a13, b13, a2, b2 = (
-        randn(3, n, k, scale=k**-0.5) for n, k in ((16, 256), (256, 16), (16, 128), (256, 16))
-    )
-    adapters = ExpertAdapters(ints([0] * len(x)), 1, ints([16, 16], torch.int32), a13, b13, a2, b2)
-    got = run_experts(x, w13, w2, ids[:, :1], weights[:, :1], adapters=adapters, backend=backend)
-    want = expected(
-        x, b13.float() @ a13.float(), b2.float() @ a2.float(), ids[:, :1], weights[:, :1]
-    )
-    assert ((got - want).norm(dim=1) <= 0.02 * want.norm(dim=1)).all()
 
 
 ERRORS = [

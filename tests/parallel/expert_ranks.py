@@ -97,6 +97,50 @@ def layer_options():
         compare(whole(**options), [7], place=0, tensor_group=dist.group.WORLD)
 
 
+def adapters_of(layer, tokens, seed, part=None):
+    """Three slots, whole or cut for `part`. The slots of the tokens are longer than need be."""
+    generator = torch.Generator().manual_seed(0)
+
+    def factor(*shape):
+        return (torch.randn(3, *shape, generator=generator) * shape[-1] ** -0.5).to(layer.w2)
+
+    own, units = slice(None), slice(None)
+    if part is not None:
+        own, units = (slice(each.start, each.stop) for each in (part.experts, part.intermediate))
+    slots = torch.tensor([0, 2, -1, 1, 2**32, 1], device=DEVICE).roll(seed).repeat(tokens + 1)
+    return sg.moe.ExpertLora(
+        slots,
+        [factor(EXPERTS, 4, HIDDEN)[:, own], factor(1, 4, HIDDEN)],
+        [factor(EXPERTS, INNER, 4)[:, own, units] for _ in range(2)],
+        factor(EXPERTS, 5, INNER)[:, own, :, units],
+        factor(EXPERTS, HIDDEN, 5)[:, own],
+        ranks=torch.tensor([5, 2, 3], device=DEVICE),
+        scales=torch.tensor([1.0, 2.0, 0.5], device=DEVICE),
+    )
+
+
+def adapters():
+    """A top_k of 2 leaves no room for the slot in the padding of a packet."""
+    layouts = [{"place": RANK}, {"place": 0, "tensor_group": dist.group.WORLD}]
+    for top_k, groups in zip((2, 3, 3), layouts + [mesh_groups()] * (SIZE == 4), strict=False):
+        layer, place = whole(top_k), groups.pop("place")
+        replicated = ParallelMoE(layer, **groups)
+        sharded = ParallelMoE(layer, **groups, tokens="sharded", decode_capacity=CAPACITY)
+        same, own = (9, 0), ([11, 7, 0, 5][place], 1 + place)
+        calls = (replicated, same), (replicated.decode, same), (sharded, own), (sharded.decode, own)
+        results = [
+            call(inputs(layer, *tokens), lora=adapters_of(layer, *tokens, sharded))
+            for call, tokens in calls
+        ]
+        layer.backend = "torch"
+        for y, (_, tokens) in zip(results, calls, strict=True):
+            want = layer(x := inputs(layer, *tokens), lora=adapters_of(layer, *tokens))
+            assert not len(x) or (want - layer(x)).abs().max() > 0.1
+            assert_rows(y, want, roundings=6)
+    with pytest.raises(ValueError, match="token_slots has 6 entries"):
+        sharded(inputs(layer, 7), lora=adapters_of(layer, 0, 0, sharded))
+
+
 def interpreted_kernels():
     """The kernels read rows, ids and weights in place, as strided views of the packets."""
     compare(whole(2, num_experts=3, backend="sm80", dtype=torch.float16), [3, 0])

@@ -31,6 +31,7 @@ ROUTINGS = [
     "skewed_routing",
     "rank_whose_experts_get_none",
     "tensor_parallel",
+    "adapters",
 ]
 COMMON = [*ROUTINGS, "no_tokens_at_all", "nan_stays_in_its_row", "layer_options", "device_mesh"]
 COMMON += ["checkpoints", "bytes_sent", "disagreement", "bad_calls"]

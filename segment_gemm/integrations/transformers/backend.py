@@ -7,7 +7,7 @@ from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from segment_gemm.moe import hf_experts
-from segment_gemm.moe.expert_lora import ExpertAdapters
+from segment_gemm.moe.expert_lora import ExpertLora, opened
 from segment_gemm.moe.experts import run_experts
 from segment_gemm.runtime.checks import FLOATS
 
@@ -27,17 +27,17 @@ def experts_forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
-    adapters: ExpertAdapters | None = None,
+    lora: ExpertLora | None = None,
 ) -> Tensor:
     """Reads the module anew on each call, as PEFT and offloading swap its weights.
 
-    `adapters` comes from the LoRA pool's hook.
+    `lora` comes from the LoRA pool's hook.
     """
     w13, w2 = hf_experts.weights(module)
     w13_scale, w2_scale, dtype = None, None, w2.dtype
     if hf_experts.is_fp8(module):
         w13_scale, w2_scale = scales_of(module)
-        dtype = adapters.a13.dtype if adapters else hidden_states.dtype
+        dtype = hidden_states.dtype if lora is None else opened(lora).a[0].dtype
     elif dtype not in FLOATS:
         raise ValueError(hf_experts.unsupported(dtype))
     gate, biased = gate_of(module), module.has_bias
@@ -55,8 +55,8 @@ def experts_forward(
         interleaved=gate.interleaved,
         alpha=gate.alpha,
         limit=gate.limit,
+        lora=lora,
         after_down=module._apply_post_expert_norm if _has_norm(module) else None,
-        adapters=adapters,
     )
     return output.to(hidden_states.dtype)
 

@@ -53,6 +53,14 @@ class _Slice(NamedTuple):
     first: int  # of the ranks: the gate and the up projection each have their own
 
 
+class Factors(NamedTuple):
+    """Of one projection."""
+
+    a: Tensor  # [experts, r, inputs]
+    b: Tensor  # [experts, outputs, r]
+    scale: float
+
+
 def module_path(path: str) -> str:
     """The path of the experts, for one that may go on to one expert's projection."""
     return match[1] if (match := _PER_EXPERT.fullmatch(path)) else path
@@ -95,8 +103,8 @@ class ExpertFile:
     def rank(self) -> int:
         return max(map(self._rank, (_UP, _DOWN)))
 
-    def factors(self, read: Callable[[str], Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
-        """By projection: A [experts, r, inputs] and B [experts, outputs, r], scale included."""
+    def factors(self, read: Callable[[str], Tensor]) -> dict[int, Factors]:
+        """By projection."""
         result = {}
         for which, whole in self._stacked.items():
             pair, experts = whole.pair, self._shapes[which][0]
@@ -106,16 +114,18 @@ class ExpertFile:
             else:
                 b = read(pair.b).unflatten(1, (pair.rank, experts)).permute(2, 0, 1)
             a, b = (b.mT, a.mT) if whole.swapped else (a, b)
-            result[which] = a, b * pair.scale
+            result[which] = Factors(a, b, pair.scale)
         for which, slices in self._slices.items():
             (experts, outputs, inputs), rank = self._shapes[which], self._rank(which)
             a = torch.zeros(experts, rank, inputs, dtype=torch.float32, device="cpu")
             b = a.new_zeros(experts, outputs, rank)
+            # A slot has one scale, so B makes up the difference where alpha_pattern gives several.
+            scale = max((each.pair.scale for each in slices), key=abs)
             for pair, expert, rows, first in slices:
                 ranks = slice(first, first + pair.rank)
                 a[expert, ranks] = read(pair.a)
-                b[expert, rows, ranks] = read(pair.b) * pair.scale
-            result[which] = a, b
+                b[expert, rows, ranks] = read(pair.b) * (pair.scale / scale if scale else 1)
+            result[which] = Factors(a, b, scale)
         return result
 
     def _rank(self, which: int) -> int:

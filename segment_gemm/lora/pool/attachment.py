@@ -13,7 +13,7 @@ from .batch import Batch
 from .experts import Experts, Router
 from .layers import Embedding, Family, FusedForward, Head, Layer, Linear, can_fuse, families
 from .loader import Loader
-from .memory import COLUMN_ENTRIES, Memory
+from .memory import Memory
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
 
@@ -55,8 +55,7 @@ def make(
     heads_fit = head_bytes <= max_head_bytes
 
     memory = Memory(slots, device)
-    columns = COLUMN_ENTRIES * sum(target.module is target.experts for target in chosen)
-    batch = Batch(slots, device, targeting.placeholder_tokens(model), columns)
+    batch = Batch(slots, device, targeting.placeholder_tokens(model))
     rank = ceil_div(max_rank, _RANK_MULTIPLE) * _RANK_MULTIPLE
 
     def layer_for(target: targeting.Target) -> Layer:

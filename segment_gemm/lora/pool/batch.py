@@ -28,7 +28,6 @@ class Tokens:
 
     slots: Tensor  # of each token; -1 for no adapter
     num_slots: int
-    columns: Tensor  # how many low-rank columns each module of experts has in use
 
     @cached_property
     def plan(self) -> Plan:
@@ -58,19 +57,16 @@ class Batch:
     A forward finds its selection when it starts, and keeps it to its end.
     """
 
-    def __init__(
-        self, slots: int, device: torch.device, placeholders: Sequence[int], columns: int
-    ) -> None:
-        """`columns` is how many entries of a selection's table the experts take."""
+    def __init__(self, slots: int, device: torch.device, placeholders: Sequence[int]) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self.selections = Selections(columns + MAX_NAMES + 2, device)
+        self.selections = Selections(MAX_NAMES + 2, device)
         self.order = SlotOrder(slots, device)
-        self._num_slots, self._placeholders, self._columns = slots, placeholders, columns
+        self._num_slots, self._placeholders = slots, placeholders
         self._forwards: dict[int, Forward] = {}  # by thread
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has no pool that could select anything, so it is the base model."""
-        return Batch, (self._num_slots, self.device, self._placeholders, self._columns)
+        return Batch, (self._num_slots, self.device, self._placeholders)
 
     @property
     def forward(self) -> Forward | None:
@@ -162,14 +158,12 @@ class Batch:
 
     def _make_tokens(self, selection: Selection, count: int, rows: int, capturing: bool) -> Tokens:
         if capturing:
-            table = self.selections.table_for_graphs()
-            by_row = _replayable(table[self._columns :], rows)
+            by_row = _replayable(self.selections.table_for_graphs(), rows)
         else:
             self.order.before_reading(selection.adapters)
-            table = selection.table_on(self.device)
-            by_row = table.narrow(0, self._columns + 1, min(rows, selection.names))
+            by_row = selection.table_on(self.device).narrow(0, 1, min(rows, selection.names))
         slots = by_row[:, None].expand(-1, count // len(by_row)).contiguous().view(-1)
-        return Tokens(slots, self._num_slots, table[: self._columns])
+        return Tokens(slots, self._num_slots)
 
     def _doubt(
         self,

@@ -1,6 +1,6 @@
 """The pool's layers for a mixture of experts: the stacked experts, and their router."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -8,10 +8,19 @@ from torch import nn
 from segment_gemm.lora.model.patches import AtLogits
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.moe import hf_experts
+from segment_gemm.moe.expert_lora import ExpertLora
 
 from .batch import Batch
 from .layers import Layer, Linear
-from .memory import Memory
+from .memory import Cell, Memory
+
+
+class Projection(NamedTuple):
+    """Where one projection of the experts keeps its adapters."""
+
+    a: Cell  # [experts, rank, inputs]
+    b: Cell  # [experts, outputs, rank]
+    row: int  # of the rank and scale tables
 
 
 class Experts(Layer):
@@ -21,9 +30,19 @@ class Experts(Layer):
         self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch, rank: int
     ) -> None:
         super().__init__(target, dtype, memory, batch)
-        shapes = [weight.shape for weight in hf_experts.weights(target.module)]
-        self.slots = memory.reserve_experts(shapes, rank, dtype)
-        self._columns_at = memory.columns_at(self.slots)
+        rows = self.row, memory.reserve_row()
+        self.rows = frozenset(rows)
+        self.projections = []
+        for weight, row in zip(hf_experts.weights(target.module), rows, strict=True):
+            experts, outputs, inputs = weight.shape
+            a = memory.reserve((experts, rank, inputs), dtype)
+            b = memory.reserve((experts, outputs, rank), dtype)
+            self.projections.append(Projection(a, b, row))
+
+    def bind(self, memory: Memory) -> None:
+        rows = slice(self.row, self.row + len(self.projections))
+        self.ranks, self.scales = memory.ranks[rows], memory.scales[rows]
+        self._factors = [cell.tensor for each in self.projections for cell in (each.a, each.b)]
 
     def hook(self) -> Any:
         return self.target.module.register_forward_pre_hook(self.before, with_kwargs=True)
@@ -35,7 +54,7 @@ class Experts(Layer):
             return torch.compiler.disable(self.before)(module, args, kwargs)
         batch, target = self.batch, self.target
         capturing = batch.capturing()
-        if not capturing and self.row not in batch.selection.active:
+        if not capturing and self.rows.isdisjoint(batch.selection.active):
             return None
         if (why := hf_experts.obstacle(module)) is not None:
             raise ValueError(f"{target.path} cannot take adapters: {why}")
@@ -51,8 +70,8 @@ class Experts(Layer):
         if not x.numel():
             return None
         tokens = batch.tokens(target, x.shape[:-1], False, capturing)
-        columns = tokens.columns.narrow(0, self._columns_at, 2)
-        return args, {**kwargs, "adapters": self.slots.select(tokens.slots, columns)}
+        lora = ExpertLora(tokens.slots, *self._factors, ranks=self.ranks, scales=self.scales)
+        return args, {**kwargs, "lora": lora}
 
 
 class Router(Linear):

@@ -17,7 +17,6 @@ from segment_gemm.lora.peft.expert_files import ExpertFile, module_path
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Role
 from segment_gemm.moe import hf_experts
-from segment_gemm.moe.expert_lora import Factors
 
 from . import base
 from .experts import Experts
@@ -334,9 +333,10 @@ def _cast(value: Tensor, layer: Layer) -> Tensor:
 
 
 def _experts(contents: Contents, source: Source, layer: Experts, file: ExpertFile) -> None:
-    for projection, pair in file.factors(functools.partial(_tensor, source)).items():
-        contents.factors[layer.slots, projection] = Factors(*(_cast(each, layer) for each in pair))
-    contents.ranks[layer.row], contents.scales[layer.row] = file.rank, 1.0
+    for which, (a, b, scale) in file.factors(functools.partial(_tensor, source)).items():
+        own = layer.projections[which]
+        contents.matrices[own.a], contents.matrices[own.b] = _cast(a, layer), _cast(b, layer)
+        contents.ranks[own.row], contents.scales[own.row] = a.shape[1], scale
 
 
 def _embedding(contents: Contents, source: Source, layer: Embedding, entry: _Entry) -> None:

@@ -299,16 +299,15 @@ class Pool:
             -1 if adapter is None or adapter.slot is None else adapter.slot for adapter in rows
         ]
         adapters = {slot: adapter for slot, adapter in zip(slots, rows, strict=True) if adapter}
-        hosts = {slot: adapter.host for slot, adapter in adapters.items()}
-        table = [*attached.memory.columns_in_use(hosts), len(slots), *slots]
+        hosts = [adapter.host for adapter in adapters.values()]
         watched = any(adapter.watch for adapter in adapters.values())
         return Selection(
             names=len(slots),
             uniform=len(set(slots)) == 1,
             adapters=adapters,
-            active=frozenset().union(*(host.rows for host in hosts.values())),
-            affine=watched or any(host.affine for host in hosts.values()),
-            table=on_host(table, torch.int32, attached.memory.device),
+            active=frozenset().union(*(host.rows for host in hosts)),
+            affine=watched or any(host.affine for host in hosts),
+            table=on_host([len(slots), *slots], torch.int32, attached.memory.device),
             before_forward=self._follow_base if watched else None,
         )
 

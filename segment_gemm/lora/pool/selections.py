@@ -30,7 +30,7 @@ class Selection:
     adapters: dict[int, Any] = field(default_factory=dict)  # by slot
     active: frozenset[int] = frozenset()  # the rows of the rank table that they use
     affine: bool = False  # some adapter has gains or biases
-    # On the host: the experts' columns in use, the number of names, and then each name's slot.
+    # On the host: the number of names, and then each name's slot.
     table: Tensor | None = None
     before_forward: Callable[["Selection"], None] | None = None
     # By thread: a layer on images or audio that ran before the text was seen.

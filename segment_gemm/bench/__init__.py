@@ -1,6 +1,6 @@
 """The benchmark behind `segment-gemm bench`. A new job is one module and one entry in `JOBS`."""
 
-from segment_gemm.bench.jobs import gemm, linear, lora, masked, moe, weight_list
+from segment_gemm.bench.jobs import gemm, linear, lora, masked, moe, moe_lora, weight_list
 
 JOBS = {
     job.name: job
@@ -14,5 +14,6 @@ JOBS = {
         linear.JOB,
         moe.JOB,
         moe.FP8_JOB,
+        moe_lora.JOB,
     )
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from segment_gemm.bench.measure import TOLERANCE
 
 OURS = "segment_gemm"
+BASE = "base-alone"  # the contender that leaves the adapters out
 
 
 class Workload(Hashable, Protocol):

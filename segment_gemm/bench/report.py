@@ -12,7 +12,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from segment_gemm.bench.job import OURS, Job
+from segment_gemm.bench.job import BASE, OURS, Job
 
 CPU = "CPU"
 FLASHINFER = "flashinfer"
@@ -105,6 +105,8 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
     if any(row.floor_us for row in rows):
         caption += " The floor is the longer of moving each byte once and of dense cuBLAS's math."
     parts = [caption, _comparison(rows)]
+    if steps := _steps(job, rows):
+        parts += ["Each step's layers summed, and what the adapters add to the base:", steps]
     if hosts := {row.name: times for row in rows if (times := row.times("host_us"))}:
         names = dict.fromkeys(name for times in hosts.values() for name in times)
         body = [
@@ -135,6 +137,35 @@ def _comparison(rows: Sequence[Row]) -> str:
         shown = ["FlashInfer" not in header for header in headers]
         headers, *body = (list(itertools.compress(line, shown)) for line in (headers, *body))
     return _table(headers, body)
+
+
+def _steps(job: Job, rows: Sequence[Row]) -> str:
+    """Empty unless the rows are layers of steps. A sum that lacks a layer is not given."""
+    found = {row.name: row for row in rows}
+    layers: dict[str, list[Row]] = {}
+    for load in (*job.workloads, *job.cpu_workloads):
+        if (step := getattr(load, "step", None)) is not None:
+            absent = Row(load.name, load.regime, None, {})
+            layers.setdefault(step.name, []).append(found.get(load.name, absent))
+    layers = {name: own for name, own in layers.items() if any(row.results for row in own)}
+    others = dict.fromkeys(name for row in rows for name in row.results if name != BASE)
+    body = []
+    for name, own in layers.items():
+        base = _sum(own, BASE)
+        line = [name, _us(base)]
+        for contender in others:
+            total = _sum(own, contender)
+            failed = any("failed" in row.results.get(contender, {}) for row in own)
+            line.append("FAILED" if failed else _us(total))
+            line.append(f"{total / base - 1:.1%}" if total and base else "-")
+        body.append(line)
+    headers = ["step", BASE, *(header for name in others for header in (_text(name), "added"))]
+    return _table(headers, body) if body else ""
+
+
+def _sum(rows: Sequence[Row], contender: str) -> float | None:
+    times = [row.times() for row in rows]
+    return sum(each[contender] for each in times) if all(contender in t for t in times) else None
 
 
 def _mean_speedup(rows: Sequence[Row], prefix: str) -> str:

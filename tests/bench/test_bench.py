@@ -5,11 +5,14 @@ import os
 import re
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+import segment_gemm as sg
 from segment_gemm.bench import JOBS, plot, report, runner
 from segment_gemm.bench.job import Unsupported
 from segment_gemm.bench.jobs import lora, moe
@@ -18,7 +21,7 @@ from segment_gemm.bench.operands import in_fp32
 from segment_gemm.bench.peers import gemm as gemm_peers
 from segment_gemm.bench.peers import lora as lora_peers
 from segment_gemm.bench.peers import moe as moe_peers
-from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LORA, LORA_CPU, MOE_CPU
+from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LINEAR, LORA, LORA_CPU, MOE_CPU, MOE_LORA
 
 CPU = torch.device("cpu")
 H100 = "NVIDIA H100 80GB HBM3"
@@ -130,7 +133,9 @@ def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
     assert (row.fastest_peer(), row.speedup()) == ("vllm", 1.5)
 
 
-@pytest.mark.parametrize("name", ["gemm-fp8", "masked", "masked-fp8", "list", "moe-fp8"])
+@pytest.mark.parametrize(
+    "name", ["gemm-fp8", "masked", "masked-fp8", "list", "moe-fp8", "linear", "moe-lora"]
+)
 def test_the_contenders_of_the_other_jobs_pass(name):
     for each in runner.select([JOBS[name]], CPU, "auto", re.compile("")):
         result = runner.run_case(each, CPU, timed=False)
@@ -142,6 +147,74 @@ def test_an_fp8_contender_that_mixes_up_scales_fails(name):
     ours, *_ = runner.select([JOBS[name]], CPU, "auto", re.compile(""))
     mixed = ours._replace(contender=lambda *args: ours.contender(*args[:-1], args[-1].flip(1)))
     assert runner.run_case(mixed, CPU)["failed"].startswith("wrong result")
+
+
+@pytest.mark.parametrize(
+    "step", dict.fromkeys(load.step for load in LINEAR + MOE_LORA), ids=lambda step: step.name
+)
+def test_a_step_gives_every_token_one_of_its_active_slots(step):
+    slots = step.token_slots()
+    assert len(slots) == step.tokens and slots == step.token_slots()
+    assert set(slots) <= set(range(step.slots)) and len(set(slots)) <= step.active
+
+
+@pytest.mark.parametrize("name", ["linear", "moe-lora"])
+def test_a_contender_that_mixes_up_a_steps_slots_fails(name):
+    ours, *_ = runner.select([JOBS[name]], CPU, "auto", re.compile(""))
+
+    def reverses(*args):
+        return ours.contender(*args[:5], args[5].flip(0), *args[6:])
+
+    result = runner.run_case(ours._replace(contender=reverses), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+@pytest.mark.parametrize(
+    ("cases", "call"),
+    [
+        ("^lora/.*/segment_gemm", "add_delta"),
+        ("^linear/.*/segment_gemm", "linear"),
+        ("^linear/.*/base-then-delta", "add_delta"),
+    ],
+)
+def test_lora_is_timed_with_ranks_and_scales(cases, call):
+    first, *_ = runner.select(list(JOBS.values()), CPU, "auto", re.compile(cases))
+    with mock.patch.object(sg.lora, call, wraps=getattr(sg.lora, call)) as spy:
+        assert list(runner.run_case(first, CPU, timed=False)) == ["error"]
+    assert {"ranks", "scales"} <= spy.call_args.kwargs.keys()
+
+
+def test_a_step_sums_its_layers_and_hides_no_gap():
+    cases = {
+        f"linear/{step}-{layer}/{contender}": {"us": [us + 10 * i]}
+        for step in ("decode-1", "decode-32", "decode-96")
+        for i, layer in enumerate(("qkv", "o", "gateup", "down"))
+        for contender, us in {"segment_gemm": 11, "base-alone": 10, "base-then-delta": 15}.items()
+    }
+    del cases["linear/decode-32-o/segment_gemm"]
+    cases["linear/decode-96-o/segment_gemm"] = {"failed": "a fault"}
+    saved, job = {"device": H100, "torch": "2.11.0", "cases": cases}, JOBS["linear"]
+    table = cells(report.markdown(saved, job, report.rows(saved, job)))
+    assert table["decode-1"] == ["100.0", "104.0", "4.0%", "120.0", "20.0%"]
+    assert table["decode-32"] == ["100.0", "-", "-", "120.0", "20.0%"]
+    assert table["decode-96"][1:3] == ["FAILED", "-"] and "decode-256" not in table
+
+
+def test_a_steps_floor_counts_only_the_adapters_in_use():
+    cases = {"linear/decode-1-o/segment_gemm": {}, "moe-lora/decode-64-one-of-32/segment_gemm": {}}
+    (linear,), (experts,) = (
+        report.rows({"device": H100, "cases": cases}, JOBS[name]) for name in ("linear", "moe-lora")
+    )
+    assert linear.floor_us == pytest.approx(2 * (4096 + 2 * 16 + 2) * 4096 / 3.16e6)
+    used, expert = len(set().union(*MOE_LORA[0].topk_ids)), 3 * 2048 * 768 + 16 * 6400
+    assert experts.floor_us == pytest.approx(2 * (used * expert + 2 * 64 * 2048) / 3.16e6)
+
+
+@pytest.mark.parametrize(("file", "name"), [("linear", "linear"), ("peers", "lora")])
+def test_the_saved_results_are_reported(file, name):
+    saved = report.load(Path(__file__).parents[2] / "benchmarks" / "results" / f"{file}.json")
+    rows = report.rows(saved, JOBS[name])
+    assert {row.name for row in rows} <= cells(report.markdown(saved, JOBS[name], rows)).keys()
 
 
 def test_a_peer_without_block_scales_is_checked_on_the_bare_values():

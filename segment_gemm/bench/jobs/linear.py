@@ -1,63 +1,57 @@
-"""A linear layer with LoRA. The yardstick is torch's GEMM on the base layer alone.
+"""Linear layers with LoRA, on a server's steps. The yardstick is torch's GEMM on the base alone.
 
-A contender takes x, the base weight, and the rest of the LoRA job's arguments.
+A contender takes x, the base weight, the LoRA job's a and b, the output y, and each token's slot.
 """
-
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
-from segment_gemm.bench.jobs import lora
-from segment_gemm.bench.measure import seeded_normal
-from segment_gemm.bench.peers.lora import token_slots
-from segment_gemm.bench.workloads import GATE_UP, QKV, Lora
-
-PROJECTIONS = {
-    "qkv": (4096, QKV),
-    "o": (4096, (4096,)),
-    "gateup": (4096, GATE_UP),
-    "down": (14336, (4096,)),
-}
-BATCHES = {"decode": (32, 1, 16), "prefill": (8, 512, 8)}  # requests, their tokens, adapters
-
-
-@dataclass(frozen=True)
-class Linear(Lora):
-    def request_adapters(self) -> list[int]:
-        """Every adapter is in use."""
-        return [request % self.adapters for request in range(self.requests)]
-
-    def flops(self) -> int:
-        return super().flops() + 2 * self.tokens * self.d_in * sum(self.d_outs)
-
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() + 2 * self.d_in * sum(self.d_outs)
-
-    def bytes_moved(self) -> int:
-        return self.weight_bytes() + 2 * self.tokens * (self.d_in + sum(self.d_outs))
+from segment_gemm.bench.job import BASE, OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.jobs.lora import served
+from segment_gemm.bench.measure import seeded_normal, weight_copies
+from segment_gemm.bench.peers.gemm import poisoned
+from segment_gemm.bench.workloads import LINEAR, LINEAR_CPU, Linear
 
 
 def problem(load: Linear, device: torch.device) -> Problem:
-    delta, random = lora.problem(load, device), seeded_normal(device)
-    shape = sum(load.d_outs), load.d_in
-    copies = [(x, random(*shape, std=load.d_in**-0.5), *rest) for x, *rest in delta.copies]
-    x, weight, _, _, y, _ = copies[0]
-    return Problem(copies, delta.reference - y + x.float() @ weight.float().T)
+    random, step, width = seeded_normal(device), load.step, sum(load.d_outs)
+
+    def weights(*shape: int) -> Tensor:
+        return random(*shape, std=shape[-1] ** -0.5)
+
+    x, slots = random(step.tokens, load.d_in), torch.tensor(step.token_slots(), device=device)
+    banks = [
+        (
+            weights(width, load.d_in),
+            [weights(step.slots, step.rank, load.d_in) for _ in load.d_outs],
+            [weights(step.slots, d_out, step.rank) for d_out in load.d_outs],
+        )
+        for _ in range(weight_copies(2 * width * load.d_in, device))
+    ]
+    weight, all_a, all_b = banks[0]
+    reference = x.float() @ weight.float().T
+    for slot in slots.unique().tolist():
+        rows, slices = x[slots == slot].float(), zip(all_a, all_b, strict=True)
+        deltas = [rows @ a[slot].float().T @ b[slot].float().T for a, b in slices]
+        reference[slots == slot] += torch.cat(deltas, 1)
+    y = poisoned(x, len(x), width)
+    copies = [(x, *bank, y, slots) for bank in banks]
+    return Problem(copies, reference, reset=lambda: y.fill_(torch.nan))
 
 
 def ours(x: Tensor, w: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) -> Ready:
-    plan = sg.lora.plan(token_slots(x, slots), len(a[0]))
-    return Ready(lambda: sg.lora.linear(x, w, a, b, plan, out=y), lambda: y)
+    plan, tables = sg.lora.plan(slots, len(a[0])), served(a[0])
+    return Ready(lambda: sg.lora.linear(x, w, a, b, plan, out=y, **tables), lambda: y)
 
 
 def unfused(
     x: Tensor, w: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor
 ) -> Ready:
-    add_delta = lora.ours(x, a, b, y, slots).run
-    return Ready(lambda: (torch.mm(x, w.T, out=y), add_delta()), lambda: y)
+    plan, tables = sg.lora.plan(slots, len(a[0])), served(a[0])
+    return Ready(
+        lambda: sg.lora.add_delta(torch.mm(x, w.T, out=y), x, a, b, plan, **tables), lambda: y
+    )
 
 
 def base(x: Tensor, w: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) -> Ready:
@@ -69,18 +63,14 @@ def base(x: Tensor, w: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slot
 def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
     if backend != "auto":
         raise ValueError(f"the linear job has no choice of backend: leave out --backend {backend}")
-    return {OURS: ours, "base-alone": base, "base-then-delta": unfused}
+    return {OURS: ours, BASE: base, "base-then-delta": unfused}
 
 
 JOB = Job(
     name="linear",
-    workloads=[
-        Linear(f"llama8b-{name}-{regime}", regime, *batch, 16, *shape)
-        for regime, batch in BATCHES.items()
-        for name, shape in PROJECTIONS.items()
-    ],
-    cpu_workloads=[Linear("small-qkv-decode", "decode", 8, 1, 4, 16, 256, (256, 64, 64))],
-    host_timed=frozenset({"llama8b-qkv-decode"}),
+    workloads=LINEAR,
+    cpu_workloads=LINEAR_CPU,
+    host_timed=frozenset({"decode-32-qkv"}),
     libraries=(),
     problem=problem,
     contenders=contenders,

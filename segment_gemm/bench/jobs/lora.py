@@ -7,6 +7,7 @@ layers of a model share it.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,9 +45,18 @@ def problem(load: Lora, device: torch.device) -> Problem:
     return Problem(copies, base + torch.cat(deltas), reset=partial(y.copy_, base))
 
 
+def served(a: Tensor) -> dict[str, Any]:
+    """The ranks and scales that a server passes, and that make the kernels do more."""
+    slots, rank = len(a), a.shape[-2]
+    return {
+        "ranks": torch.full((slots,), rank, dtype=torch.int32, device=a.device),
+        "scales": torch.ones(slots, device=a.device),
+    }
+
+
 def ours(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) -> Ready:
-    plan = sg.lora.plan(peers.token_slots(x, slots), len(a[0]))
-    return Ready(lambda: sg.lora.add_delta(y, x, a, b, plan), lambda: y)
+    plan, tables = sg.lora.plan(peers.token_slots(x, slots), len(a[0])), served(a[0])
+    return Ready(lambda: sg.lora.add_delta(y, x, a, b, plan, **tables), lambda: y)
 
 
 def contenders(device: torch.device, backend: str) -> dict[str, Contender]:

@@ -5,7 +5,7 @@ and fp32 weights [tokens, top_k], on the device. Routing differs in each layer, 
 With FP8 weights their block scales follow, and the peer is our own layer in bf16.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,25 @@ from segment_gemm.moe import fused_experts
 FP8_TOLERANCE = 0.045  # rounding the gate's result to e4m3 costs about 0.026
 
 
+def layer_in_fp32(
+    x: Tensor,
+    w13: Iterable[Tensor],
+    w2: Iterable[Tensor],
+    ids: Tensor,
+    weights: Tensor,
+    delta: Callable[[int, int, Tensor, Tensor], Tensor | int] = lambda *_: 0,
+) -> Tensor:
+    """`delta(projection, expert, tokens, their rows)` is added to each product."""
+    y = torch.zeros_like(x, dtype=torch.float32)
+    for expert, (up, down) in enumerate(zip(w13, w2, strict=True)):
+        tokens, places = torch.where(ids == expert)
+        rows = x[tokens].float()
+        rows = peers.swiglu(rows @ up.float().T + delta(0, expert, tokens, rows))
+        rows = rows @ down.float().T + delta(1, expert, tokens, rows)
+        y[tokens] += rows * weights[tokens, places, None]
+    return y
+
+
 def problem(load: Moe, device: torch.device) -> Problem:
     random, hidden, inner = seeded_normal(device), load.hidden, load.intermediate
     ids = torch.tensor(load.topk_ids, device=device)
@@ -37,17 +56,12 @@ def problem(load: Moe, device: torch.device) -> Problem:
         ]
         for _ in range(weight_copies(load.weight_bytes(), device))
     ]
-    reference = torch.zeros_like(x, dtype=torch.float32)
-    matrices = [each_in_fp32(*projection) for projection in banks[0]]
-    for expert, (w13, w2) in enumerate(zip(*matrices, strict=True)):
-        tokens, slots = torch.where(ids == expert)
-        rows = peers.swiglu(x[tokens].float() @ w13.T) @ w2.T
-        reference[tokens] += rows * weights[tokens, slots, None]
+    w13, w2 = (each_in_fp32(*projection) for projection in banks[0])
     copies = [
         (x, up[0], down[0], ids, weights, *((up[1], down[1]) if load.itemsize == 1 else ()))
         for up, down in banks
     ]
-    return Problem(copies, reference)
+    return Problem(copies, layer_in_fp32(x, w13, w2, ids, weights))
 
 
 def ours(x: Tensor, *operands: Tensor, **options: Any) -> Ready:

@@ -140,8 +140,8 @@ def gemm_call(out, x, w, offsets, indices=None, scales=(None, None), **options):
     return calls.SegmentGemm(*tensors, **defaults | options, backend="auto", check=False)
 
 
-def meta_lora(layer, rank, slots=8, listed=False, shared=False):
-    """Adapters with ranks and scales, on the meta device, for a `moe.precompile.Layer`'s `lora`.
+def meta_lora(layer, rank, slots=8, listed=False, shared=False, ranks=True, scales=True):
+    """Adapters on the meta device, for a `moe.precompile.Layer`'s `lora`.
 
     `listed` gives the gate and the up projection their own factors. With `shared`, the factors on
     the side of the hidden size serve all experts.
@@ -155,8 +155,8 @@ def meta_lora(layer, rank, slots=8, listed=False, shared=False):
         [meta(layer.dtype, slots, experts, rows, rank) for _ in range(count)],
         meta(layer.dtype, slots, experts, rank, inner),
         meta(layer.dtype, slots, outer, hidden, rank),
-        ranks=meta(torch.int32, count + 1, slots),
-        scales=meta(torch.float32, count + 1, slots),
+        ranks=meta(torch.int32, count + 1, slots) if ranks else None,
+        scales=meta(torch.float32, count + 1, slots) if scales else None,
     )
 
 

@@ -138,24 +138,6 @@ def _check_slices(
     return [(weights.shape[-2], weights.shape[-1]) for weights in slices]
 
 
-def _check_per_slot(
-    name: str,
-    values: Tensor | None,
-    dtypes: tuple[torch.dtype, ...],
-    like: Tensor,
-    slices: int,
-    slots: int,
-) -> None:
-    if values is not None:
-        by_slice = checks.ndim_of(values) == 2
-        checks.tensor(name, values, 2 if by_slice else 1, dtypes, like.device)
-        if values.shape[-1] < slots or (by_slice and values.shape[0] != slices):
-            raise ValueError(
-                f"{name} has shape {tuple(values.shape)}; it should be ({slots},) or "
-                f"({slices}, {slots})"
-            )
-
-
 def _check_a(call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> int:
     """Returns R."""
     x, a = call.x, call.a
@@ -164,7 +146,7 @@ def _check_a(call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> int
     rank = checks.count("the rank of a", sizes[0][0], least=1)
     for i, weights in enumerate(a):
         checks.shape(f"a[{i}]", weights, (*weights.shape[:-2], rank, x.shape[1]))
-    _check_per_slot("ranks", call.ranks, checks.INTEGERS, x, len(a), call.slots)
+    checks.per_slot("ranks", call.ranks, checks.INTEGERS, x, len(a), call.slots)
     return rank
 
 
@@ -182,7 +164,7 @@ def _check_b(
     for i, weights in enumerate(b):
         checks.shape(f"b[{i}]", weights, (*weights.shape[:-1], rank))
     checks.shape(y_name, y, (rows, sum(widths)))
-    _check_per_slot("scales", call.scales, checks.FLOATS, y, len(b), call.slots)
+    checks.per_slot("scales", call.scales, checks.FLOATS, y, len(b), call.slots)
     if affine:
         _check_slices("affine", affine, (torch.float32,), y, call.slots)
         for i, terms in enumerate(affine):
@@ -217,7 +199,7 @@ def _check_expand(call: calls.LoraExpand[Tensor]) -> Tensor:
     checks.tensor("h", h, 4 if split else 3, checks.FLOATS, y.device)
     checks.count("the rank of h", h.shape[-1], least=1)
     _check_b(call, h.shape[-3:], checks.FLOATS)
-    _check_per_slot("ranks", call.ranks, checks.INTEGERS, y, len(call.b), call.slots)
+    checks.per_slot("ranks", call.ranks, checks.INTEGERS, y, len(call.b), call.slots)
     return y
 
 

@@ -8,9 +8,8 @@ from torch import Tensor
 from segment_gemm import kernels
 from segment_gemm.reference import lora as reference
 from segment_gemm.runtime import calls, checks, ops
-from segment_gemm.scheduler.lora import plan_size
+from segment_gemm.scheduler.lora import MAX_SLOTS, plan_size
 
-MAX_SLOTS = 4096
 MAX_ROWS = 2**26
 
 
@@ -75,4 +74,11 @@ plan_op = ops.Op(
     stage=_stage,
     launcher=lambda: kernels.lora.launch.plan,
     reference=reference.plan,
+)
+token_slots_op = ops.Op(
+    "lora_token_slots",
+    calls.TokenSlots[Tensor],
+    check=lambda call: call.out,  # only the pool calls it
+    launcher=lambda: kernels.lora.selection.token_slots,
+    reference=reference.token_slots,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -11,13 +12,11 @@ from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.lora import plan_size
-from segment_gemm.scheduler.menus import GLUON_TILE
-from segment_gemm.scheduler.tuning import H100
 
 from . import delta, fused_linear, planning
 
-# Whether a decode-sized batch folds can change with each row tile, and pays best when that is full.
-_WHOLE_TILES = range(GLUON_TILE.m, H100.lora_prefill_rows + 1, GLUON_TILE.m)
+# The form of a linear layer can change with every 64 rows.
+_WHOLE_TILES = range(64, 2048, 64)
 
 
 class Projection(NamedTuple):
@@ -33,6 +32,7 @@ class Projection(NamedTuple):
     affine: bool = False
     linear: bool = False
     bias: bool = False
+    out_dtype: torch.dtype | None = None
 
 
 def warmup(
@@ -47,12 +47,14 @@ def warmup(
     affine: bool = False,
     linear: bool = False,
     bias: bool = False,
+    out_dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> None:
     """Compile `plan`, `add_delta`, `shrink` and `expand` for one projection and any token count.
 
     `ranks`, `scales` and `affine` say whether the calls will pass them, the scales in fp32.
-    `linear` also compiles that call, with a `bias` or without.
+    `linear` also compiles that call, with a `bias` or without. `out_dtype` is that of `y`, if it is
+    not `dtype`.
     """
     checks.floating("dtype", dtype)
     for name, size in (("d_in", d_in), ("max_rank", max_rank), *(("d_outs", n) for n in d_outs)):
@@ -61,25 +63,27 @@ def warmup(
     checks.count("num_slots", num_slots, 1, planning.MAX_SLOTS)
     if bias and not linear:
         raise ValueError("bias is that of lora.linear; pass linear=True as well, or leave it out")
+    checks.floating("out_dtype", out_dtype := out_dtype or dtype)
+    if linear and out_dtype != dtype:
+        raise ValueError(f"out_dtype is {out_dtype}, but lora.linear gives {dtype}; leave one out")
     target = devices.resolve(device)
     if devices.path("auto", target) != "torch":
         projection = Projection(
-            d_in, d_outs, max_rank, dtype, num_slots, ranks, scales, affine, linear, bias
+            d_in, d_outs, max_rank, dtype, num_slots, ranks, scales, affine, linear, bias, out_dtype
         )
         load(programs(projection, devices.facts(target), target.index))
 
 
 def programs(projection: Projection, device: Device, index: int | None = None) -> Iterator[Program]:
     """A program for each distinct set of kernels."""
-    last_decode = min(H100.lora_decode_rows_per_slot * projection.num_slots, _WHOLE_TILES[-1] - 1)
-    counts = sorted({*ROW_COUNTS, *_WHOLE_TILES, last_decode})
+    counts = sorted({*ROW_COUNTS, *_WHOLE_TILES, *(rows + 1 for rows in _WHOLE_TILES)})
     return distinct(each for rows in counts for each in _programs(projection, rows, device, index))
 
 
 def _programs(p: Projection, rows: int, device: Device, index: int | None) -> Iterator[Program]:
     slots, n = p.num_slots, sum(p.d_outs)
     call = calls.LoraLinear(
-        out=meta(p.dtype, rows, n),
+        out=meta(p.out_dtype or p.dtype, rows, n),
         x=meta(p.dtype, rows, p.d_in),
         weight=meta(p.dtype, n, p.d_in),
         bias=meta(p.dtype, n) if p.bias else None,
@@ -112,10 +116,11 @@ def _programs(p: Projection, rows: int, device: Device, index: int | None) -> It
     yield delta.add_delta_op.program(call.delta(), device, index)
     yield delta.shrink_op.program(shrink, device, index)
     yield delta.expand_op.program(call.delta().expand(h), device, index)
-    if p.affine:  # the pool also expands a shared shrink's partial sums, in a call of their own
-        partial = meta(torch.float32, 1, *h.shape)
-        yield delta.expand_op.program(call.delta().expand(partial), device, index)
     if p.linear:
         yield fused_linear.linear_op.program(call, device, index)
-    if p.linear and p.affine:  # the pool leaves it out when no adapter needs it, so as to fold
-        yield fused_linear.linear_op.program(replace(call, affine=[]), device, index)
+    if p.affine:  # the pool may share one shrink among projections, and leave `affine` out
+        partial = meta(torch.float32, 1, *h.shape)
+        yield delta.expand_op.program(call.delta().expand(partial), device, index)
+        for given, affine in product((None, partial), (call.affine, [])) if p.linear else ():
+            pooled = replace(call, h=given, affine=affine)
+            yield fused_linear.linear_op.program(pooled, device, index)

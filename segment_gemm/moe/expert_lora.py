@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from segment_gemm.runtime import calls, checks
+from segment_gemm.scheduler.lora import MAX_SLOTS
 
 Factors = Tensor | Sequence[Tensor]
 
@@ -88,7 +89,7 @@ def check(call: calls.FusedExperts[Tensor]) -> None:
     x, adapters = call.x, calls.Adapters.of(call.lora)
     (experts, hidden, inner), pairs = call.w2.shape, len(adapters.a)
     check_token_slots(adapters.token_slots, x)
-    slots = checks.count("the number of slots in w13_a", call.slots, least=1)
+    slots = checks.count("the number of slots in w13_a", call.slots, 1, MAX_SLOTS)
     if pairs == 2:
         projections = [("w13_a", "w13_b", call.w13.shape[1], hidden)]
     elif call.gate.layout == "plain":

@@ -22,6 +22,14 @@ def plan(call: calls.LoraPlan[Tensor]) -> None:
     buffer.narrow(0, *sections.slots).fill_(-1)[: len(keys)] = keys
 
 
+def token_slots(call: calls.TokenSlots[Tensor]) -> None:
+    """The names share out the rows if they can. Otherwise each has one, and the rest have none."""
+    names, tokens = int(call.table[0]), len(call.out)
+    runs = names if names > 0 and call.rows % names == 0 else call.rows
+    slots = call.table[1 : 1 + runs].repeat_interleave(tokens // runs)
+    call.out.fill_(-1)[: len(slots)] = slots
+
+
 def _row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:
     return buffer.narrow(0, *layout(capacity, slots).slots)[:rows]
 

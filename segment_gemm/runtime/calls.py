@@ -139,6 +139,16 @@ class LoraPlan(Call, Generic[T]):
 
 
 @dataclass
+class TokenSlots(Call, Generic[T]):
+    BATCHED = "out rows"
+
+    out: T  # the slot of each token; every row has an equal run of them
+    table: T  # the number of names, and then each name's slot
+    rows: Count
+    backend: str
+
+
+@dataclass
 class LoraShrink(Call, Generic[T]):
     BATCHED = "out x plan capacity"
 

@@ -1,6 +1,8 @@
 """Chooses how a linear layer and its LoRA delta share their work."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -8,16 +10,17 @@ from . import lora
 from .formats import HALF
 from .menus import GLUON_TILE
 from .paths import Device
-from .tiles import Tile, ceil_div, expected_tiles, power_of_two
+from .tiles import Tile, ceil_div, power_of_two
 from .tuning import H100
 
 MAX_BASE_SPLITS = 4  # of K, in the concurrent form's base GEMM
+MAX_FOLDED_RANK = 511  # two ranks and a slot must fit in 30 bits
 MAX_FOLDED_SLICES = 3  # each has a TMA descriptor of its own
 
 
 class Form(Enum):
-    CONCURRENT = auto()  # shrink runs in the base GEMM's launch, and expand follows
-    FOLDED = auto()  # expand is extra K steps of the base GEMM
+    CONCURRENT = auto()  # shrink runs beside the base GEMM, and expand follows
+    FOLDED = auto()  # expand is extra stages of the base GEMM
     UNFUSED = auto()  # torch's GEMM, then shrink and expand
 
 
@@ -27,8 +30,6 @@ class Operands(NamedTuple):
     tma_reads_base: bool  # x and the weight
     tma_reads_b: bool
     tma_writes_y: bool
-    a_strides_agree: bool  # so that one shrink tile can span slices
-    affine: bool
 
 
 def form(
@@ -36,57 +37,152 @@ def form(
 ) -> Form:
     if path != "sm90" or problem.format != HALF or not operands.tma_reads_base:
         return Form.UNFUSED
-    if is_concurrent(problem.rows):
-        return Form.CONCURRENT if operands.a_strides_agree else Form.UNFUSED
-    foldable = operands.tma_reads_b and operands.tma_writes_y and not operands.affine
-    if foldable and folds(problem.rows, widths, problem.k, device):
+    if _concurrency_pays(problem, device):
+        return Form.CONCURRENT
+    foldable = operands.tma_reads_b and operands.tma_writes_y and folds_slices(widths, problem.rank)
+    if device.gluon and foldable and _folding_pays(problem, device):
         return Form.FOLDED
     return Form.UNFUSED
 
 
-def is_concurrent(rows: int) -> bool:
+def is_always_concurrent(rows: int) -> bool:
     return rows <= H100.concurrent_rows
 
 
-def folds(rows: int, widths: Sequence[int], k: int, device: Device) -> bool:
-    """Whether folding saves more than the Gluon kernel's last wave wastes."""
-    tile, n = GLUON_TILE, sum(widths)
-    tiles_within_slices = all(width % tile.n == 0 for width in widths[:-1])
-    if not (device.gluon and tiles_within_slices and len(widths) <= MAX_FOLDED_SLICES):
-        return False
-    if 2 * rows * n <= H100.l2_resident_bytes:  # a second pass over a y in L2 is cheap
-        return False
-    tiles = ceil_div(rows, tile.m) * ceil_div(n, tile.n)
-    rest = tiles % device.sms
-    last_wave = 0 if rest == 0 else H100.half_tile_time if rest <= device.sms // 2 else 1
-    folded_cost = (tiles // device.sms + last_wave) * device.sms * tile.m * tile.n * k
-    return rows * n * (k + H100.second_pass_k) >= folded_cost
+def _vendor_us(rows: int, n: int, k: int) -> float:
+    """About what cuBLAS takes, apart from its launch."""
+    memory, arithmetic = 2 * n * k / H100.memory_bytes_per_us, 2 * rows * n * k / H100.flops_per_us
+    return max(memory, arithmetic) + min(memory, arithmetic) / 8
 
 
-def folds_requests(rows: int, length: int, n: int, k: int, device: Device) -> bool:
-    """`folds`, for a caller who also knows that each request has `length` rows."""
-    height = GLUON_TILE.m
-    few_tiles_mix = length % height == 0 or length >= H100.fold_request_tiles * height
-    return few_tiles_mix and folds(rows, [n], k, device)
+def _concurrency_pays(problem: lora.Problem, device: Device) -> bool:
+    """Whether hiding shrink saves more than our GEMM loses to cuBLAS, which has more tile sizes."""
+    if is_always_concurrent(problem.rows) or problem.rows > H100.most_concurrent_rows:
+        return is_always_concurrent(problem.rows)
+    rows, n, k = _rounded(problem.rows), problem.n, problem.k
+    vendor = _vendor_us(rows - 32, n, k)
+    if rows > 256:
+        return vendor <= H100.brief_product_us
+    return _base_us(base(problem, device), rows, n, k, device) <= vendor + H100.hidden_shrink_us
 
 
-class Concurrent(NamedTuple):
-    tile: Tile  # of the base GEMM
-    splits: int  # of its K
-    shrink: lora.Shrink
+def _tile_us(k: int, device: Device) -> float:
+    return 2 * GLUON_TILE.m * GLUON_TILE.n * k * device.sms / H100.flops_per_us
 
 
-def concurrent(problem: lora.Problem, device: Device) -> Concurrent:
-    """Two CTAs fit an SM: one of the base GEMM, and one of shrink."""
-    rows, k = problem.rows, problem.k
-    height, stages = power_of_two(16, rows, H100.concurrent_rows), 3 if rows > 32 else 4
-    base = Tile("tma", height, 64, 128, stages, swap_ab=True)
-    to_fill_sms = round(device.sms / ceil_div(problem.n, base.n))
-    base_splits = max(1, min(MAX_BASE_SPLITS, to_fill_sms, k // H100.min_base_split_k))
+def _waves(tiles: int, device: Device) -> float:
+    """The Gluon kernel's time in tiles. It cuts its last wave into quarters or halves if they fit.
 
-    tile = Tile("pointer", 8, 16, 128, stages, swap_ab=True, k_slices=4)
-    columns = ceil_div(lora.usual_width(problem), tile.n)
-    room = int(device.sms / 2 / columns / expected_tiles(rows, problem.slots, 1, tile.m, 1))
-    splits = max(1, min(2, room, k // H100.min_shrink_split_k))
-    steps = ceil_div(k, splits * tile.k * tile.k_slices)
-    return Concurrent(base, base_splits, lora.Shrink(tile, columns, splits, steps))
+    With no branch here, one recorded program serves more row counts.
+    """
+    quarters, shares = ceil_div(tiles % device.sms * 4, device.sms), H100.last_wave_shares
+    last = sum(share * ceil_div(quarters - i, 4) for i, share in enumerate(shares))
+    return tiles // device.sms + last
+
+
+def _folding_pays(problem: lora.Problem, device: Device) -> bool:
+    """Whether a second pass over y costs more than the Gluon kernel's last wave and its stages."""
+    (rows, slots, rank), tile, n, k = problem[:3], GLUON_TILE, problem.n, problem.k
+    waves = _waves(ceil_div(rows, tile.m) * ceil_div(n, tile.n), device)
+    # A decode step may have many adapters in every tile, and a longer one in its first tiles.
+    in_a_tile = min(slots, 32) * waves if rows <= H100.lora_prefill_rows else min(slots, 16)
+    folded = waves * _tile_us(k, device)
+    folded += in_a_tile * ceil_div(rank, 32) * H100.lora_stage_us
+    expand = (4 * rows + 2 * min(slots, 16) * rank) * n / H100.memory_bytes_per_us
+    return folded <= _vendor_us(rows, n, k) + expand + H100.launch_us
+
+
+def folds_slices(widths: Sequence[int], rank: int) -> bool:
+    """Whether each half of a Gluon tile lies within one slice, with a descriptor of its own."""
+    whole_halves = all(width % (GLUON_TILE.n // 2) == 0 for width in widths[:-1])
+    return whole_halves and len(widths) <= MAX_FOLDED_SLICES and rank <= MAX_FOLDED_RANK
+
+
+class Base(NamedTuple):
+    """The concurrent form's GEMM."""
+
+    tile: Tile
+    boxes: int  # of rows, in a tile
+    splits: int  # of K
+
+
+def _rounded(rows: int) -> int:
+    """Up to a whole tile, as a plain number, so that one recorded program serves that range."""
+    return int(power_of_two(16, rows, 64) if rows <= 64 else ceil_div(rows, 64) * 64)
+
+
+def base_menu(rows: int) -> list[Base]:
+    """All but the largest tile leave room on an SM for a CTA of shrink."""
+    if rows <= 64:
+        height = _rounded(rows)
+        depths = (4, 5) if height == 64 else (4, 6)
+        tiles = [Tile("tma", height, 64, 128, stages, swap_ab=True) for stages in depths]
+    else:
+        tiles = [
+            Tile("tma", 64, 64, 128, stages=5, swap_ab=True),
+            Tile("tma", 64, 128, 64, stages=7),
+            Tile("tma", 128, 64, 64, stages=7, swap_ab=True),
+            Tile("tma", 128, 128, 64, stages=5),
+        ]
+    if rows > 192:
+        tiles.append(Tile("tma", 256, 128, 64, stages=4, warps=8, swap_ab=True))
+    return [
+        Base(tile, 2 if 64 < rows < tile.m else 1, splits)
+        for tile in tiles
+        for splits in range(1, MAX_BASE_SPLITS + 1)
+    ]
+
+
+def _base_us(choice: Base, rows: int, n: int, k: int, device: Device) -> float:
+    """A soft maximum of three bounds: an SM's own rate, the pipeline's depth, and memory."""
+    tile, splits = choice.tile, choice.splits
+    ctas, depth = ceil_div(rows, tile.m) * ceil_div(n, tile.n) * splits, k / splits
+    loads = 2 * (tile.m + tile.n) / H100.sm_bytes_per_us
+    work = (
+        ceil_div(ctas, device.sms) * depth * max(loads, 2 * tile.m * tile.n / H100.sm_flops_per_us)
+    )
+    resident = max(H100.base_shared_bytes // (2 * (tile.m + tile.n) * tile.k * tile.stages), 1)
+    rounds = ceil_div(ctas, resident * device.sms) * depth / (tile.stages * tile.k)
+    bounds = work, rounds * H100.load_latency_us, 2 * n * k / H100.memory_bytes_per_us
+    summing = H100.split_us + 4 * splits * rows * n / H100.split_bytes_per_us
+    return float(sum(bound**4 for bound in bounds) ** 0.25 + summing * (splits > 1))
+
+
+def base(problem: lora.Problem, device: Device) -> Base:
+    sizes = _rounded(problem.rows), problem.n, problem.k
+    return min(base_menu(problem.rows), key=lambda choice: _base_us(choice, *sizes, device))
+
+
+def concurrent_shrink(problem: lora.Problem, device: Device) -> lora.Shrink:
+    """Small CTAs, and only as many as finish before the base GEMM, from whose SMs they take."""
+    tile, rows = replace(lora.SOME_ROWS, k=64), _rounded(problem.rows)
+    alone = ceil_div(problem.k, tile.k) * H100.shrink_step_us * (2 if rows <= 64 else 1)
+    wanted = math.ceil(alone / _vendor_us(rows, problem.n, problem.k))
+    splits = min(wanted, lora.MAX_SPLITS, ceil_div(problem.k, tile.k))
+    return lora.Shrink(tile, ceil_div(lora.usual_width(problem), tile.n), splits)
+
+
+def early_shrink(problem: lora.Problem, row_tiles_each: int) -> lora.Shrink:
+    """A shrink on few SMs, while the others run the Gluon kernel's first tiles."""
+    width = power_of_two(16, problem.rank * problem.slices, 256)
+    depth = 128 if width <= 64 else 64
+    stages = min(H100.base_shared_bytes // (2 * (64 + width) * depth), 6)
+    tile = Tile("pointer", 64, width, depth, stages, warps=8)
+    row_tiles = ceil_div(problem.rows, tile.m) + min(problem.slots, 16) * 3 // 4
+    return lora.Shrink(tile, columns=1, splits=1, row_ctas=ceil_div(row_tiles, row_tiles_each))
+
+
+def folded_shrink(problem: lora.Problem, device: Device) -> lora.Shrink:
+    """A tile needs h only at its end. So shrink can run early, on SMs that then take one tile less,
+    which costs nothing if the last wave has that many idle. Otherwise it runs first, on all SMs.
+    """
+    first = lora.shrink(problem._replace(n=0), device)  # y does not exist yet, so L2 cannot hold it
+    rows, k, tile_us = problem.rows, problem.k, _tile_us(problem.k, device)
+    row_tile_us = 2 * (64 + problem.rank * problem.slices) * k / H100.shrink_bytes_per_us
+    if row_tile_us > tile_us or problem.rank * problem.slices > 256:
+        return first
+    early = early_shrink(problem, int(0.9 * tile_us / row_tile_us) or 1)
+    tiles = ceil_div(rows, GLUON_TILE.m) * ceil_div(problem.n, GLUON_TILE.n)
+    delay = (_waves(tiles + early.row_ctas, device) - _waves(tiles, device)) * tile_us
+    first_us = 2 * rows * k / H100.memory_bytes_per_us + H100.launch_us
+    return early if early.row_ctas <= device.sms * 2 // 3 and delay <= first_us else first

@@ -9,6 +9,7 @@ from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, max_tiles
 from .tuning import H100
 
 HEIGHTS = (8, 16, 64)  # of row tiles; a plan has a table for each
+MAX_SLOTS = 4096
 MAX_SPLITS = 8  # of K, in shrink
 
 
@@ -56,36 +57,31 @@ class Problem(NamedTuple):
 
 
 class Shrink(NamedTuple):
-    tile: Tile  # n runs over the ranks of all slices together
+    tile: Tile  # n runs over the ranks of all slices; with one stage, x is marked to leave L2
     columns: int  # CTAs across those ranks
     splits: int  # CTAs along K, each writing a partial sum
-    steps: int  # K steps in one split
-    evict_x_first: bool = False
     registers: int | None = None
+    row_ctas: int = 0  # CTAs that take the row tiles in turn; 0 for one each
 
 
 class Expand(NamedTuple):
     tile: Tile  # k runs over the rank
-    steps: int  # column tiles for one CTA
     unrolled_splits: int  # partial sums that it loads together; 0 adds them in a loop
-    registers: int | None
+    registers: int
 
 
-def is_decode(rows: int, slots: int) -> bool:
-    most = max(H100.lora_decode_rows_per_slot * slots, H100.lora_decode_rows)
-    return rows < H100.lora_prefill_rows and rows <= most
+FEW_ROWS = Tile("pointer", 8, 16, 128, stages=3, swap_ab=True, k_slices=4)
+SOME_ROWS = Tile("pointer", 16, 64, 128, stages=4, swap_ab=True)
 
-
-def _shrink_tile(problem: Problem) -> tuple[Tile, int]:
-    """The tile, and how many CTAs of it to aim for."""
-    width = problem.rank * problem.slices
-    if not is_decode(problem.rows, problem.slots):
-        tile = Tile("pointer", 64, power_of_two(16, width, 128), 128, stages=4, warps=8)
-        return tile, H100.shrink_ctas_prefill
-    if width <= 32:
-        tile = Tile("pointer", 8, 16, 128, stages=3, swap_ab=True, k_slices=4)
-        return tile, H100.shrink_ctas_narrow
-    return Tile("pointer", 16, 64, 128, stages=4, swap_ab=True), H100.shrink_ctas_wide
+# For each depth of rank, expand's tiles by (rows, columns), and how many CTAs fit an SM's
+# registers.
+_EXPAND_CTAS = {
+    16: {(8, 128): 5, (16, 64): 6, (16, 128): 4, (64, 64): 3, (64, 128): 2},
+    32: {(8, 128): 4, (16, 64): 4, (16, 128): 3, (64, 64): 3, (64, 128): 2},
+    64: {(8, 128): 3, (16, 64): 4, (16, 128): 3, (64, 64): 2, (64, 128): 2},
+    128: {(8, 64): 3, (16, 64): 2, (64, 64): 2},
+}
+_LOOPED_EXPAND_CTAS = {(8, 64): 3, (16, 64): 2, (64, 64): 2}  # for more, taken 64 at a time
 
 
 def usual_width(problem: Problem) -> int:
@@ -93,10 +89,33 @@ def usual_width(problem: Problem) -> int:
     return min(problem.rank, H100.usual_rank) * problem.slices
 
 
+def usual_tiles(problem: Problem, tile: Tile) -> float:
+    """Of shrink. A step with many rows has prompts in it, and so few adapters."""
+    slots = problem.slots
+    if problem.rows > H100.lora_decode_rows:
+        slots = min(slots, H100.adapters_with_prompts)
+    return expected_tiles(problem.rows, slots, usual_width(problem), tile.m, tile.n)
+
+
+def _shrink_tile(problem: Problem) -> tuple[Tile, int]:
+    """The tile, and how many CTAs of it keep the memory system busy."""
+    rows, width, k = problem.rows, usual_width(problem), problem.k
+    if rows > H100.lora_prefill_rows:
+        columns = power_of_two(16, problem.rank * problem.slices, 128)
+        if width <= 32:
+            return Tile("pointer", 64, columns, 128, stages=3), 264
+        return Tile("pointer", 64, columns, 128, stages=4, warps=8), 100
+    if rows <= H100.lora_decode_rows:
+        fills_a_wide_tile = 32 < width <= 64 and rows > 16
+        narrow = k > H100.narrow_shrink_k and not fills_a_wide_tile
+    else:
+        narrow = k > H100.deep_k and width <= 16
+    return (FEW_ROWS, 400) if narrow else (SOME_ROWS, 264)
+
+
 def _splits(problem: Problem, tile: Tile, wanted_ctas: int) -> int:
-    tiles = expected_tiles(problem.rows, problem.slots, usual_width(problem), tile.m, tile.n)
     most = min(MAX_SPLITS, problem.k // (tile.k * tile.k_slices))
-    return max(1, min(most, round(wanted_ctas / max(tiles, 1))))
+    return max(1, min(most, round(wanted_ctas / max(usual_tiles(problem, tile), 1))))
 
 
 def splits(problem: Problem) -> int:
@@ -104,27 +123,23 @@ def splits(problem: Problem) -> int:
     return _splits(problem, *_shrink_tile(problem))
 
 
-def _x_would_evict_y(problem: Problem, device: Device) -> bool:
+def _x_would_evict_y(problem: Problem) -> bool:
     """Whether y, which the base layer has just written, stays in L2 only if x is marked to leave.
 
     Only a loop of one stage can give that mark, and such a loop needs several CTAs on each SM.
     """
-    y_bytes, x_bytes = (
-        problem.rows * n * problem.format.x_bits / 8 for n in (problem.n, problem.k)
-    )
-    if not 0 < y_bytes <= H100.l2_resident_bytes < x_bytes / 2:
-        return False
-    return expected_tiles(problem.rows, problem.slots, 1, 64, 1) * MAX_SPLITS >= 2 * device.sms
+    x_bytes = problem.rows * problem.k * problem.format.x_bits // 8
+    return problem.n > 0 and x_bytes > H100.l2_resident_bytes and problem.rows > 1024
 
 
 def shrink(problem: Problem, device: Device) -> Shrink:
     tile, wanted_ctas = _shrink_tile(problem)
-    narrow_prefill = tile.m == 64 and tile.n <= 32 and device.mma_reads_smem
-    if narrow_prefill and _x_would_evict_y(problem, device):
-        tile, wanted_ctas = replace(tile, stages=1, warps=4), H100.shrink_ctas_wide
+    if tile.m == 64 and tile.n <= 32 and device.mma_reads_smem and _x_would_evict_y(problem):
+        tile, wanted_ctas = replace(tile, stages=1), 400
     count = _splits(problem, tile, wanted_ctas)
     if problem.format == FP32:
-        tile = Tile("pointer", max(tile.m, 16), min(tile.n, 32), 32, stages=3, warps=tile.warps)
+        warps = 8 if tile.m == 64 else 4
+        tile = Tile("pointer", max(tile.m, 16), min(tile.n, 32), 32, stages=3, warps=warps)
     elif tile.m == 64 and not device.mma_reads_smem:
         tile = replace(tile, k=64)
     tile = fit(tile, device, problem.format)
@@ -132,44 +147,51 @@ def shrink(problem: Problem, device: Device) -> Shrink:
         tile,
         columns=ceil_div(usual_width(problem), tile.n),
         splits=count,
-        steps=ceil_div(problem.k, count * tile.k * tile.k_slices),
-        evict_x_first=tile.stages == 1,
-        registers=None if device.mma_reads_smem and problem.format == HALF else ALL_REGISTERS,
+        registers=shrink_registers(problem, device),
     )
 
 
-def _expand_tile(problem: Problem, device: Device, decode: bool) -> tuple[Tile, int]:
-    """The tile, and how many CTAs of it to aim for on each SM."""
-    rank = problem.rank
-    depth = power_of_two(16, rank, 64) if rank <= 64 else 32
+def shrink_registers(problem: Problem, device: Device) -> int | None:
+    """Where both operands pass through registers, the compiler's own limit would spill."""
+    return None if device.mma_reads_smem and problem.format == HALF else ALL_REGISTERS
+
+
+def expand_menu(rank: int) -> dict[tuple[int, int], Tile]:
+    depth = power_of_two(16, rank, 128) if rank <= 128 else 64
+    ctas = _EXPAND_CTAS[depth] if rank <= depth else _LOOPED_EXPAND_CTAS
+    return {
+        (m, n): Tile("pointer", m, n, depth, stages=1, swap_ab=m < 64, per_sm=count)
+        for (m, n), count in ctas.items()
+    }
+
+
+def _expand_shape(problem: Problem) -> tuple[int, int]:
+    """A low tile reads an adapter's B more often, and a tall one wastes more on single tokens."""
+    rows, slots, rank, outputs = problem.rows, problem.slots, problem.rank, problem.rows * problem.n
+    if rows <= 16 or (rows <= 4 * slots and rows <= H100.lora_decode_rows):
+        return 8, 128
+    if rank <= 16:
+        tall = rows > H100.tall_expand_rows_rank_16
+    else:
+        tall = rows > H100.tall_expand_rows or rows > max(32 * slots, H100.lora_decode_rows)
+    if tall:
+        return 64, 128 if rank <= 16 or outputs > H100.large_expand else 64
+    return 16, 128 if outputs > H100.small_expand else 64
+
+
+def expand(problem: Problem, device: Device) -> Expand:
+    menu, (m, n) = expand_menu(problem.rank), _expand_shape(problem)
+    tile = menu.get((m, n)) or menu[m, 64]
     if problem.format == FP32:
-        return Tile("pointer", 16 if decode else 64, 64, 16, stages=1), 4
-    if not decode and rank <= 32:
-        return Tile("pointer", 64, 128, depth, stages=1, warps=8), 6
-    if not decode:
-        width = 128 if rank <= depth and device.mma_reads_smem else 64
-        return Tile("pointer", 64, width, depth, stages=1), 4
-    if rank <= 32 and problem.n >= H100.expand_wide_output:
-        return Tile("pointer", 8, 128, depth, stages=1, warps=2, swap_ab=True), 8
-    return Tile("pointer", 8, 128, depth, stages=1, swap_ab=True), 4
+        tile = Tile("pointer", max(m, 16), 64, 16, stages=1, per_sm=2)
+    elif not device.mma_reads_smem:  # both operands pass through registers
+        tile = replace(tile, n=tile.n if m < 64 else 64, k=min(tile.k, 64), per_sm=2)
+    choice = expand_on(tile)
+    if m == 64 and problem.rank <= 64 and problem.rows * problem.n > H100.large_expand:
+        return choice._replace(tile=replace(tile, per_sm=4 * tile.per_sm))  # waves even out
+    return choice
 
 
-def expand(problem: Problem, device: Device, ranked: bool) -> Expand:
-    """`ranked` says that each slot has a rank of its own."""
-    decode = is_decode(problem.rows, problem.slots)
-    tile, per_sm = _expand_tile(problem, device, decode)
-    tiles = expected_tiles(problem.rows, problem.slots, problem.n, tile.m, tile.n)
-    # A CTA sums and converts its rows of h once, so it should have several steps to use them.
-    steps = max(round(tiles / (per_sm * device.sms)), 1 if decode else 2)
-    would_spill = ranked or (tile.warps == 4 and tile.k == 16)
-    return Expand(
-        tile,
-        steps,
-        unrolled_splits=MAX_SPLITS if decode else 0,
-        registers=ALL_REGISTERS if would_spill else None,
-    )
-
-
-def leftover_row_ctas(column_ctas: int, device: Device) -> int:
-    """For the expand after a fold. It usually has no work, which few CTAs find out soonest."""
-    return max(2 * device.sms // column_ctas, 1)
+def expand_on(tile: Tile) -> Expand:
+    registers = min(2**16 // (32 * tile.warps * tile.per_sm) // 8 * 8, ALL_REGISTERS)
+    return Expand(tile, MAX_SPLITS if tile.m * tile.k <= 2048 else 0, registers)

@@ -3,15 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from . import gemm, menus
-from .formats import FP8, FP32, HALF
+from . import gemm, lora, menus
+from .formats import FP8, FP32, HALF, Format
 from .menus import Problem, Regime
 from .paths import Device
-from .tiles import ALL_REGISTERS, Tile, ceil_div, fit, power_of_two
+from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, power_of_two
 from .tuning import H100
 
 MAX_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs run in chunks
-LORA_GRANULE = 16  # adjacent low-rank columns that belong to one adapter slot
 _SMALL_EXPERT_ROWS = 8
 
 
@@ -26,10 +25,10 @@ def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
 
 def sorts(pairs: int, experts: int) -> bool:
     """Unsorted, each pair has CTAs of its own, which pays only while few pairs share an expert."""
-    return pairs > min(H100.unsorted_pairs, max(experts // 2, 4))
+    return pairs > min(H100.unsorted_pairs, 3 * experts)
 
 
-def _gathering_tile(regime: Regime, problem: Problem, device: Device) -> Tile:
+def gathering_tile(regime: Regime, problem: Problem, device: Device, adapted: bool = False) -> Tile:
     """A pointer tile, which can gather its rows."""
     if problem.format == FP32:
         return Tile("pointer", 16 if menus.BY_HEIGHT[regime] < 64 else 64, 64, 32, stages=3)
@@ -42,33 +41,86 @@ def _gathering_tile(regime: Regime, problem: Problem, device: Device) -> Tile:
         Regime.ROWS_64: Tile("pointer", 64, 128, 64, stages=4),
         Regime.LARGE: menus.large_pointer_tile(problem.n, device),
     }[regime]
-    return fit(replace(tile, n=power_of_two(64, problem.n, tile.n)), device, problem.format)
+    widest = min(tile.n, 128) if adapted else tile.n  # an adapter's product needs registers too
+    return fit(replace(tile, n=power_of_two(64, problem.n, widest)), device, problem.format)
 
 
 def _unsorted_tile(problem: Problem, device: Device, plain: bool) -> Tile:
     small = problem.k <= H100.deep_k and problem.n * problem.k <= H100.small_expert
     if not (small and problem.format == HALF and device.mma_reads_smem):
-        return _gathering_tile(Regime.ROWS_16, problem, device)
+        return gathering_tile(Regime.ROWS_16, problem, device)
     if plain:  # small experts run in many small CTAs
         return Tile("pointer", _SMALL_EXPERT_ROWS, 64, 128, stages=3, swap_ab=True)
     return Tile("pointer", _SMALL_EXPERT_ROWS, 32, 256, stages=3, warps=2, swap_ab=True)
 
 
-def choose(problem: Problem, device: Device, path: str, plain: bool) -> Tile:
-    """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in."""
+def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> Tile:
+    """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in.
+
+    `slots` is 0 with no adapters.
+    """
     if not sorts(problem.rows, problem.segments):
         return replace(_unsorted_tile(problem, device, plain), scan_width=H100.unsorted_pairs)
     problem = replace(problem, gathered=not plain)
     tile = gemm.tile_for(problem, device, path)
+    regime = next(each for each in gemm.regimes(problem, device) if each in menus.BY_HEIGHT)
+    large = menus.menu_for(problem, device, path).get(Regime.LARGE, tile)
+    if problem.format == HALF and regime in (Regime.ROWS_32, Regime.ROWS_64):
+        waves = expected_tiles(problem.rows, problem.segments, problem.n, 64, 128) / device.sms
+        # A pointer tile waits for each adapter's B in turn, and the Gluon kernel loads ahead.
+        if large.kernel == "specialized" and (
+            slots > 1 or (regime is Regime.ROWS_64 and waves > 3)
+        ):
+            tile = large
+        elif waves <= 1 and not plain:
+            regime = Regime.ROWS_32
     if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
         return replace(tile, scan_width=0, lockstep=False)  # lockstep measured no faster here
-    regime = next(each for each in gemm.regimes(problem, device) if each in menus.BY_HEIGHT)
-    return _gathering_tile(regime, problem, device)
+    return gathering_tile(regime, problem, device, adapted=slots > 0)
+
+
+def rank_step(rank: int, tile: Tile) -> int:
+    """How much of an adapter's rank a pointer tile takes at a time."""
+    return power_of_two(16, rank, 64 if tile.m <= 32 and tile.n <= 64 and tile.k > 32 else 32)
+
+
+class Shrink(NamedTuple):
+    """LoRA's first product on experts."""
+
+    tile: Tile  # n runs over the ranks of all slices together
+    columns: int  # CTAs across those ranks
+    lanes: int  # CTAs that take a tile's slots in turn
+    by_pair: bool  # each pair is a tile of its own, and no table is needed
+    registers: int | None = None
+
+
+def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
+    """`problem.rows` counts pairs."""
+    width, pairs = lora.usual_width(problem), problem.rows
+    few = pairs <= 16 * experts or pairs <= min(32 * experts, 512)
+    by_pair = (few and problem.slots > 1) or pairs <= 2 * experts or not sorts(pairs, experts)
+    height = 8 if by_pair else 16 if pairs <= 100 * experts else 64
+    if problem.format == FP32:
+        tile = Tile("pointer", max(height, 16), 16, 32, stages=3)
+    elif height == 64:
+        tile = Tile("pointer", 64, power_of_two(16, width, 64), 64, stages=4)
+    elif by_pair and (width < 64 or pairs <= 64):
+        tile = lora.FEW_ROWS
+    else:
+        tile = replace(lora.SOME_ROWS, m=height)
+    lanes = 1 if by_pair else min(problem.slots, 2 if height == 64 else 4)
+    tile, registers = fit(tile, device, problem.format), lora.shrink_registers(problem, device)
+    return Shrink(tile, ceil_div(width, tile.n), lanes, by_pair, registers)
 
 
 def is_latency_bound(tile: Tile, path: str) -> bool:
-    """For a few small experts. TMA then loads the weights, and the next GEMM's are prefetched."""
+    """For a few small experts. The next GEMM's weights are then prefetched."""
     return path == "sm90" and tile.m == _SMALL_EXPERT_ROWS
+
+
+def loads_by_tma(tile: Tile, format: Format, path: str) -> bool:
+    """Whether a pointer tile's weights do."""
+    return path == "sm90" and tile.swap_ab and not format.scaled
 
 
 def prefetch_during_sort(pairs: int, experts: int) -> int:

@@ -61,22 +61,37 @@ class Tuning:
     thin_n_long_k: int = 2048
     direct_segments_per_row: int = 4  # with more, a CTA for each segment is mostly wasted
 
-    # LoRA, fitted to the projections of Llama-3-8B.
+    # LoRA.
     l2_resident_bytes: int = 20 * MIB  # an H100's L2 is 50 MB, in two halves that copy each other
-    lora_prefill_rows: int = 1024  # from here a batch is never treated as decode
-    lora_decode_rows: int = 128  # up to here it always is
-    lora_decode_rows_per_slot: int = 16
+    lora_decode_rows: int = 128  # up to here a batch is taken to be single tokens
+    lora_prefill_rows: int = 512  # and above this to be mostly prompts
+    adapters_with_prompts: int = 8  # that a longer batch is taken to have
     usual_rank: int = 64  # grids are sized for at most this; CTAs loop over any further ranks
-    shrink_ctas_prefill: int = 132  # CTAs of each shrink tile that keep the memory system busy
-    shrink_ctas_narrow: int = 400
-    shrink_ctas_wide: int = 528
-    expand_wide_output: int = 16384  # long runs of small steps, which many small CTAs hide
-    concurrent_rows: int = 64  # up to here shrink runs in the base GEMM's launch
-    min_base_split_k: int = 512  # the least K for one split of that GEMM
-    min_shrink_split_k: int = 1024  # and of that shrink
-    second_pass_k: int = 530  # reading and writing y again costs as much as this much more K
-    half_tile_time: float = 0.62  # of a whole tile's time, in the Gluon kernel's last wave
-    fold_request_tiles: int = 4  # with requests this long, few row tiles mix adapters
+    narrow_shrink_k: int = 3072  # a shallower K has too few steps to share among a CTA's warps
+    tall_expand_rows: int = 400  # from here 64-row tiles win
+    tall_expand_rows_rank_16: int = 1600  # later, as reading so thin a B again costs little
+    small_expand: int = 400_000  # elements of y, up to which narrow tiles fill more SMs
+    large_expand: int = 12_000_000  # and from which several waves of wide tiles win
+
+    # A linear layer with LoRA.
+    concurrent_rows: int = 128  # up to here the base GEMM always runs beside shrink
+    most_concurrent_rows: int = 640  # and above this never
+    hidden_shrink_us: float = 10  # what that saves, up to 256 rows
+    brief_product_us: float = 11  # with more rows it pays only for a product this short
+    shrink_step_us: float = 0.6  # allowed for 64 of K, in a shrink beside the base GEMM
+    shrink_bytes_per_us: float = 105e3  # what a shrink that has an SM to itself loads
+    lora_stage_us: float = 0.5  # one adapter, and 32 of its rank, in a tile of the Gluon kernel
+    last_wave_shares: tuple[float, ...] = (0.4, 0.22, 0.38)  # what each quarter of the SMs adds
+    launch_us: float = 3
+    flops_per_us: float = 780e6
+    memory_bytes_per_us: float = 3.05e6
+    # Only the ratios of these matter. They rank the concurrent form's tiles.
+    sm_flops_per_us: float = 7.4e6
+    sm_bytes_per_us: float = 104e3  # from L2
+    base_shared_bytes: int = 190 * 1024
+    load_latency_us: float = 0.75
+    split_us: float = 1.2
+    split_bytes_per_us: float = 1e6
 
     # Experts.
     unsorted_pairs: int = 64  # up to this many (token, expert) pairs, each CTA finds its own rows

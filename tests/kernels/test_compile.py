@@ -6,12 +6,11 @@ from dataclasses import replace
 import machine_code
 import pytest
 import torch
-from support import GPUS, H100, TENSOR_MEMORY_GPUS, every_tile, gemm_call
+from support import GPUS, H100, TENSOR_MEMORY_GPUS, every_tile, gemm_call, meta_lora
 
 import segment_gemm as sg
 from segment_gemm import kernels
 from segment_gemm.gemm import precompile as gemm_precompile
-from segment_gemm.gemm.precompile import meta
 from segment_gemm.gemm.quantize import BLOCKS
 from segment_gemm.lora import precompile as lora_precompile
 from segment_gemm.moe import experts
@@ -167,33 +166,32 @@ def test_lora_compiles(capability):
 def compile_linear():
     projection = lora_precompile.Projection(1024, (512, 128), 64, torch.bfloat16, 8, True, True)
     names = set()
-    for program in lora_precompile.programs(projection._replace(linear=True, bias=True), H100):
-        if len(program.launches) > 2:
+    for program in lora_precompile.programs(
+        projection._replace(linear=True, bias=True, affine=True), H100
+    ):
+        if {launch.kernel.__name__ for launch in program.launches} - {"shrink", "expand"}:
             machine_code.check(program, "linear")
             names |= {launch.kernel.__name__ for launch in program.launches}
-    return sorted(names - {"shrink", "expand"})
+    return sorted(names - {"shrink", "expand", "count_keys", "place_keys", "sum_splits"})
 
 
 def test_linear_compiles():
-    kernels = ["fold", "products", "specialized_gemm", "sum_base"]
+    kernels = ["add_splits", "base_product", "rescale", "specialized_gemm", "sum_base"]
     assert machine_code.in_compiler(compile_linear) == str(kernels)
 
 
 def compile_experts(capability):
     gpu, bf16, count = GPUS[capability], torch.bfloat16, 0
     cases = [(tokens, bf16, 0) for tokens in (1, 64, 256, 8192)]
-    cases += [(64, bf16, 128), (8192, bf16, 128)]
+    cases += [(64, bf16, 16), (8192, bf16, 64)]
     cases += [(tokens, torch.float8_e4m3fn, 0) for tokens in (64, 8192) if capability >= 89]
-    for tokens, dtype, columns in cases if capability in (80, 90) else cases[1::2]:
+    for tokens, dtype, rank in cases if capability in (80, 90) else cases[1::2]:
         layer = moe_precompile.Layer(32, 1024, 512, 4, bf16, dtype)
+        if rank:
+            layer = layer._replace(lora=meta_lora(layer, rank, listed=rank > 16), bias=True)
         call = moe_precompile.call_of(layer, tokens, torch.float32)
-        if columns:
-            shapes = (columns, 1024), (1024, columns), (columns, 512), (1024, columns)
-            call.lora = [meta(torch.int32, tokens), meta(torch.int32, 2)]
-            call.lora += [meta(bf16, 32, *shape) for shape in shapes]
-            call.slots, call.w13_bias = 8, meta(bf16, 32, 1024)
         program = experts.fused.program(call, gpu)
-        codes = machine_code.check(program, f"{tokens} tokens, {dtype}, {columns} columns")
+        codes = machine_code.check(program, f"{tokens} tokens, {dtype}, rank {rank}")
         count += sum("mma" in ptx for ptx in codes)
         for launch, ptx in zip(program.launches, codes, strict=True):
             if launch.kernel.is_gluon() and "cp.async.cg" in ptx:  # it gathers rows
@@ -206,6 +204,23 @@ def compile_experts(capability):
 @pytest.mark.parametrize("capability", GPUS)
 def test_experts_compile(capability):
     assert int(machine_code.in_compiler(compile_experts, capability)) >= 8
+
+
+def compile_adapters(ranks, scales):
+    projection = lora_precompile.Projection(4096, (4096,), 16, torch.bfloat16, 8, ranks, scales)
+    linear = lora_precompile.programs(projection._replace(linear=True), H100)
+    programs = [next(p for p in linear if p.launches[-1].kernel.is_gluon())]
+    layer = moe_precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.bfloat16)
+    layer = layer._replace(lora=meta_lora(layer, 16, listed=True, ranks=ranks, scales=scales))
+    for tokens in (64, 8192):
+        call = moe_precompile.call_of(layer, tokens, torch.float32)
+        programs.append(experts.fused.program(call, H100))
+    return [any("wgmma" in ptx for ptx in machine_code.check(p, "adapters")) for p in programs]
+
+
+@pytest.mark.parametrize("ranks,scales", [(False, False), (True, False), (False, True)])
+def test_adapters_compile_without_ranks_or_scales(ranks, scales):
+    assert machine_code.in_compiler(compile_adapters, ranks, scales) == str([True] * 3)
 
 
 def compile_separate(capability):

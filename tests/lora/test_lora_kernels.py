@@ -28,10 +28,13 @@ KERNELS = [pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATH
 each_backend = pytest.mark.parametrize("backend", ["torch", *KERNELS])
 
 
-@pytest.fixture(params=["decode", "prefill"])
+@pytest.fixture(params=["decode", "mixed", "prefill"])
 def regime(request, monkeypatch):
     """Each regime's tiles, forced."""
-    monkeypatch.setattr(scheduler, "is_decode", lambda rows, slots: request.param == "decode")
+    rows = {"decode": 8, "mixed": 300, "prefill": 4096}[request.param]
+    for name in ("_shrink_tile", "_expand_shape"):
+        rule = getattr(scheduler, name)
+        monkeypatch.setattr(scheduler, name, lambda p, rule=rule: rule(p._replace(rows=rows)))
     ops.programs.clear()
     yield
     ops.programs.clear()
@@ -321,3 +324,19 @@ def test_nothing_compiles_after_warmup_and_scratch_follows_tokens_times_rank():
         assert used <= 4 * scheduler.MAX_SPLITS * rows * 2 * 16
         sg.lora.expand(y[:rows], sg.lora.shrink(x[:rows], a, plan), b, plan)
     assert len(sg.runtime.compiler.compiled) == before
+
+
+@each_backend
+@pytest.mark.parametrize(
+    "table,rows,want",
+    [
+        ([2, 5, 3, -1], 4, [5] * 600 + [3] * 600),
+        ([3, 5, 3, 0, -1], 4, [5] * 300 + [3] * 300 + [0] * 300 + [-1] * 300),
+        ([2, 5, 3], 5, [5, 3, -1, -1, -1]),
+        ([-1, -1, -1], 2, [-1] * 6),
+    ],
+)
+def test_a_selection_gives_each_token_its_slot(backend, table, rows, want):
+    out = ints([-7] * (len(want) + 1), torch.int32)
+    sg.lora.planning.token_slots_op(out[:-1], ints(table, torch.int32), rows, backend)
+    assert out.tolist() == [*want, -7]

@@ -66,7 +66,9 @@ def check(form, x, weight, a, b, slots, bias=None, **options):
 
 
 @pytest.mark.parametrize(
-    "k,widths,rank", [(136, (72,), 16)] + [(4104, (1024, 256, 392), 16), (1024, (9000,), 136)] * GPU
+    "k,widths,rank",
+    [(136, (72,), 16)]
+    + [(4104, (1024, 256, 392), 16), (1024, (9000,), 136), (64, (384, 128), 8)] * GPU,
 )
 def test_linear(form, k, widths, rank):
     slots = some_slots(form)
@@ -91,40 +93,85 @@ def test_nan_stays_in_its_row_and_in_its_adapter(form):
     check(form, x, weight, a, b, slots)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("sm90", marks=FORMS["concurrent"])])
-@pytest.mark.parametrize("rows", [0, 5] + [4096] * GPU)
-def test_affine_terms_apply_to_the_base_too(backend, rows):
-    x, weight, a, b = layer(rows, 64, (2048 if GPU else 24,), 8)
-    slots = ([0, -1, 3, 1, 0] + [1] * rows)[:rows]
-    terms, bias = randn(4, 2, len(weight), dtype=torch.float32), randn(len(weight))
-    plan = sg.lora.plan(ints(slots), 4)
-    got = sg.lora.linear(x, weight, a, b, plan, bias=bias, affine=terms, backend=backend)
-    want = expected(x.float() @ weight.float().T + bias, x, a, b, slots)
-    rescaled = want * terms[slots, 0] + terms[slots, 1]
-    assert_rows(got, torch.where(ints(slots)[:, None] >= 0, rescaled, want), roundings=3)
+def test_nan_stays_in_its_adapter_when_every_tile_has_them_all(form):
+    slots = random.Random(1).choices([-1, 0, 1, 2, 3], k=len(some_slots(form)))
+    x, weight, a, b = layer(len(slots), 136, (128, 264) if GPU else (8, 24), 24)
+    a[0][1, 3, 9] = b[1][2, 7, 17] = torch.nan
+    check(form, x, weight, a, b, slots)
+
+
+def test_affine_terms_apply_to_the_base_too(form):
+    slots, widths = some_slots(form), (2304, 72) if GPU else (16, 8)
+    x, weight, a, b = layer(len(slots), 64, widths, 8)
+    terms, bias = [randn(4, 2, n, dtype=torch.float32) for n in widths], randn(len(weight))
+    terms[0][1, 0], terms[0][1, 1] = 1, 0  # what the pool stores for an adapter with none
+    plan, ranks = sg.lora.plan(ints(slots), 4), ints([8, 8, 0, 8])
+    options = {"bias": bias, "ranks": ranks, "backend": "auto" if form == "unfused" else "sm90"}
+    got = sg.lora.linear(x, weight, a, b, plan, affine=terms, **options)
+    want = expected(x.float() @ weight.float().T + bias, x, a, b, slots, ranks=ranks)
+    own = torch.cat(terms, 2)[ints(slots) % 4]
+    adapted = torch.isin(ints(slots), ints([0, 1, 3]))[:, None]
+    assert_rows(got, torch.where(adapted, want * own[:, 0] + own[:, 1], want), roundings=4)
+
+
+def test_no_rows(form):
+    x, weight, a, b = layer(0, 64, (24,), 8)
+    assert sg.lora.linear(x, weight, a, b, sg.lora.plan(ints([]), 4)).shape == (0, 24)
+
+
+@SM90
+@pytest.mark.kernels
+@pytest.mark.parametrize("rows", [70, 200] + [17, 64, 128, 300] * GPU)
+def test_every_tile_of_the_concurrent_form(rows, monkeypatch):
+    slots = random.Random(rows).choices([-1] * 12 * (not GPU) + [-1, 0, 1, 3], k=rows)
+    operands, bias = layer(rows, 264, (136,), 8), randn(136)
+    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
+    for choice in scheduler.base_menu(rows):
+        if choice.splits == 1 or (GPU and choice.splits == 4):
+            monkeypatch.setattr(scheduler, "base", lambda *args, choice=choice: choice)
+            ops.programs.clear()
+            check("concurrent", *operands, slots, bias)
+    ops.programs.clear()
+
+
+@GLUON
+@pytest.mark.gpu
+@pytest.mark.parametrize("row_tiles_each", [1, 40])
+def test_a_folded_product_waits_for_a_shrink_beside_it(row_tiles_each, monkeypatch):
+    slots = some_slots("folded")
+    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.FOLDED)
+    monkeypatch.setattr(
+        scheduler, "folded_shrink", lambda p, device: scheduler.early_shrink(p, row_tiles_each)
+    )
+    ops.programs.clear()
+    for _ in range(3):  # each with new values, so that the last call's h would show
+        check("folded", *layer(len(slots), 2048, (4096, 128, 1000), 24), slots)
+    ops.programs.clear()
 
 
 @pytest.mark.kernels
-def test_only_whole_tiles_of_one_adapter_are_folded():
-    slots, ranks = [0] * 128 + [1] * 128 + [0] * 127 + [-1] + [0] * 5, ints([[8, 5], [0, 16]])
-    plan, h = sg.lora.plan(ints(slots), 2), randn(2, 2, len(slots), 16, dtype=torch.float32)
-    lora_h, marks = poisoned(2 * len(slots), 16), ints([[-7, -7]] * 4, torch.int32)
+def test_the_kernels_around_the_folded_product():
+    slots, n = [0] * 70 + [1] * 60 + [-1, 2] * 3, 40
+    rows, plan = len(slots), sg.lora.plan(ints(slots), 3)
+    h, lora_h = randn(3, 2, rows, 8, dtype=torch.float32), poisoned(2 * rows, 8)
+    y, terms = randn(rows, n), randn(3, 2, n, dtype=torch.float32)
+    counter, want = ints([-7], torch.int32), y.float()
 
-    def build(program, lora_h, marks, h, buffer, ranks, scales):
-        planned = kernels.lora.launch.PlanView(buffer, len(slots), 2, len(slots))
-        kernels.lora.linear.prepare_fold(program, lora_h, marks, h, planned, ranks, scales)
+    def build(program, lora_h, counter, h, y, terms, buffer, ranks):
+        view = kernels.lora.launch.PlanView(buffer, rows, 3, rows)
+        kernels.lora.linear.add_splits(program, lora_h, counter, h)
+        kernels.lora.linear.rescale(program, y, [terms], view, ranks, 8)
 
-    launch(build, lora_h, marks, h, plan._buffer, ranks, ints([2, 3]).float())
-    assert marks.tolist() == [[8, 0], [-1, 16], [-1, -1], [8, 0]]
-    lora_h, h = lora_h.view(2, -1, 16), h.sum(0)
-    assert_rows(lora_h[0, :128, :8], 2 * h[0, :128, :8])
-    assert_rows(lora_h[1, 128:256], 3 * h[1, 128:256])
-    assert_rows(lora_h[0, 384:, :8], 2 * h[0, 384:, :8])
+    launch(build, lora_h, counter, h, y, terms, plan._buffer, ints([8, 3, 0]))
+    assert counter.tolist() == [0]
+    assert_rows(lora_h, h.sum(0).flatten(0, 1))
+    want[:130] = want[:130] * terms[slots[:130], 0] + terms[slots[:130], 1]
+    assert_rows(y, want)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [32, 2048])
-def test_a_graph_sees_a_new_plan_and_repeats_its_bits(rows):
+@pytest.mark.parametrize("rows", [32, 200, 2048])
+def test_a_graph_sees_a_new_plan_and_repeats_its_bits(form, rows):
     x, weight, a, b = layer(rows, 1024, (2048, 2048), 16)
     plan = sg.lora.plan(ints([0] * rows), 4)
     graph, y = captured(lambda: sg.lora.linear(x, weight, a, b, plan))
@@ -180,17 +227,3 @@ def test_fp16_keeps_the_range_of_a_scaled_product(form, h, scale):
         x, weight, a, b, sg.lora.plan(ints([0] * rows), 4), scales=scales, backend=backend
     )
     assert_rows(got, scale * x.float() @ a[0].float().T @ b[0].float().T, roundings=2)
-
-
-@pytest.mark.kernels
-def test_fp16_tiles_whose_scaled_product_is_out_of_range_are_not_folded():
-    plan, h = sg.lora.plan(ints([0] * 384), 1), randn(1, 384, 16, dtype=torch.float32)
-    h[0, 130, 3], h[0, 300] = 2400, 1e-7
-    lora_h, marks = poisoned(384, 16, dtype=torch.float16), ints([[-7]] * 3, torch.int32)
-
-    def build(program, lora_h, marks, h, buffer, scales):
-        view = kernels.lora.launch.PlanView(buffer, 384, 1, 384)
-        kernels.lora.linear.prepare_fold(program, lora_h, marks, h, view, None, scales)
-
-    launch(build, lora_h, marks, h, plan._buffer, ints([32]).float())
-    assert marks.tolist() == [[16], [-1], [-1]]

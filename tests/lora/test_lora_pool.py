@@ -283,10 +283,9 @@ def test_half_precision(autocast):
 @pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("length", [3, 2048 if GPU else 128])
-def test_plain_linear_layers_are_fused_where_that_wins(monkeypatch, dora, length):
+def test_plain_linear_layers_are_fused_at_any_length(monkeypatch, dora, length):
     if not GPU:  # the pool's side alone: the call itself then takes torch's GEMM
         monkeypatch.setattr(layers, "devices", SimpleNamespace(facts=lambda device: H100))
-        monkeypatch.setattr(layers.scheduler, "folds_requests", lambda *args: True)
     sizes = (
         {"hidden_size": 512, "intermediate_size": 4096, "initializer_range": 0.01} if GPU else {}
     )
@@ -299,7 +298,7 @@ def test_plain_linear_layers_are_fused_where_that_wins(monkeypatch, dora, length
     model, pool = serving(base.to(HALF), {"a": oracle})
     with pool.use(["a", None]):
         got = logits(model, ids)
-    assert bool(calls) == (length == 3 or not dora)
+    assert len(calls) == 7
     change = (logits(model, ids)[0] - want[0]).norm()
     assert max((got[row] - want[row]).norm() for row in range(2)) < 0.2 * change
     pool.detach()

@@ -390,6 +390,7 @@ ERRORS = [
     (lambda: {"w13_a": zeros(2, 2, 4, 16)}, ValueError, r"w13_a has shape .* \(2, 3, 4, 16\)"),
     (lambda: {"w13_a": zeros(2, 3, 0, 16)}, ValueError, "the rank of w13_a is 0"),
     (lambda: {"w13_a": zeros(0, 3, 4, 16)}, ValueError, "slots in w13_a is 0"),
+    (lambda: {"w13_a": zeros(4097, 3, 4, 16)}, ValueError, "slots in w13_a is 4097"),
     (lambda: {"w13_a": [zeros(2, 3, 4, 16)] * 3}, ValueError, "tensors in w13_a is 3"),
     (lambda: {"w13_a": [zeros(2, 3, 4, 16), None]}, TypeError, r"w13_a\[1\] is a NoneType"),
     (lambda: {"w13_a": [zeros(2, 3, 4, 16)] * 2}, ValueError, "w13_b has 1 tensors"),

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[2] / "segment_gemm"
 ORDER = {
     "": "scheduler < runtime < kernels reference < gemm < moe < lora < parallel integrations"
     " < __init__ < bench < cli < __main__",
-    "kernels": "common < hopper < gemm < lora moe < __init__",
+    "kernels": "common < hopper < gemm < lora < moe < __init__",
     "lora": "planning < delta < fused_linear < precompile < model < peft < pool < __init__",
 }
 MODULES = {p.relative_to(PACKAGE).with_suffix("").parts: p for p in PACKAGE.rglob("*.py")}

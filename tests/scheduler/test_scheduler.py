@@ -88,7 +88,7 @@ def test_long_segments_run_in_lockstep_but_experts_do_not():
     for problem, one_launch in ((few_waves, True), (many_waves, False)):
         tile = choose(problem, H100, "sm90").tile
         assert tile.lockstep and bool(tile.scan_width) == one_launch
-        assert not moe.choose(problem, H100, "sm90", plain=True).lockstep
+        assert not moe.choose(problem, H100, "sm90", plain=True, slots=0).lockstep
     assert not choose(Problem(12800, 128, 4096, 1024, HALF), H100, "sm90").tile.lockstep
 
 
@@ -96,7 +96,7 @@ def test_half_full_deep_tiles_are_plain_only_where_tma_reads_them():
     problem = Problem(448, 8, 8192, 8192, HALF)
     assert choose(problem, H100, "sm90").tile.kernel == "tma"
     assert choose(replace(problem, listed=True), H100, "sm90").tile.kernel == "specialized"
-    assert moe.choose(problem, H100, "sm90", plain=False).kernel == "specialized"
+    assert moe.choose(problem, H100, "sm90", plain=False, slots=0).kernel == "specialized"
 
 
 @pytest.mark.kernels

@@ -5,15 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-LORA_STEP = tl.constexpr(64)  # low-rank columns are computed and used in whole steps of this
-
-
-class LoraColumns(NamedTuple):
-    """How many of the experts' low-rank columns are in use, of `width`."""
-
-    ptr: Any
-    width: Any
-
 
 class Gather(NamedTuple):
     """Row i of the product reads row order[i] // share of a matrix with contiguous rows."""
@@ -32,12 +23,6 @@ class Epilogue(NamedTuple):
     bias: Any  # a Matrix, [expert, row of the weight]
     alpha: Any
     limit: Any
-
-
-@triton.jit
-def columns_in_use(columns_ptr: tl.tensor, width: tl.tensor) -> tl.tensor:
-    used = tl.minimum(tl.maximum(tl.load(columns_ptr), 0), width)
-    return tl.minimum((used + LORA_STEP - 1) // LORA_STEP * LORA_STEP, width)
 
 
 @triton.jit

@@ -32,14 +32,18 @@ def pdl_wait_and_launch(PDL: tl.constexpr, early: tl.tensor = True) -> None:
 
 
 @triton.jit
-def prefetch_l2(ptr: tl.tensor, count: tl.tensor) -> None:
-    """Have one thread send `count` elements to L2: whole 16-byte chunks, on sm90 only."""
+def prefetch_l2(ptr: tl.tensor, count: tl.tensor, THREADS: tl.constexpr = 1) -> None:
+    """Send `count` elements to L2: whole 16-byte chunks, on sm90 only.
+
+    For a vector of pointers, THREADS is its length. Threads past that hold copies, and do nothing.
+    """
     asm: tl.constexpr = (
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.ne.and.u32 p, $2, 0, p; "
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; setp.ne.and.u32 p, $2, 0, p; "
         "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
     )
     size = count * (ptr.dtype.element_ty.primitive_bitwidth // 8)
-    tl.inline_asm_elementwise(asm, "=&r,l,r", [ptr.to(tl.int64), size], tl.int32, False, 1)
+    terms = [ptr.to(tl.int64), size, tl.cast(THREADS, tl.int32)]
+    tl.inline_asm_elementwise(asm, "=&r,l,r,r", terms, tl.int32, False, 1)
 
 
 @triton.jit

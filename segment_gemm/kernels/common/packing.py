@@ -77,7 +77,7 @@ def addresses(
 
 @triton.jit
 def coordinates_of(table: tl.tensor, row_tile: tl.tensor) -> Entry:
-    entry = table + (1 + row_tile).to(tl.int64) * COORDINATES
+    entry = table + tl.cast(1 + row_tile, tl.int64) * COORDINATES
     return Entry(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
 
 

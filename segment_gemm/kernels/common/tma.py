@@ -80,6 +80,11 @@ def weights(w: Operand, n: int, k: int, gluon: bool = False, count: int = 1) -> 
     return _descriptor(stored, stored.shape, stored.strides, box, gluon)
 
 
+def factors(b: Operand, n: int, r: int) -> Descriptor:
+    """For Gluon: tiles of n by r from LoRA's `b` [slot, expert, N, R]."""
+    return _descriptor(b, b.shape, b.strides, (1, 1, n, r), gluon=True)
+
+
 class _Rows:
     """What `create_ragged_descriptor` asks of a tensor."""
 

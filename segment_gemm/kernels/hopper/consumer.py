@@ -14,11 +14,10 @@ from segment_gemm.runtime.gluon_compat import (
     tma_store_wait,
 )
 
-from . import epilogue, pipeline
+from . import epilogue, lora_steps, pipeline
 from .epilogue import Held
-from .lora_steps import steps_of
 from .pipeline import Shared
-from .work import HALF, ROWS, TALL, WIDE, Work, depth_of, swizzled
+from .work import HALF, ROWS, TALL, WIDE, Work, columns_of, depth_of, steps_of, swizzled
 
 FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 
@@ -161,6 +160,7 @@ def consume(
     K_MAJOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
+    RANK_STEP: gl.constexpr,
 ) -> None:
     """WHO is 0 for a tile's upper rows, and 1 for its lower rows."""
     DTYPE: gl.constexpr = out_desc.dtype
@@ -170,25 +170,27 @@ def consume(
         and work.output.bias is None
         and (ACTIVATION == "none" or work.output.epilogue.bias is None)
     )
-    turn, step, counts = 0, 0, steps_of(work, depth_of(shared.w.dtype))
+    turn, step, depth = 0, 0, steps_of(work, depth_of(shared.w.dtype))
     row, end, code, weight = pipeline.announced(shared, turn)
     held = Held(epilogue.filled(0.0, DTYPE, PARTS), 0 * row, row, end, code)
     while (end > 0) | (held.count > 0):
-        steps = gl.where((weight < 0) | (end == 0), 0, counts.base + counts.lora)
-        if work.lora.folded is not None:  # the field then carries the number of extra steps
-            steps += weight
+        steps = gl.where((weight < 0) | (end == 0), 0, depth)
         wide, col, idle = code & WIDE, code & -HALF, (code & TALL == 0) & (WHO == 1)
         if HOLDS and idle | (steps < PARTS):
             epilogue.store(out_desc, shared, held, 0, held.count, WHO)
             held = Held(held.parts, 0 * row, row, end, col)
         if end > 0:
             row, count = row + WHO * ROWS, 2 + 2 * wide if LAYOUT == "plain" else 2
-            tile = row, end, col, weight
+            tile, after = (row, end, col, weight), step + steps
+            if RANK_STEP:
+                own = lora_steps.Own(row, end, columns_of(work, col, LAYOUT))
             if idle:  # a short tile: this consumer only frees the stages
                 for i in range(steps):
                     slot = pipeline.when_full(shared.stages, step + i)
                     barrier()  # a warp that missed this phase would wait for the next but one
                     mbarrier.arrive(shared.stages.empty.index(slot))
+                if RANK_STEP:
+                    _, after = lora_steps.add(work.lora, shared, (), own, after, WHO, RANK_STEP)
                 parts, count = epilogue.filled(0.0, DTYPE, PARTS), 0
             elif ACTIVATION == "none" and weight < 0:
                 parts = epilogue.filled(filler(weight), DTYPE, PARTS)
@@ -200,12 +202,20 @@ def consume(
                 else:
                     sums = _multiply_fp8(work, shared, step, steps, WHO, 1)
                     one = _last_half(shared, sums, step + steps)
+                if RANK_STEP:
+                    one, after = lora_steps.added_to(
+                        one, work.lora, shared, own, after, WHO, RANK_STEP
+                    )
                 two = epilogue.finished(work, (one,), tile, DTYPE, ACTIVATION, LAYOUT)
                 parts = two + two
             elif work.loads.scales is None:
                 acc = _multiply(
                     out_desc, work, shared, held, step, steps, WHO, HOLDS, 2 * HALF, K_MAJOR
                 )
+                if RANK_STEP:
+                    acc, after = lora_steps.added_to(
+                        acc, work.lora, shared, own, after, WHO, RANK_STEP
+                    )
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
                 parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
             else:
@@ -220,7 +230,7 @@ def consume(
                 else:
                     both = sums.first, _last_half(shared, sums, step + steps)
                     parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
-            held, turn, step = Held(parts, count, row, end, col), turn + 1, step + steps
+            held, turn, step = Held(parts, count, row, end, col), turn + 1, after
             if not HOLDS:
                 epilogue.store(out_desc, shared, held, 0, count, WHO)
                 held = Held(parts, 0 * row, row, end, col)

@@ -7,11 +7,13 @@ For experts, the producer is four warps that gather rows with cp.async, which TM
 tile's 256 columns are 128 of the gate and their 128 partners. LoRA is in `lora_steps`.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from segment_gemm.kernels.common import tma
+from segment_gemm.kernels.common.adapters import ranks_of, scales_of
 from segment_gemm.kernels.common.fusions import Epilogue, Gather
-from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
+from segment_gemm.kernels.common.intrinsics import pdl_launch_dependents, pdl_wait_and_launch
 from segment_gemm.kernels.common.product import Product
 from segment_gemm.kernels.common.segments import Segments
 from segment_gemm.runtime.gluon_compat import gl, gluon, hopper
@@ -19,16 +21,16 @@ from segment_gemm.runtime.operands import Descriptor, Hint, Operand, Vector
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler.gemm import short_tile_rows
 from segment_gemm.scheduler.linear import MAX_FOLDED_SLICES
-from segment_gemm.scheduler.tiles import Tile
+from segment_gemm.scheduler.tiles import Tile, power_of_two
 
 from . import pipeline
 from .consumer import consume
 from .lora_steps import Lora
 from .producer import produce
 from .scales import follow
-from .work import BYTES, HALF, ROWS, Descriptors, Finish, Listed, Loads, Schedule, Work
+from .work import BYTES, HALF, ROWS, Dense, Descriptors, Finish, Listed, Loads, Schedule, Work
 
-REGISTERS = 168  # for each thread at launch; `warp_specialize` then moves some to the consumers
+REGISTERS = gl.constexpr(168)  # for each thread at launch; some then move to the consumers
 
 
 @gluon.jit
@@ -46,6 +48,7 @@ def specialized_gemm(
     K_MAJOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
+    RANK_STEP: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     GATHER: gl.constexpr = work.loads.gather is not None
@@ -55,13 +58,42 @@ def specialized_gemm(
     boxes = out_desc if GATHER else x_desc
     shared = pipeline.allocate(boxes, w_desc, out_desc, STAGES, 1 + COPIERS, 2 + (COPIERS == 32))
     descs = Descriptors(x_desc, w_desc, lora_h_desc, (b_desc, second_b_desc, third_b_desc))
-    pdl_wait_and_launch(PDL, work.schedule.lockstep == 0)  # the next call may run in lockstep too
+    WAITS_LATE: gl.constexpr = PDL and work.schedule.dense is not None
+    if WAITS_LATE:
+        pdl_launch_dependents(PDL)
+    else:  # the next call may run in lockstep too
+        pdl_wait_and_launch(PDL, work.schedule.lockstep == 0)
+    PRODUCER: gl.constexpr = 72 if GATHER else 40  # registers
     if COPIERS == 32:
         gl.warp_specialize(
             [
-                (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
-                (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
-                (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT)),
+                (
+                    consume,
+                    (
+                        out_desc,
+                        work,
+                        shared,
+                        gl.constexpr(0),
+                        K_MAJOR,
+                        ACTIVATION,
+                        LAYOUT,
+                        RANK_STEP,
+                    ),
+                ),
+                (
+                    consume,
+                    (
+                        out_desc,
+                        work,
+                        shared,
+                        gl.constexpr(1),
+                        K_MAJOR,
+                        ACTIVATION,
+                        LAYOUT,
+                        RANK_STEP,
+                    ),
+                ),
+                (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
                 (follow, (work, shared)),
             ],
             [4, 1, 1],
@@ -70,19 +102,62 @@ def specialized_gemm(
     else:
         gl.warp_specialize(
             [
-                (consume, (out_desc, work, shared, gl.constexpr(0), K_MAJOR, ACTIVATION, LAYOUT)),
-                (consume, (out_desc, work, shared, gl.constexpr(1), K_MAJOR, ACTIVATION, LAYOUT)),
-                (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT)),
+                (
+                    consume,
+                    (
+                        out_desc,
+                        work,
+                        shared,
+                        gl.constexpr(0),
+                        K_MAJOR,
+                        ACTIVATION,
+                        LAYOUT,
+                        RANK_STEP,
+                    ),
+                ),
+                (
+                    consume,
+                    (
+                        out_desc,
+                        work,
+                        shared,
+                        gl.constexpr(1),
+                        K_MAJOR,
+                        ACTIVATION,
+                        LAYOUT,
+                        RANK_STEP,
+                    ),
+                ),
+                (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
             ],
             [4, 4 if GATHER else 1],
-            [216 if GATHER else 232, 72 if GATHER else 40],
+            [(3 * REGISTERS - PRODUCER) // 2, PRODUCER],
         )
 
 
 class LoraOperands(NamedTuple):
-    lora_h: Operand
-    b: list[Operand]  # by slice
-    steps: Lora
+    h: Operand  # [slices * rows, R]
+    b: list[Operand]  # for each slice, [slots, experts or 1, outputs, R]
+    row_slots: Operand
+    ranks: Operand | None
+    scales: Operand | None
+
+    @property
+    def rank_step(self) -> int:
+        """How much of the rank one stage holds."""
+        return power_of_two(16, self.h.shape[1], 32)
+
+    def described(self) -> Lora:
+        widths = [weights.shape[2] for weights in self.b]
+        return Lora(
+            self.row_slots,
+            ranks_of(self.ranks),
+            scales_of(self.scales),
+            R=self.h.shape[1],
+            rows=self.h.shape[0] // len(self.b),
+            starts=(0, *accumulate(widths[:-1])),
+            experts=tuple(weights.shape[1] for weights in self.b),
+        )
 
 
 class Output(NamedTuple):
@@ -108,7 +183,7 @@ def _weights(operand: Operand) -> Descriptor:
 def launch(
     program: Program,
     product: Product,
-    tiles: Segments | Operand,
+    tiles: Segments | Operand | Dense,
     tile: Tile,
     *,
     gather: Gather | None = None,
@@ -117,12 +192,12 @@ def launch(
 ) -> None:
     w, listed = product.w, product.listed
     assert not (output.epilogue and not gather), "an epilogue finds its pairs through the gather"
-    assert not (lora and product.scales), "LoRA's K steps are 16-bit, like the base's"
+    assert not (lora and product.scales), "LoRA's stages are 16-bit, like the base's"
     assert not (listed and (gather or lora)), "listed weights are for the plain GEMM"
-    assert not (lora and lora.steps.folded and gather), "folding reads its rows by TMA"
     k = w.shape[2]
     schedule = Schedule(
-        tiles,
+        tiles=None if isinstance(tiles, Dense) else tiles,
+        dense=tiles if isinstance(tiles, Dense) else None,
         N=product.out.shape[1],
         K=Hint(k) if gather else k,
         short=short_tile_rows(tile, k, product.format),
@@ -132,23 +207,24 @@ def launch(
     work = Work(
         schedule,
         Loads(gather, product.scales, addresses),
-        lora.steps if lora else Lora(columns=None, folded=None),
+        lora.described() if lora else None,
         Finish(output.epilogue, output.bias),
     )
-    b = lora.b if lora else []
+    b = [tma.factors(each, HALF.value, lora.rank_step) for each in lora.b] if lora else []
     program.launch(
         specialized_gemm,
         (program.device.sms,),
         _rows(product.out),
         None if gather else _rows(product.x),
         _weights(w),
-        _rows(lora.lora_h) if lora else None,
-        *(_weights(b[i]) if i < len(b) else None for i in range(MAX_FOLDED_SLICES)),
+        tma.ragged(lora.h, 2 * ROWS.value, lora.rank_step, gluon=True) if lora else None,
+        *(b[i] if i < len(b) else None for i in range(MAX_FOLDED_SLICES)),
         work,
         STAGES=tile.stages,
         SCAN_WIDTH=tile.scan_width,
         K_MAJOR=w.is_row_major(),
         ACTIVATION=output.activation,
         LAYOUT=output.layout,
-        registers=REGISTERS,
+        RANK_STEP=lora.rank_step if lora else 0,
+        registers=REGISTERS.value,
     )

@@ -25,6 +25,7 @@ class Shared(NamedTuple):
     out: Any  # two boxes for each consumer
     x_scales: Any  # for FP8: one for each row of a stage
     w_scales: Any  # and one for each box of its weights
+    notes: Any  # for LoRA: four integers for each stage
     tiles: Any  # four integers for each slot of the queue
     queue: Pipeline
     stages: Pipeline
@@ -64,6 +65,7 @@ def allocate(
         gl.allocate_shared_memory(gl.float32, [SCALED, 2 * x_desc.block_type.shape[2]], PLAIN),
         gl.allocate_shared_memory(gl.float32, [SCALED, 2], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         _pipeline(STAGES, 1, READERS),
         _pipeline(STAGES, ARRIVALS, 2),
     )
@@ -84,6 +86,18 @@ def when_full(pipeline: Pipeline, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def write(few: gl.shared_memory_descriptor, fields: gl.tuple) -> None:
+    """Integers into a short vector in shared memory, for `scalars` to read."""
+    COUNT: gl.constexpr = few.shape[0]
+    layout: gl.constexpr = gl.BlockedLayout([COUNT], [32], [gl.num_warps()], [0])
+    values, i = gl.zeros([COUNT], gl.int32, layout), gl.arange(0, COUNT, layout)
+    for field in gl.static_range(len(fields)):
+        values = gl.where(i == field, fields[field], values)
+    few.store(values)
+    barrier()  # the fields are written before one thread says so
+
+
+@gluon.jit
 def announce(
     shared: Shared,
     turn: gl.tensor,
@@ -93,10 +107,7 @@ def announce(
     weight: gl.tensor,
 ) -> None:
     slot = when_empty(shared.queue, turn)
-    i = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-    fields = gl.where(i < 2, gl.where(i == 0, row, end), gl.where(i == 2, code, weight))
-    shared.tiles.index(slot).store(fields)
-    barrier()  # the fields are written before one thread says so
+    write(shared.tiles.index(slot), (row, end, code, weight))
     mbarrier.arrive(shared.queue.full.index(slot))
 
 

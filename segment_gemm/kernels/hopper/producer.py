@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from segment_gemm.kernels.common.intrinsics import pdl_wait
 from segment_gemm.runtime import l2_hints
 from segment_gemm.runtime.gluon_compat import (
     copies_arrive,
@@ -13,9 +14,8 @@ from segment_gemm.runtime.gluon_compat import (
 )
 
 from . import lora_steps, pipeline, scales, schedule
-from .lora_steps import Steps
 from .pipeline import Shared, load_stages
-from .work import HALF, ROWS, Boxes, Descriptors, Work, depth_of, swizzled
+from .work import ROWS, Boxes, Descriptors, Work, columns_of, depth_of, steps_of, swizzled
 
 
 @gluon.jit
@@ -26,7 +26,7 @@ def _load_tile(
     shared: Shared,
     boxes: Boxes,
     weight: gl.tensor,
-    steps: Steps,
+    steps: gl.tensor,
     step: gl.tensor,
     alone: gl.tensor,
     K_MAJOR: gl.constexpr,
@@ -52,11 +52,11 @@ def _load_tile(
     # stages load together. With gathered rows or scales a second loop would spill registers, and
     # the one loop instead waits until both stages are free.
     PAIRS: gl.constexpr = not GATHER and not SCALED
-    paired = gl.where(alone, steps.base & -2, 0) if PAIRS else 0
+    paired = gl.where(alone, steps & -2, 0) if PAIRS else 0
     if PAIRS:
         for i in range(0, paired, 2):
             load_stages(shared, step + i, x_desc, w_desc, boxes, i * DEPTH, K_MAJOR, 2)
-    for i in range(paired, steps.base):
+    for i in range(paired, steps):
         if not PAIRS and alone & (i % 2 == 0):
             pipeline.when_empty(shared.stages, step + i + 1)
         slot = load_stages(shared, step + i, x_desc, w_desc, boxes, i * DEPTH, K_MAJOR)
@@ -88,27 +88,20 @@ def produce(
     SCAN_WIDTH: gl.constexpr,
     K_MAJOR: gl.constexpr,
     LAYOUT: gl.constexpr,
+    WAITS: gl.constexpr,
 ) -> None:
+    """It WAITS for the kernel before, if the CTA has not done so at its start."""
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
     SCALED: gl.constexpr = work.loads.scales is not None
-    steps, w_desc, described, rebuilds = lora_steps.steps_of(work, DEPTH), descs.w, 0, 0
+    steps, w_desc, described, rebuilds = steps_of(work, DEPTH), descs.w, 0, 0
     tickets, problems = schedule.count_tickets(work.schedule, SCALED, SCAN_WIDTH, LAYOUT)
     turn, step, ticket = 0, 0, gl.program_id(0)
     waits = schedule.has_wave_barrier(work.schedule, tickets)
     while ticket < tickets.whole + (tickets.split << tickets.shift):
         tile = schedule.assignment(work.schedule, tickets, problems, ticket, SCAN_WIDTH, LAYOUT)
-        if LAYOUT == "halves":
-            columns = tile.col, work.schedule.N + tile.col
-        elif LAYOUT == "interleaved":
-            columns = tile.col * 2, tile.col * 2 + HALF
-        else:
-            columns = tile.col, tile.col + HALF
+        columns = columns_of(work, tile.col, LAYOUT)
         if (tile.col < work.schedule.N) & (tile.row < tile.end):
-            if work.lora.folded is None:
-                pipeline.announce(shared, turn, tile.row, tile.end, tile.code, tile.weight)
-            else:  # there is only one weight, so its field carries the number of extra steps
-                folded = lora_steps.folded_tile(work.lora.folded, tile.row, tile.col, DEPTH)
-                pipeline.announce(shared, turn, tile.row, tile.end, tile.code, folded.steps)
+            pipeline.announce(shared, turn, tile.row, tile.end, tile.code, tile.weight)
             turn += 1
             if tile.weight >= 0:
                 if work.loads.listed is not None:
@@ -122,6 +115,8 @@ def produce(
                         described, rebuilds = tile.weight, rebuilds + 1
                 index = tile.weight if work.loads.listed is None else 0 * tile.weight
                 boxes = Boxes(tile.row, tile.end, index, columns, tile.wide, tile.tall)
+                if descs.lora_h is not None:
+                    slots = lora_steps.tile_slots(work.lora, boxes)
                 _load_tile(
                     descs.x,
                     w_desc,
@@ -134,12 +129,11 @@ def produce(
                     tile.alone,
                     K_MAJOR,
                 )
-                if work.lora.columns is not None:
-                    lora_steps.load_for_experts(descs, work, shared, boxes, step, steps, K_MAJOR)
-                step += steps.base + steps.lora
-                if work.lora.folded is not None:
-                    step = lora_steps.load_folded(
-                        descs, work.lora.folded, shared, boxes, step, folded
-                    )
+                step += steps
+                if descs.lora_h is not None:
+                    pdl_wait(WAITS)
+                    step = lora_steps.load(descs, work, shared, boxes, slots, step)
+        pdl_wait(WAITS)  # for the counter, even after an empty ticket
         ticket, waits = schedule.next_ticket(work.schedule, tickets, ticket, waits, SCAN_WIDTH)
+    pdl_wait(WAITS)  # and with no ticket at all
     pipeline.announce(shared, turn, 0, 0, 0, 0)  # a tile that ends at row 0 stops the consumers

@@ -6,9 +6,8 @@ from segment_gemm.kernels.common import scales as scale_loads
 from segment_gemm.runtime.gluon_compat import copies_arrive, copy_async, gl, gluon
 
 from . import pipeline
-from .lora_steps import steps_of
 from .pipeline import Shared
-from .work import HALF, ROWS, WIDE, Work, depth_of
+from .work import HALF, ROWS, WIDE, Work, depth_of, steps_of
 
 
 @gluon.jit
@@ -42,7 +41,7 @@ def copy(shared: Shared, slot: gl.tensor, both: gl.tuple, step: gl.tensor) -> No
 @gluon.jit
 def follow(work: Work, shared: Shared) -> None:
     """A warp of its own, since one that also starts the TMA loads cannot keep up."""
-    turn, step, steps = 0, 0, steps_of(work, depth_of(shared.w.dtype)).base
+    turn, step, steps = 0, 0, steps_of(work, depth_of(shared.w.dtype))
     row, end, code, weight = pipeline.announced(shared, turn)
     while end > 0:
         if weight >= 0:

@@ -1,7 +1,7 @@
 """Which tile a CTA runs next.
 
 Tiles are numbered, and a CTA starts with its own number as its `ticket`. On a static schedule it
-then adds the number of CTAs. On a dynamic one it draws from a counter in the table's header.
+then adds the number of CTAs. On a dynamic one it draws from a counter in memory.
 """
 
 from typing import Any, NamedTuple
@@ -51,14 +51,18 @@ def count_tickets(
         lanes = gl.arange(0, SCAN_WIDTH, gl.BlockedLayout([SCAN_WIDTH // 32], [32], [1], [0]))
         problems, carry = scan(schedule.tiles, lanes, scan_start(), 2 * ROWS)
         tiles = carry.tiles * col_tiles
+    elif schedule.dense is not None:
+        problems, tiles = (), (schedule.dense.rows + 2 * ROWS - 1) // (2 * ROWS) * col_tiles
     else:
         problems, tiles = (), gl.load(schedule.tiles) * col_tiles
     # Half a tile takes well over half the time, so the last wave is cut only if it then still fits.
     # On a dynamic schedule a half that lies past N costs nothing, as its CTA draws another ticket.
     dynamic = (SCAN_WIDTH == 0) & (schedule.lockstep == 0)
     halves = gl.where(dynamic, (schedule.N + HALF - 1) // HALF, 2 * col_tiles)
-    fits = tiles % ctas * halves <= ctas * col_tiles
-    split = gl.where((LAYOUT == "plain") & fits, tiles % ctas, 0)
+    rest = tiles % ctas
+    if schedule.dense is not None:
+        rest = gl.minimum((tiles + schedule.dense.late) % ctas, tiles)
+    split = gl.where((LAYOUT == "plain") & (rest * halves <= ctas * col_tiles), rest, 0)
     whole, shift = tiles - split, gl.where((not SCALED) & (split <= ctas // 4), 2, 1)
     return Tickets(col_tiles, tiles, whole, split, shift), problems
 
@@ -89,6 +93,8 @@ def assignment(
     quarter = (ticket >= tickets.whole) & (tickets.shift == 2)
     if SCAN_WIDTH:
         start, end, weight, first = _owner(problems, tile // tickets.col_tiles)
+    elif schedule.dense is not None:
+        start, end, weight, first = 0 * tile, schedule.dense.rows, 0 * tile, 0 * tile
     else:
         start, end, weight, first = packing.coordinates_of(
             schedule.tiles, tile // tickets.col_tiles
@@ -134,8 +140,9 @@ def next_ticket(
     if SCAN_WIDTH:
         ticket += ctas
     else:
-        drawn = gl.atomic_add(schedule.tiles + 1, 1, sem="relaxed")
+        counter = schedule.tiles + 1 if schedule.dense is None else schedule.dense.counter
+        drawn = gl.atomic_add(counter, 1, sem="relaxed")
         ticket = ctas + gl.where(schedule.lockstep != 0, ticket, drawn)
         if waits & (ticket < tickets.whole):
-            waits = _wave_barrier(schedule.tiles + 1, ticket, drawn)
+            waits = _wave_barrier(counter, ticket, drawn)
     return ticket, waits

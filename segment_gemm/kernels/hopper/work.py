@@ -17,10 +17,23 @@ WIDE = gl.constexpr(1)  # the tile has two HALFs of columns
 TALL = gl.constexpr(2)  # it has rows for both consumers
 
 
+class Dense(NamedTuple):
+    """One problem with all the rows, which needs no table.
+
+    Its base product reads nothing that the call writes, so only the producer waits for the kernel
+    before, when it first needs h.
+    """
+
+    rows: Any
+    late: Any  # CTAs that start about a tile late, as that kernel still has their SMs
+    counter: Any  # of tickets drawn
+
+
 class Schedule(NamedTuple):
     """Which tiles there are, and how CTAs share them out."""
 
     tiles: Any  # the packed table, or the `Segments` for the producer to scan
+    dense: Any  # instead of those
     N: Any  # columns of the result
     K: Any
     short: Any  # the most rows of a tile for which the second consumer does no work
@@ -52,7 +65,7 @@ class Finish(NamedTuple):
 class Work(NamedTuple):
     schedule: Schedule
     loads: Loads
-    lora: Any  # a `lora_steps.Lora`
+    lora: Any  # a `lora_steps.Lora`, or None
     output: Finish
 
 
@@ -85,3 +98,19 @@ def swizzled(dtype: Any) -> Any:
 def depth_of(dtype: Any) -> Any:
     """Elements of K in one stage."""
     return 8 * BYTES.value // dtype.primitive_bitwidth
+
+
+@gluon.jit
+def steps_of(work: Work, DEPTH: gl.constexpr) -> gl.tensor:
+    return (work.schedule.K + DEPTH - 1) // DEPTH
+
+
+@gluon.jit
+def columns_of(work: Work, col: gl.tensor, LAYOUT: gl.constexpr) -> Any:
+    """The first row of the weight in each HALF of the tile whose result starts at `col`."""
+    if LAYOUT == "halves":
+        return col, work.schedule.N + col
+    elif LAYOUT == "interleaved":
+        return col * 2, col * 2 + HALF
+    else:
+        return col, col + HALF

@@ -1,79 +1,59 @@
-"""A linear layer with LoRA for a few rows: shrink and the base GEMM share one launch."""
+"""The base GEMM of a linear layer with few rows, which runs while shrink still does."""
 
 import triton
 import triton.language as tl
 
-from segment_gemm.kernels.common.intrinsics import (
-    pdl_launch_dependents,
-    pdl_wait,
-    pdl_wait_and_launch,
-)
-from segment_gemm.kernels.common.mainloop import tma_product
+from segment_gemm.kernels.common.intrinsics import pdl_launch_dependents, pdl_wait
+from segment_gemm.kernels.common.tma import ragged_at
 from segment_gemm.runtime import l2_hints
 from segment_gemm.runtime.operands import Matrix, Vector
 
-from .shrink import Shrink, shrink_cta
-
 
 @triton.jit
-def products(
+def base_product(
     x_desc: tl.tensor_descriptor,
     w_desc: tl.tensor_descriptor,
     base: Matrix,
     bias: Vector,
+    T: tl.tensor,
     N: tl.tensor,
+    K: tl.tensor,
     depth: tl.tensor,
-    work: Shrink,
-    grid: tl.tuple,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    BOXES: tl.constexpr,
     SWAP_AB: tl.constexpr,
-    K_SLICES: tl.constexpr,
-    GRAIN: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BASE_SWAP_AB: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first CTAs are shrink's `grid`. Each split of K, `depth` long, has T rows of `base`."""
+    """The grid is (tiles, splits). Each split of K, `depth` long, has T rows of `base`.
+
+    A tile has BOXES boxes of rows. TMA is several times slower on rows past the end than on real
+    ones, so a box that would have such rows starts earlier, and repeats some.
+    """
     ROWS: tl.constexpr = x_desc.block_shape[2]
     COLUMNS: tl.constexpr = w_desc.block_shape[1]
-    pdl_wait_and_launch(PDL)
-    l2_hints.evict_first(1, PDL)
-    cta = tl.program_id(0)
-    columns, splits, tiles = grid
-    if cta < columns * splits * tiles:
-        mine = cta % columns, cta // columns % splits, cta // columns // splits
-        shrink_cta(
-            work,
-            mine,
-            columns,
-            tiles,
-            BLOCK_M,
-            BLOCK_N,
-            BLOCK_K,
-            SWAP_AB,
-            K_SLICES,
-            GRAIN,
-            ALIGNED,
-            PRECISION,
-        )
-    else:
-        cta, across = cta - columns * splits * tiles, tl.cdiv(N, COLUMNS)
-        split, col = cta // across, cta % across * COLUMNS
-        end = tl.minimum(split * depth + depth, work.K)
-        acc = tma_product(
-            x_desc, 0, work.T, w_desc, 0, col, end, True, BASE_SWAP_AB, start=split * depth
-        )
-        m, n = tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLUMNS)
+    BLOCK_K: tl.constexpr = w_desc.block_shape[2]
+    pdl_launch_dependents(PDL)
+    row_tiles, split = tl.cdiv(T, BOXES * ROWS), tl.program_id(1)
+    l2_hints.evict_first(row_tiles == 1, PDL)
+    first, col = tl.program_id(0) % row_tiles * BOXES, tl.program_id(0) // row_tiles * COLUMNS
+    starts, accs = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    for i in tl.static_range(BOXES):
+        starts += (tl.maximum(tl.minimum((first + i) * ROWS, T - ROWS), 0),)
+        accs += (tl.zeros((COLUMNS, ROWS) if SWAP_AB else (ROWS, COLUMNS), tl.float32),)
+    for k in range(split * depth, tl.minimum(split * depth + depth, K), BLOCK_K):
+        w, sums = w_desc.load([0, col, k]).reshape(COLUMNS, BLOCK_K), ()  # type: tl.tensor, tuple[tl.tensor, ...]
+        for i in tl.static_range(BOXES):
+            x = x_desc.load(ragged_at(starts[i], T, k)).reshape(ROWS, BLOCK_K)
+            sums += (tl.dot(w, x.T, accs[i]) if SWAP_AB else tl.dot(x, w.T, accs[i]),)
+        accs = sums
+    n = (col + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    for i in tl.static_range(BOXES):
+        acc, m = accs[i].T if SWAP_AB else accs[i], starts[i] + tl.arange(0, ROWS)[:, None]
         if bias is not None:
-            acc += tl.load(bias.ptr + n.to(tl.int64) * bias.stride, (n < N) & (split == 0), 0.0)[
-                None, :
-            ]
-        outs = base.ptr + (split * work.T + m).to(tl.int64) * base.stride_row
-        outs += n.to(tl.int64) * base.stride_col
-        tl.store(outs, acc.to(base.ptr.dtype.element_ty), (m < work.T) & (n < N))
+            acc += tl.load(bias.ptr + n * bias.stride, (n < N) & (split == 0), 0.0)
+        outs = base.ptr + (split * T + m).to(tl.int64) * base.stride_row + n * base.stride_col
+        own = (m >= (first + i) * ROWS) & (m < T)
+        tl.store(outs, acc.to(base.ptr.dtype.element_ty), own & (n < N))
+    pdl_wait(PDL)  # so that the kernels after this one also wait for shrink
 
 
 @triton.jit

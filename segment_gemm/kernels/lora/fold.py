@@ -1,70 +1,84 @@
-"""Prepares LoRA's second product to be extra K steps of the base GEMM, which then writes y once.
-
-A tile of rows is folded only if they all have one adapter, so that no row meets another's weights.
-Its rank must be whole 16-byte chunks, since TMA leaves out what lies past it by starting early.
-In fp16, `scale * h` must also stay within the range of normal numbers. `expand` takes the other
-rows afterwards, and scales them in fp32.
-"""
+"""What runs before and after the Gluon kernel when that adds LoRA's second product to its tiles."""
 
 import triton
 import triton.language as tl
 
+from segment_gemm.kernels.common.adapters import Ranks, rank_of
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
-from segment_gemm.kernels.common.packing import COORDINATES
-from segment_gemm.runtime.operands import VECTOR, Matrix
+from segment_gemm.kernels.common.packing import coordinates_of
+from segment_gemm.runtime.operands import Matrix
+from segment_gemm.scheduler.lora import MAX_SPLITS
 
-from .expand import FOLDED_ROWS, LoraH, summed
-from .shrink import Ranks, rank_of
+from .expand import LoraH, pick, slice_of, summed
+from .shrink import rows_of
 
-_VECTOR = tl.constexpr(VECTOR)
-FP16_MAX, FP16_MIN_NORMAL = tl.constexpr(65504.0), tl.constexpr(2.0**-14)
+SPLITS = tl.constexpr(MAX_SPLITS)
 
 
 @triton.jit
-def fold(
+def add_splits(
     lora_h_ptr: tl.tensor,
-    folded_ptr: tl.tensor,
-    table: tl.tensor,
+    counter_ptr: tl.tensor,
     h: LoraH,
-    slots_ptr: tl.tensor,
-    ranks: Ranks,
-    scales: Matrix,
     T: tl.tensor,
     R: tl.tensor,
+    BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes lora_h[slice, row] = scale * h, the GEMM's table, and folded[tile, slice].
+    """Adds up lora_h[slice, row], and zeroes the counter from which the next kernel draws tiles.
 
-    That is the rank that was folded, or -1 for rows left over. The grid is (row tiles, slices).
+    The grid is (row tiles, slices). What shrink left unwritten is added too, and never used.
     """
     pdl_wait_and_launch(PDL)
-    tile, slice_id = tl.program_id(0), tl.program_id(1)
-    rows = tile * FOLDED_ROWS + tl.arange(0, FOLDED_ROWS).to(tl.int64)
-    slot = tl.load(slots_ptr + tile * FOLDED_ROWS)
-    mixed = tl.max((tl.load(slots_ptr + rows, rows < T, slot) != slot).to(tl.int32))
-    rank, scale = tl.where(slot >= 0, rank_of(ranks, slice_id, slot, R), 0), 1.0
-    rank = tl.where((mixed == 0) & (rank % _VECTOR == 0), rank, -1)
-    if scales is not None:
-        scale = tl.load(
-            scales.ptr + slice_id * scales.stride_row + slot * scales.stride_col, rank > 0
-        )
-    rows = rows[:, None]
-    h_rows = h.ptr + slice_id.to(tl.int64) * h.stride_slice + rows * h.stride_row
-    IS_FP16: tl.constexpr = lora_h_ptr.dtype.element_ty == tl.float16
-    if IS_FP16:
-        largest = tl.zeros((FOLDED_ROWS,), tl.float32)
-    for done in range(0, rank, BLOCK_R):
+    first, slice_id = tl.program_id(0) * BLOCK_M, tl.program_id(1).to(tl.int64)
+    rows = first + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+    h_rows = h.ptr + slice_id * h.stride_slice + rows * h.stride_row
+    for done in range(0, R, BLOCK_R):
         r = done + tl.arange(0, BLOCK_R)[None, :]
-        lora_h = summed(h, h_rows, rows < T, r, rank, R, True, 0) * scale
-        outs = lora_h_ptr + (slice_id.to(tl.int64) * T + rows) * R + r
+        lora_h = summed(h, h_rows, rows < T, r, R, R, False, SPLITS)
+        outs = lora_h_ptr + (slice_id * T + rows) * R + r
         tl.store(outs, lora_h.to(lora_h_ptr.dtype.element_ty), (rows < T) & (r < R))
-        if IS_FP16:
-            largest = tl.maximum(largest, tl.max(tl.abs(lora_h), 1))
-    if IS_FP16:
-        underflows = (largest > 0) & (largest < FP16_MIN_NORMAL)
-        rank = tl.where(tl.max(((largest > FP16_MAX) | underflows).to(tl.int32)) > 0, -1, rank)
-    tl.store(folded_ptr + tile * tl.num_programs(1) + slice_id, rank)
-    field = tl.arange(0, COORDINATES)  # one problem, of all the rows
-    tl.store(table + (1 + tile) * COORDINATES + field, tl.where(field == 1, T, 0), slice_id == 0)
-    tl.store(table + field, tl.where(field == 0, tl.num_programs(0), 0), tile + slice_id == 0)
+    tl.store(counter_ptr, 0, first + slice_id == 0)
+
+
+@triton.jit
+def rescale(
+    y: Matrix,
+    affine: tl.tuple,
+    widths: tl.tuple,
+    table: tl.tensor,
+    order_ptr: tl.tensor,
+    ranks: Ranks,
+    T: tl.tensor,
+    R: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPAN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """y = y * gain + bias. The grid is (spans of columns, row tiles).
+
+    A graph must be ready for adapters with such terms, but few have any. So a CTA leaves y alone
+    if its gains are all 1 and its biases all 0.
+    """
+    pdl_wait_and_launch(PDL)
+    span, slice_id, offset, width = slice_of(widths, tl.program_id(0), SPAN)
+    base, stride_slot, stride_term, stride_col = pick(affine, slice_id)
+    for tile in range(tl.program_id(1), tl.load(table), tl.num_programs(1)):
+        entry = coordinates_of(table, tile)
+        terms = base + entry.weight.to(tl.int64) * stride_slot
+        every = (span * SPAN + tl.arange(0, SPAN)).to(tl.int64)
+        gains = tl.load(terms + every * stride_col, every < width, 1.0)
+        biases = tl.load(terms + every * stride_col + stride_term, every < width, 0.0)
+        changes = tl.max(((gains != 1.0) | (biases != 0.0)).to(tl.int32)) > 0
+        if changes & (rank_of(ranks, slice_id, entry.weight, R) > 0):
+            rows, live = rows_of(order_ptr, entry, tile, T, BLOCK_M)
+            for col in range(span * SPAN, tl.minimum(span * SPAN + SPAN, width), BLOCK_N):
+                n = col + tl.arange(0, BLOCK_N).to(tl.int64)[None, :]
+                gain = tl.load(terms + n * stride_col, n < width)
+                bias = tl.load(terms + n * stride_col + stride_term, n < width)
+                ptrs = y.ptr + rows[:, None] * y.stride_row + (offset + n) * y.stride_col
+                inside = live[:, None] & (n < width)
+                scaled = tl.load(ptrs, inside) * gain + bias
+                tl.store(ptrs, scaled.to(y.ptr.dtype.element_ty), inside)

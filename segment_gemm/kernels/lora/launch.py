@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import torch
 
 from segment_gemm.kernels.common import sorting
+from segment_gemm.kernels.common.adapters import ranks_of, scales_of
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
-from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, integers, matrix
+from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import lora as scheduler
-from segment_gemm.scheduler.tiles import ceil_div, max_tiles
+from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
 
 from .expand import LoraH
 from .expand import expand as expand_kernel
-from .shrink import Ranks, Shrink, sum_splits
+from .shrink import Shrink, sum_splits
 from .shrink import shrink as shrink_kernel
 
 MAX_CTAS = 65535  # on a grid's second or third axis; the kernels stride over what is left
@@ -59,17 +60,6 @@ def plan(program: Program, call: calls.LoraPlan[Operand]) -> None:
     sorting.sort(program, keys, view.order, view.row_slots, tables, places=False)
 
 
-def ranks_of(ranks: Operand | None, first_slice: int = 0) -> Ranks | None:
-    if ranks is None:
-        return None
-    words = integers(ranks.at_least(2).narrow(0, first_slice, 1))
-    return Ranks(words, stride_slice=words.ptr.strides[0])
-
-
-def scales_of(scales: Operand | None) -> Matrix | None:
-    return Matrix(replace(scales, aligned=False), *scales.at_least(2).strides) if scales else None
-
-
 def lora_h_of(h: Operand) -> LoraH:
     """`h` is [slices, T, R], or its partial sums [splits, slices, T, R]."""
     splits, stride_split = (h.shape[0], h.strides[0]) if h.ndim == 4 else (1, 0)
@@ -94,71 +84,63 @@ def problem_of(call: ShrinkCall) -> scheduler.Problem:
     return scheduler.Problem(rows, call.slots, rank, slices, k, n, format_of(call.x.dtype))
 
 
-def strides_agree(a: list[Operand]) -> bool:
-    """Whether one shrink tile can span these slices."""
-    return all(weights.strides[-1] == a[0].strides[-1] for weights in a)
+def shrink_groups(a: list[Operand]) -> list[range]:
+    """The slices of each launch. One tile can span those whose strides agree."""
+    if all(weights.strides[-1] == a[0].strides[-1] for weights in a):
+        return [range(len(a))]
+    return [range(i, i + 1) for i in range(len(a))]
 
 
-class ShrinkLaunch(NamedTuple):
-    """The grid and the arguments of `shrink_cta`."""
-
-    grid: tuple[int, int, int]
-    work: Shrink
-    constants: dict[str, Any]
-
-
-def describe_shrink(
-    program: Program, call: ShrinkCall, partial: Operand, choice: scheduler.Shrink, slices: range
-) -> ShrinkLaunch:
-    (rows, k), rank, tile = call.x.shape, call.a[0].shape[-2], choice.tile
-    view, a = (
-        PlanView(call.plan, call.capacity, call.slots, rows),
-        [stack(call.a[i]) for i in slices],
-    )
-    work = Shrink(
-        partial_ptr=partial.narrow(1, slices.start, len(slices)),
-        x=matrix(call.x),
-        a=tuple(map(bank, a)),
-        table=view.table(tile.m),
-        order_ptr=view.order,
-        ranks=ranks_of(call.ranks, slices.start),
-        T=rows,
-        K=Hint(k),
-        R=Hint(rank),
-        steps=choice.steps,
-        planes=len(call.a),
-    )
-    constants = {
+def shrink_constants(program: Program, tile: Tile, a: list[Operand]) -> dict[str, Any]:
+    return {
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,
         "SWAP_AB": tile.swap_ab,
         "K_SLICES": tile.k_slices,
-        "GRAIN": VECTOR if rank % VECTOR == 0 else 1,
+        "GRAIN": VECTOR if a[0].shape[-2] % VECTOR == 0 else 1,
         "ALIGNED": all(weights.is_vectorizable() for weights in a),
-        "PRECISION": program.precision(call.x.dtype),
+        "PRECISION": program.precision(a[0].dtype),
     }
-    return ShrinkLaunch((choice.columns, choice.splits, view.row_ctas(tile.m)), work, constants)
 
 
 def launch_shrink(
-    program: Program, call: ShrinkCall, problem: scheduler.Problem, partial: Operand | None = None
+    program: Program,
+    call: ShrinkCall,
+    choice: scheduler.Shrink,
+    partial: Operand | None = None,
+    counter: Operand | None = None,
 ) -> Operand:
     """Returns the partial sums, which are in scratch unless `partial` is given."""
-    choice, count = scheduler.shrink(problem, program.device), problem.slices
+    (rows, k), rank, tile = call.x.shape, call.a[0].shape[-2], choice.tile
+    view = PlanView(call.plan, call.capacity, call.slots, rows)
     if partial is None:
-        partial = program.scratch(torch.float32, choice.splits, count, problem.rows, problem.rank)
-    groups = [range(count)] if strides_agree(call.a) else [range(i, i + 1) for i in range(count)]
-    for slices in groups:
-        launch = describe_shrink(program, call, partial, choice, slices)
+        partial = program.scratch(torch.float32, choice.splits, len(call.a), rows, rank)
+    for slices in shrink_groups(call.a):
+        a = [stack(call.a[i]) for i in slices]
+        work = Shrink(
+            partial_ptr=partial.narrow(1, slices.start, len(slices)),
+            x=matrix(call.x),
+            a=tuple(map(bank, a)),
+            expert_strides=None,
+            table=view.table(tile.m),
+            order_ptr=view.order,
+            ranks=ranks_of(call.ranks, slices.start),
+            T=rows,
+            K=Hint(k),
+            R=Hint(rank),
+            steps=ceil_div(k, choice.splits * tile.k * tile.k_slices),
+            planes=len(call.a),
+        )
         program.launch(
             shrink_kernel,
-            launch.grid,
-            launch.work,
-            **launch.constants,
-            EVICT_X_FIRST=choice.evict_x_first,
-            warps=choice.tile.warps,
-            stages=choice.tile.stages,
+            (choice.columns, choice.splits, choice.row_ctas or view.row_ctas(tile.m)),
+            work,
+            counter,
+            **shrink_constants(program, tile, a),
+            EVICT_X_FIRST=tile.stages == 1,
+            warps=tile.warps,
+            stages=tile.stages,
             registers=choice.registers,
         )
     return partial
@@ -166,7 +148,8 @@ def launch_shrink(
 
 def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
     h, problem = call.out, problem_of(call)
-    partial = launch_shrink(program, call, problem, h if call.split else None)
+    choice = scheduler.shrink(problem, program.device)
+    partial = launch_shrink(program, call, choice, h if call.split else None)
     if not call.split:
         stride_slice, stride_row, stride_rank = h.strides
         program.launch(
@@ -186,22 +169,16 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
         )
 
 
-def expand(
-    program: Program, call: calls.LoraExpand[Operand], folded: Operand | None = None
-) -> None:
-    """With `folded`, the marks that `fold` left, it takes only the rows that were not folded."""
+def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
     (rows, n), rank, dtype = call.y.shape, call.h.shape[-1], call.b[0].dtype
     problem = scheduler.Problem(rows, call.slots, rank, len(call.b), 0, n, format_of(dtype))
-    choice = scheduler.expand(problem, program.device, ranked=call.ranks is not None)
+    choice = scheduler.expand(problem, program.device)
     tile, view = choice.tile, PlanView(call.plan, call.capacity, call.slots, rows)
     widths = [weights.shape[-2] for weights in call.b]
-    column_ctas = sum(ceil_div(width, choice.steps * tile.n) for width in widths)
-    row_ctas = view.row_ctas(tile.m)
-    if folded:
-        row_ctas = min(row_ctas, scheduler.leftover_row_ctas(column_ctas, program.device))
+    tiles = view.row_ctas(tile.m) * sum(ceil_div(width, tile.n) for width in widths)
     program.launch(
         expand_kernel,
-        (column_ctas, row_ctas),
+        (min(tiles, tile.per_sm * program.device.sms),),
         matrix(call.y),
         lora_h_of(call.h),
         tuple(bank(stack(weights)) for weights in call.b),
@@ -211,10 +188,8 @@ def expand(
         view.order,
         ranks_of(call.ranks),
         scales_of(call.scales),
-        folded,
         rows,
         Hint(rank),
-        choice.steps,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_R=tile.k,
@@ -222,7 +197,7 @@ def expand(
         DEEP=rank > tile.k,
         SPLITS=choice.unrolled_splits if call.h.ndim == 4 else 1,
         ACCUMULATE=call.accumulate,
-        WAIT_FIRST=folded is not None or not program.launches,
+        WAIT_FIRST=not program.launches,
         PRECISION=program.precision(dtype),
         warps=tile.warps,
         registers=choice.registers,
@@ -230,4 +205,5 @@ def expand(
 
 
 def add_delta(program: Program, call: calls.LoraAddDelta[Operand]) -> None:
-    expand(program, call.expand(launch_shrink(program, call, problem_of(call))))
+    choice = scheduler.shrink(problem_of(call), program.device)
+    expand(program, call.expand(launch_shrink(program, call, choice)))

@@ -1,24 +1,27 @@
 """Turns a linear layer with LoRA into launches, in the form that the scheduler picks."""
 
-import math
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from segment_gemm.kernels.common import packing, pointers, tma
+from segment_gemm.kernels.common import pointers, tma
+from segment_gemm.kernels.common.adapters import ranks_of
 from segment_gemm.kernels.common.product import Product
 from segment_gemm.runtime import calls
-from segment_gemm.runtime.operands import Hint, Operand, Vector, matrix
+from segment_gemm.runtime.operands import Hint, Operand, Vector, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import linear as scheduler
+from segment_gemm.scheduler import lora
 from segment_gemm.scheduler.menus import GLUON_TILE
 from segment_gemm.scheduler.tiles import ceil_div, power_of_two
 
 from . import concurrent, fold, launch
 
 SUM_COLUMNS = 1024  # for one CTA of `sum_base`
+ADDED_ROWS = 32  # for one of `fold.add_splits`
+RESCALED_COLUMNS = 2048  # and of `fold.rescale`
 
 
 def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
@@ -26,8 +29,6 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
         tma_reads_base=not (tma.why_not("x", call.x) or tma.why_not("weight", call.weight)),
         tma_reads_b=not any(tma.why_not("b", launch.stack(b), whole_chunks=True) for b in call.b),
         tma_writes_y=not tma.why_not_stored("out", call.out),
-        a_strides_agree=launch.strides_agree(call.a),
-        affine=bool(call.affine),
     )
     problem, widths = launch.problem_of(call.delta()), [b.shape[-2] for b in call.b]
     form = scheduler.form(problem, widths, operands, program.device, program.path)
@@ -48,32 +49,34 @@ def _unfused(program: Program, call: calls.LoraLinear[Operand]) -> None:
             torch.addmm(tensors[call.bias.slot], x, weight.T, out=out)
 
     program.prologue = base_product
-    launch.add_delta(program, call.delta())
+    if call.h:
+        launch.expand(program, call.delta().expand(call.h))
+    else:
+        launch.add_delta(program, call.delta())
 
 
 def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
-    """It has no use for a caller's `h`: its own shrink costs no time."""
+    """It has no use for a caller's `h`: its own shrink costs little time."""
     delta = call.delta()
     problem = launch.problem_of(delta)
-    choice = scheduler.concurrent(problem, program.device)
-    tile, rows, n = choice.tile, problem.rows, problem.n
-    h = program.scratch(torch.float32, choice.shrink.splits, problem.slices, rows, problem.rank)
+    h = launch.launch_shrink(program, delta, scheduler.concurrent_shrink(problem, program.device))
+    choice = scheduler.base(problem, program.device)
+    tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
     is_split = choice.splits > 1
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
-    shrink = launch.describe_shrink(program, delta, h, choice.shrink, range(problem.slices))
     program.launch(
-        concurrent.products,
-        (math.prod(shrink.grid) + choice.splits * ceil_div(n, tile.n),),
-        tma.ragged(call.x, tile.m, tile.k),
+        concurrent.base_product,
+        (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
+        tma.ragged(call.x, tile.m // choice.boxes, tile.k),
         tma.weights(pointers.as_bank([call.weight]), tile.n, tile.k),
         matrix(base),
         Vector(call.bias, Hint(call.bias.strides[0])) if call.bias else None,
+        rows,
         Hint(n),
-        ceil_div(problem.k, choice.splits * tile.k) * tile.k,
-        shrink.work,
-        shrink.grid,
-        **shrink.constants,
-        BASE_SWAP_AB=tile.swap_ab,
+        k,
+        ceil_div(k, choice.splits * tile.k) * tile.k,
+        BOXES=choice.boxes,
+        SWAP_AB=tile.swap_ab,
         warps=tile.warps,
         stages=tile.stages,
     )
@@ -91,55 +94,78 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     launch.expand(program, delta.expand(h))
 
 
-def prepare_fold(
-    program: Program,
-    lora_h: Operand,
-    marks: Operand,
-    h: Operand,
-    view: launch.PlanView,
-    ranks: Operand | None,
-    scales: Operand | None,
-) -> Operand:
-    """Fills `lora_h` and `marks`, and returns the base GEMM's tile table."""
-    table, rank = packing.new_table(program, marks.shape[0]), lora_h.shape[1]
-    program.launch(
-        fold.fold,
-        marks.shape,
-        lora_h,
-        marks,
-        table,
-        launch.lora_h_of(h),
-        view.row_slots,
-        launch.ranks_of(ranks),
-        launch.scales_of(scales),
-        view.rows,
-        Hint(rank),
-        BLOCK_R=power_of_two(16, rank, 32),
-        warps=8,
-        registers=128,
-    )
-    return table
-
-
 def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
-    from segment_gemm.kernels.hopper import kernel, lora_steps
+    from segment_gemm.kernels.hopper import kernel, work
 
-    delta = call.delta()
-    problem = launch.problem_of(delta)._replace(n=0)  # y does not exist yet, so L2 cannot hold it
-    view = launch.PlanView(call.plan, call.capacity, call.slots, problem.rows)
-    h = call.h or launch.launch_shrink(program, delta, problem)
-    lora_h = program.scratch(call.x.dtype, problem.slices * problem.rows, problem.rank)
-    marks = program.scratch(torch.int32, ceil_div(problem.rows, GLUON_TILE.m), problem.slices)
-    table = prepare_fold(program, lora_h, marks, h, view, call.ranks, call.scales)
-    b = [launch.stack(weights) for weights in call.b]
-    starts = accumulate(weights.shape[1] for weights in b[:-1])
-    folded = lora_steps.Folded(marks, view.row_slots, later_starts=tuple(starts))
+    delta, late = call.delta(), 0
+    problem = launch.problem_of(delta)
+    rows, rank = problem.rows, problem.rank
+    view = launch.PlanView(call.plan, call.capacity, call.slots, rows)
+    lora_h = program.scratch(call.x.dtype, 1, problem.slices, rows, rank)
+    counter = program.scratch(torch.int32, 1)
+    if call.h:
+        add_splits(program, lora_h, counter, call.h)
+    elif (choice := scheduler.folded_shrink(problem, program.device)).splits == 1:
+        launch.launch_shrink(program, delta, choice, lora_h, counter)
+        late = choice.row_ctas
+    else:
+        add_splits(program, lora_h, counter, launch.launch_shrink(program, delta, choice))
+    stacked = replace(lora_h, shape=(problem.slices * rows, rank), strides=(rank, 1))
+    b = [_by_expert(weights) for weights in call.b]
     kernel.launch(
         program,
         Product(call.out, call.x, pointers.as_bank([call.weight])),
-        table,
+        work.Dense(rows, late, counter),
         GLUON_TILE,
-        lora=kernel.LoraOperands(lora_h, b, lora_steps.Lora(columns=None, folded=folded)),
+        lora=kernel.LoraOperands(stacked, b, view.row_slots, call.ranks, call.scales),
         output=kernel.Output(bias=Vector(call.bias, call.bias.strides[0]) if call.bias else None),
     )
-    launch.expand(program, delta.expand(h), folded=marks)
+    if call.affine:
+        rescale(program, call.out, call.affine, view, call.ranks, rank)
+
+
+def add_splits(program: Program, lora_h: Operand, counter: Operand, h: Operand) -> None:
+    slices, rows, rank = h.shape[-3:]
+    program.launch(
+        fold.add_splits,
+        (ceil_div(rows, ADDED_ROWS), slices),
+        lora_h,
+        counter,
+        launch.lora_h_of(h),
+        rows,
+        Hint(rank),
+        BLOCK_M=ADDED_ROWS,
+        BLOCK_R=power_of_two(16, rank, 32),
+    )
+
+
+def _by_expert(b: Operand) -> Operand:
+    """As [slots, 1, outputs, R]: to the Gluon kernel a linear layer is a single expert."""
+    (slots, *sizes), (stride, *strides) = launch.stack(b).shape, launch.stack(b).strides
+    return replace(b, shape=(slots, 1, *sizes), strides=(stride, stride, *strides))
+
+
+def rescale(
+    program: Program,
+    y: Operand,
+    affine: list[Operand],
+    view: launch.PlanView,
+    ranks: Operand | None,
+    max_rank: int,
+) -> None:
+    widths, height = [terms.shape[-1] for terms in affine], lora.HEIGHTS[-1]
+    program.launch(
+        fold.rescale,
+        (sum(ceil_div(width, RESCALED_COLUMNS) for width in widths), view.row_ctas(height)),
+        matrix(y),
+        tuple(map(bank, affine)),
+        tuple(map(Hint, widths)),
+        view.table(height),
+        view.order,
+        ranks_of(ranks),
+        view.rows,
+        Hint(max_rank),
+        BLOCK_M=height,
+        BLOCK_N=64,
+        SPAN=RESCALED_COLUMNS,
+    )

@@ -5,25 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from segment_gemm.kernels.common.intrinsics import load_integers, pdl_wait_and_launch
+from segment_gemm.kernels.common.adapters import Ranks, rank_of
+from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
 from segment_gemm.kernels.common.mainloop import pointer_product
 from segment_gemm.kernels.common.packing import coordinates_of
 from segment_gemm.kernels.common.segments import Entry
 from segment_gemm.runtime.operands import Matrix
-
-
-class Ranks(NamedTuple):
-    vector: Any  # by slot
-    stride_slice: Any
-
-
-@triton.jit
-def rank_of(ranks: Ranks, slice_id: tl.tensor, slot: tl.tensor, R: tl.tensor) -> tl.tensor:
-    if ranks is None:
-        return tl.cast(R, tl.int32)
-    else:
-        rank = load_integers(ranks.vector, slot, slot >= 0, slice_id * ranks.stride_slice)
-        return tl.minimum(tl.maximum(rank, 0), R)
 
 
 @triton.jit
@@ -37,9 +24,10 @@ def rows_of(
 
 
 class Shrink(NamedTuple):
-    partial_ptr: Any  # fp32 [splits, slices, T, R]
+    partial_ptr: Any  # [splits, slices, T, R]
     x: Any
-    a: Any
+    a: Any  # for each slice, a Bank over slots
+    expert_strides: Any  # for each slice, if `a` has an axis of experts too
     table: Any
     order_ptr: Any
     ranks: Any
@@ -53,6 +41,7 @@ class Shrink(NamedTuple):
 @triton.jit
 def shrink(
     work: Shrink,
+    counter_ptr: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -64,32 +53,56 @@ def shrink(
     EVICT_X_FIRST: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The grid is (column tiles, splits, row tiles). It zeroes a counter for the next kernel."""
     pdl_wait_and_launch(PDL)
-    cta = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    shrink_cta(
-        work,
-        cta,
-        tl.num_programs(0),
-        tl.num_programs(2),
-        BLOCK_M,
-        BLOCK_N,
-        BLOCK_K,
-        SWAP_AB,
-        K_SLICES,
-        GRAIN,
-        ALIGNED,
-        PRECISION,
-        EVICT_X_FIRST,
-    )
+    work = work  # or Triton 3.6 loses a nested constant inside a branch
+    column, split, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if counter_ptr is not None:
+        tl.store(counter_ptr, 0, column + split + tile == 0)
+    count, entry = tl.load(work.table), coordinates_of(work.table, tile)
+    while tile < count:
+        rows, live = rows_of(work.order_ptr, entry, tile, work.T, BLOCK_M)
+        shrink_rows(
+            work,
+            Share(entry.weight, 0, rows, rows, live, column, tl.num_programs(0), split),
+            BLOCK_N,
+            BLOCK_K,
+            SWAP_AB,
+            K_SLICES,
+            GRAIN,
+            ALIGNED,
+            PRECISION,
+            EVICT_X_FIRST,
+        )
+        tile += tl.num_programs(2)
+        entry = coordinates_of(work.table, tl.minimum(tile, count - 1))
+
+
+class Share(NamedTuple):
+    """What one CTA computes: some rows of one slot, and one split of K."""
+
+    slot: Any
+    expert: Any
+    sources: Any  # rows of x
+    targets: Any  # rows of h
+    live: Any
+    column: Any  # it takes this column tile,
+    columns: Any  # and every one this much further on
+    split: Any
 
 
 @triton.jit
-def shrink_cta(
+def _factor(work: Shrink, share: Share, SLICE: tl.constexpr) -> tl.tensor:
+    ptr = work.a[SLICE].ptr + share.slot.to(tl.int64) * work.a[SLICE].stride_weight
+    if work.expert_strides is not None:
+        ptr += share.expert.to(tl.int64) * work.expert_strides[SLICE]
+    return ptr
+
+
+@triton.jit
+def shrink_rows(
     work: Shrink,
-    cta: tl.tuple,
-    columns: tl.tensor,
-    tiles: tl.tensor,
-    BLOCK_M: tl.constexpr,
+    share: Share,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP_AB: tl.constexpr,
@@ -99,53 +112,48 @@ def shrink_cta(
     PRECISION: tl.constexpr,
     EVICT_X_FIRST: tl.constexpr = False,
 ) -> None:
-    """Writes partial[split, slice, row, :rank], as one CTA of a grid (columns, splits, tiles).
+    """Writes partial[split, slice, row, :rank].
 
     Columns run over the slot's own ranks, slice after slice, so a small adapter costs little
     and x is read once for all slices. Ranks are rounded up to GRAIN, which divides R, so that
     stores are whole vectors; what that puts past a rank is never used.
     """
-    partial_ptr, x, a, table, order_ptr, ranks, T, K, R, steps, planes = work
-    column, split, tile = cta
-    count, entry = tl.load(table), coordinates_of(table, tile)
-    skipped = split * steps * (BLOCK_K * K_SLICES)
-    depth = tl.minimum(steps * (BLOCK_K * K_SLICES), K - skipped)
-    while tile < count:
-        slot, total, starts = entry.weight, 0, ()  # type: Any, Any, tuple[Any, ...]
-        rows, live = rows_of(order_ptr, entry, tile, T, BLOCK_M)
-        for i in tl.static_range(len(a)):
-            starts += (total,)
-            total += tl.cdiv(rank_of(ranks, i, slot, R), GRAIN) * GRAIN
-        for base in range(column * BLOCK_N, total, columns * BLOCK_N):
-            n = base + tl.arange(0, BLOCK_N).to(tl.int64)
-            a_rows = a[0].ptr + slot.to(tl.int64) * a[0].stride_weight + n * a[0].stride_n
-            target = n
-            for i in tl.static_range(1, len(a)):
-                r = n - starts[i]
-                mine = a[i].ptr + slot.to(tl.int64) * a[i].stride_weight + r * a[i].stride_n
-                a_rows = tl.where(r >= 0, mine, a_rows)
-                target = tl.where(r >= 0, T.to(tl.int64) * R * i + r, target)
-            if ALIGNED and len(a) > 1:  # Triton 3.9 forgets it across a select
-                a_rows = tl.multiple_of(a_rows, 16)
-            acc = pointer_product(
-                x.ptr + rows * x.stride_row + skipped.to(tl.int64) * x.stride_col,
-                live,
-                x.stride_col,
-                a_rows + skipped.to(tl.int64) * a[0].stride_k,
-                n < total,
-                a[0].stride_k,
-                depth,
-                BLOCK_K,
-                SWAP_AB,
-                K_SLICES,
-                PRECISION,
-                EVICT_X_FIRST=EVICT_X_FIRST,
-            )
-            target = tl.max_contiguous(tl.multiple_of(target, GRAIN), GRAIN)
-            outs = partial_ptr + (split.to(tl.int64) * planes * T + rows[:, None]) * R + target
-            tl.store(outs, acc, live[:, None] & (n < total))
-        tile += tiles
-        entry = coordinates_of(table, tl.minimum(tile, count - 1))
+    x, a, T, R, slot = work.x, work.a, work.T, work.R, share.slot
+    skipped = share.split * work.steps * (BLOCK_K * K_SLICES)
+    depth = tl.minimum(work.steps * (BLOCK_K * K_SLICES), work.K - skipped)
+    total, starts, firsts = 0, (), ()  # type: Any, tuple[Any, ...], tuple[Any, ...]
+    for i in tl.static_range(len(a)):
+        starts, firsts = starts + (total,), firsts + (_factor(work, share, i),)
+        total += tl.cdiv(rank_of(work.ranks, i, slot, R), GRAIN) * GRAIN
+    for base in range(share.column * BLOCK_N, total, share.columns * BLOCK_N):
+        n = base + tl.arange(0, BLOCK_N).to(tl.int64)
+        a_rows = firsts[0] + n * a[0].stride_n
+        target = n
+        for i in tl.static_range(1, len(a)):
+            r = n - starts[i]
+            mine = firsts[i] + r * a[i].stride_n
+            a_rows = tl.where(r >= 0, mine, a_rows)
+            target = tl.where(r >= 0, T.to(tl.int64) * R * i + r, target)
+        if ALIGNED and len(a) > 1:  # Triton 3.9 forgets it across a select
+            a_rows = tl.multiple_of(a_rows, 16)
+        acc = pointer_product(
+            x.ptr + share.sources * x.stride_row + skipped.to(tl.int64) * x.stride_col,
+            share.live,
+            x.stride_col,
+            a_rows + skipped.to(tl.int64) * a[0].stride_k,
+            n < total,
+            a[0].stride_k,
+            depth,
+            BLOCK_K,
+            SWAP_AB,
+            K_SLICES,
+            PRECISION,
+            EVICT_X_FIRST=EVICT_X_FIRST,
+        )
+        target = tl.max_contiguous(tl.multiple_of(target, GRAIN), GRAIN)
+        rows = tl.cast(share.split, tl.int64) * work.planes * T + share.targets[:, None]
+        h = acc.to(work.partial_ptr.dtype.element_ty)
+        tl.store(work.partial_ptr + rows * R + target, h, share.live[:, None] & (n < total))
 
 
 @triton.jit

@@ -11,13 +11,11 @@ import triton.language as tl
 from segment_gemm.kernels.common.fusions import (
     Epilogue,
     biases_of,
-    columns_in_use,
     finish,
     gate_and_up,
 )
 from segment_gemm.kernels.common.intrinsics import (
     discard,
-    load_integers,
     pdl_wait_and_launch,
     prefetch_l2,
 )
@@ -28,22 +26,13 @@ from segment_gemm.kernels.common.segments import swizzle_tile
 from segment_gemm.kernels.common.sorting import Keys, bucket_of
 from segment_gemm.runtime import l2_hints
 from segment_gemm.runtime.operands import Bank, Matrix
-from segment_gemm.scheduler import moe as scheduler
 
-GRANULE = tl.constexpr(scheduler.LORA_GRANULE)
+from .adapters import Delta, add_delta, prefetch_b
 
 
 class Sorted(NamedTuple):
     table: Any
     order: Any
-
-
-class LoraSteps(NamedTuple):
-    """LoRA as extra K steps: `h` [pair, C] by `b` [expert, N, C], over the columns in use."""
-
-    h: Any
-    b: Any
-    columns: Any
 
 
 class NextWeights(NamedTuple):
@@ -52,15 +41,6 @@ class NextWeights(NamedTuple):
     ptr: Any
     stride_weight: Any
     count: Any
-
-
-class Mask(NamedTuple):
-    """Makes a GEMM the first half of LoRA: each pair keeps only its own slot's columns."""
-
-    token_slots: Any
-    top_k: Any
-    slots: Any
-    columns_ptr: Any
 
 
 @triton.jit
@@ -86,14 +66,14 @@ def expert_gemm(
     share: tl.tensor,
     scales: Scales,
     epilogue: Epilogue,
-    lora: LoraSteps,
-    mask: Mask,
+    lora: Delta,
     prefetch: NextWeights,
     N: tl.tensor,
     K: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
     SWAP_AB: tl.constexpr,
     SCAN_WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -105,12 +85,15 @@ def expert_gemm(
     """out[row of a pair] = epilogue(w[its expert] @ x[pair // share]), N columns wide.
 
     `route` is `Sorted` or, with a SCAN_WIDTH that covers all pairs, the `Keys`. With no `share`, x
-    has the pairs in the same rows as `out`. `w_desc`, if given, loads the weights.
+    has the pairs in the same rows as `out`. `w_desc`, if given, loads the weights. BLOCK_R is 0
+    with no adapters.
     """
     COLUMNS: tl.constexpr = BLOCK_N if LAYOUT == "plain" else BLOCK_N // 2
     EARLY: tl.constexpr = (
         SCAN_WIDTH != 0 and share is None
     )  # a later kernel, so it may read the ids
+    if BLOCK_R:
+        lora = lora  # or Triton 3.6 loses a nested constant inside a branch
     if not EARLY:
         pdl_wait_and_launch(PDL)
     tile, col_tiles = tl.program_id(0), tl.cdiv(N, COLUMNS)
@@ -130,63 +113,62 @@ def expert_gemm(
             rows = start + row + tl.arange(0, BLOCK_M)
             live = rows < end
             pairs = tl.load(route.order + rows, live, 0)
-        if mask is None or col * COLUMNS < columns_in_use(mask.columns_ptr, N):
-            i = tl.arange(0, BLOCK_N)
-            if LAYOUT == "halves":
-                j = col * COLUMNS + i % COLUMNS
-                w_rows, w_live = j + i // COLUMNS * N, j < N
-            else:
-                w_rows = col * BLOCK_N + i
-                w_live = w_rows < N * (BLOCK_N // COLUMNS)
-            w_rows, weight, places = w_rows.to(tl.int64), expert.to(tl.int64), rows.to(tl.int64)
-            sources = places if share is None else (pairs // share).to(tl.int64)
-            if w_desc is not None:
-                l2_hints.evict_first(1 if SCAN_WIDTH else end - start <= BLOCK_M, PDL)
-            acc = pointer_product(
-                x.ptr + sources * x.stride_row,
-                live,
-                x.stride_col,
-                w.ptr + weight * w.stride_weight + w_rows * w.stride_n,
+        i = tl.arange(0, BLOCK_N)
+        if LAYOUT == "halves":
+            j = col * COLUMNS + i % COLUMNS
+            w_rows, w_live = j + i // COLUMNS * N, j < N
+        else:
+            w_rows = col * BLOCK_N + i
+            w_live = w_rows < N * (BLOCK_N // COLUMNS)
+        w_rows, weight, places = w_rows.to(tl.int64), expert.to(tl.int64), rows.to(tl.int64)
+        sources = places if share is None else (pairs // share).to(tl.int64)
+        if w_desc is not None:
+            l2_hints.evict_first(1 if SCAN_WIDTH else end - start <= BLOCK_M, PDL)
+        if BLOCK_R:
+            slots = tl.load(lora.slots_ptr + places, live, -1)
+            if PDL and BLOCK_M <= 32:
+                prefetch_b(lora, slots, expert, col * COLUMNS, N, COLUMNS, LAYOUT)
+        acc = pointer_product(
+            x.ptr + sources * x.stride_row,
+            live,
+            x.stride_col,
+            w.ptr + weight * w.stride_weight + w_rows * w.stride_n,
+            w_live,
+            w.stride_k,
+            K,
+            BLOCK_K,
+            SWAP_AB,
+            PRECISION=PRECISION,
+            scales=None if scales is None else sides(scales, sources, live, w_rows, w_live, expert),
+            w_box=None
+            if w_desc is None
+            else WeightBox(w_desc, expert * w_desc.block_shape[0], col * w_desc.block_shape[1]),
+        )
+        if BLOCK_R:
+            acc = add_delta(
+                acc,
+                lora,
+                slots,
+                places,
+                expert,
+                w_rows,
                 w_live,
-                w.stride_k,
-                K,
-                BLOCK_K,
+                N,
+                BLOCK_R,
                 SWAP_AB,
-                PRECISION=PRECISION,
-                scales=None
-                if scales is None
-                else sides(scales, sources, live, w_rows, w_live, expert),
-                w_box=None
-                if w_desc is None
-                else WeightBox(w_desc, expert * w_desc.block_shape[0], col * w_desc.block_shape[1]),
+                LAYOUT,
+                PRECISION,
             )
-            if lora is not None:
-                acc = pointer_product(
-                    lora.h.ptr + places * lora.h.stride_row,
-                    live,
-                    lora.h.stride_col,
-                    lora.b.ptr + weight * lora.b.stride_weight + w_rows * lora.b.stride_n,
-                    w_live,
-                    lora.b.stride_k,
-                    columns_in_use(lora.columns.ptr, lora.columns.width) // GRANULE * GRANULE,
-                    BLOCK_K if scales is None else 32,
-                    SWAP_AB,
-                    PRECISION=PRECISION,
-                    initial=acc,
-                )
-            if prefetch is not None and PDL:  # memory would idle until the next kernel starts
-                own = prefetch.ptr + weight * prefetch.stride_weight
-                prefetch_l2(own + col * prefetch.count, prefetch.count)
-            n = col * COLUMNS + tl.arange(0, COLUMNS)
-            if ACTIVATION != "none":
-                gate, up = gate_and_up(acc, LAYOUT)
-                biases = biases_of(epilogue, n, N, expert, LAYOUT)
-                acc = finish(gate, up, pairs[:, None], biases, epilogue, ACTIVATION, LAYOUT, FAST)
-            if mask is not None:
-                slot = load_integers(mask.token_slots, pairs // mask.top_k, live)
-                acc = tl.where(slot[:, None] == n[None, :] // GRANULE % mask.slots, acc, 0.0)
-            outs = out.ptr + places[:, None] * out.stride_row + n * out.stride_col
-            tl.store(outs, acc.to(out.ptr.dtype.element_ty), live[:, None] & (n < N))
+        if prefetch is not None and PDL:  # memory would idle until the next kernel starts
+            own = prefetch.ptr + weight * prefetch.stride_weight
+            prefetch_l2(own + col * prefetch.count, prefetch.count)
+        n = col * COLUMNS + tl.arange(0, COLUMNS)
+        if ACTIVATION != "none":
+            gate, up = gate_and_up(acc, LAYOUT)
+            biases = biases_of(epilogue, n, N, expert, LAYOUT)
+            acc = finish(gate, up, pairs[:, None], biases, epilogue, ACTIVATION, LAYOUT, FAST)
+        outs = out.ptr + places[:, None] * out.stride_row + n * out.stride_col
+        tl.store(outs, acc.to(out.ptr.dtype.element_ty), live[:, None] & (n < N))
 
 
 @triton.jit

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import torch
 
 from segment_gemm.kernels.common import packing, sorting, tma
-from segment_gemm.kernels.common.fusions import Epilogue, Gather, LoraColumns
+from segment_gemm.kernels.common.fusions import Epilogue, Gather
 from segment_gemm.kernels.common.product import Product
 from segment_gemm.kernels.common.scales import Scales, in_row_blocks, quantize_fp8, scales_of
 from segment_gemm.kernels.gemm import sm90
 from segment_gemm.runtime import calls
-from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, integers, matrix
+from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
 from . import experts
+from .lora import Lora
 
 
 class Step(NamedTuple):
@@ -33,9 +34,7 @@ class Step(NamedTuple):
     scales: Scales | None = None
     row_blocks: bool = False  # the weights' scales are for 1x128 blocks
     quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
-    lora: calls.ProjectionLora[Operand] | None = None  # added as extra K steps,
-    lora_h: Operand | None = None  # from this result of an earlier step
-    shrinks: calls.ProjectionLora[Operand] | None = None  # for that earlier step
+    lora: Lora | None = None
 
     @property
     def product(self) -> Product:
@@ -47,13 +46,9 @@ def _loose(operand: Operand | None) -> Matrix | None:
     return Matrix(replace(operand, aligned=False), *operand.strides) if operand else None
 
 
-def _steps(program: Program, step: Step, call: calls.Project[Operand]) -> list[Step]:
-    """`step`, after the shrink of its adapters, and with its input quantised for FP8 weights."""
-    before, source = [], step.x
-    if lora := call.adapters:
-        lora_h = program.scratch(source.dtype, step.out.shape[0], lora.a.shape[1])
-        before.append(Step(lora_h, source, lora.a, step.share, shrinks=lora))
-        step = step._replace(lora=lora, lora_h=lora_h)
+def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> Step:
+    """`step` with its adapters, and with its input quantised for FP8 weights."""
+    source, step = step.x, step._replace(lora=Lora.of(program, call, step.x))
     if call.format.scaled:
         (rows, k), block = source.shape, call.format.scale_k
         x = program.scratch(torch.float8_e4m3fn, rows, k)
@@ -63,16 +58,16 @@ def _steps(program: Program, step: Step, call: calls.Project[Operand]) -> list[S
         )
         step = step._replace(x=x, scales=scales_of(x_scale, call.scale, step.w), quantize=quantize)
         step = step._replace(row_blocks=in_row_blocks(call.scale, step.w))
-    return [*before, step]
+    return step
 
 
 def _needs_pointer_kernel(step: Step) -> bool:
-    if step.shrinks or step.row_blocks:
+    if step.row_blocks:
         return True
     if step.share and (step.x.shape[1] % step.x.vector or not step.x.is_vectorizable()):
         return True  # cp.async gathers whole vectors
-    if step.lora and (step.scales or not step.w.is_row_major()):
-        return True  # LoRA's K steps would differ from the base's
+    if step.lora and (step.scales or not step.lora.suits_gluon(step.layout)):
+        return True
     # The Gluon kernel takes one scale for each 128 columns of the gate, and of its partner.
     whole_blocks = step.layout == "halves" and step.out.shape[1] % SCALE_BLOCK == 0
     return step.scales is not None and step.layout != "plain" and not whole_blocks
@@ -83,7 +78,9 @@ def _tile(program: Program, step: Step) -> Tile:
     if _needs_pointer_kernel(step):
         problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
     plain = not (step.share or step.epilogue or step.lora)
-    return scheduler.choose(problem, program.device, program.path, plain)
+    return scheduler.choose(
+        problem, program.device, program.path, plain, step.lora.slots if step.lora else 0
+    )
 
 
 def _weight_descriptor(step: Step, tile: Tile) -> Descriptor | None:
@@ -116,11 +113,6 @@ def _first_weights(w: Operand, pairs: int) -> sorting.Prefetch | None:
     return sorting.Prefetch(w, min(wanted, count * n * k))
 
 
-def _lora_columns(step: Step) -> LoraColumns:
-    assert step.lora is not None and step.lora_h is not None
-    return LoraColumns(step.lora.columns, width=step.lora_h.shape[1])
-
-
 def _pointer_gemm(
     program: Program,
     step: Step,
@@ -130,14 +122,10 @@ def _pointer_gemm(
     ctas: int,
     next_w: Operand | None,
 ) -> None:
-    lora = mask = w_desc = prefetch = None
-    if step.lora and step.lora_h:
-        lora = experts.LoraSteps(matrix(step.lora_h), bank(step.lora.b), _lora_columns(step))
-    if shrinks := step.shrinks:
-        top_k = keys.width.value
-        mask = experts.Mask(integers(shrinks.token_slots), top_k, shrinks.slots, shrinks.columns)
-    if scheduler.is_latency_bound(tile, program.path):
+    w_desc = prefetch = None
+    if scheduler.loads_by_tma(tile, step.product.format, program.path):
         w_desc = _weight_descriptor(step, tile)
+    if scheduler.is_latency_bound(tile, program.path):
         prefetch = _next_weights(next_w, keys.count, ctas) if next_w else None
     program.launch(
         experts.expert_gemm,
@@ -150,14 +138,14 @@ def _pointer_gemm(
         step.share,
         step.scales,
         step.epilogue,
-        lora,
-        mask,
+        step.lora.delta() if step.lora else None,
         prefetch,
         Hint(step.out.shape[1]),
         Hint(step.x.shape[1]),
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
+        BLOCK_R=scheduler.rank_step(step.lora.rank, tile) if step.lora else 0,
         SWAP_AB=tile.swap_ab,
         SCAN_WIDTH=tile.scan_width,
         ACTIVATION=step.activation,
@@ -170,14 +158,14 @@ def _pointer_gemm(
 
 
 def _gluon_gemm(program: Program, step: Step, tile: Tile, route: experts.Sorted) -> None:
-    from segment_gemm.kernels.hopper import kernel, lora_steps
+    from segment_gemm.kernels.hopper import kernel
 
     gather = lora = None
     if step.share:
         gather = Gather(step.x, Hint(step.x.strides[0]), route.order, step.share)
-    if step.lora and step.lora_h:
-        steps = lora_steps.Lora(columns=_lora_columns(step), folded=None)
-        lora = kernel.LoraOperands(step.lora_h, [step.lora.b], steps)
+    if step.lora:
+        own = step.lora.adapters
+        lora = kernel.LoraOperands(step.lora.h, own.b, step.lora.row_slots, own.ranks, own.scales)
     output = kernel.Output(step.epilogue, activation=step.activation, layout=step.layout)
     kernel.launch(program, step.product, route.table, tile, gather=gather, lora=lora, output=output)
 
@@ -219,7 +207,7 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
         pairs if tile.scan_width else max_tiles(pairs, keys.buckets, tile.m) for tile in tiles
     ]
     routes: list[experts.Sorted | sorting.Keys] = [keys] * len(steps)
-    places = None
+    order = places = None
     if scheduler.sorts(pairs, keys.buckets):
         order, places = program.scratch(torch.int32, pairs), program.scratch(torch.int32, pairs)
         # Each step has its own table, as the Gluon kernel counts the tiles it takes in the header.
@@ -227,10 +215,13 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
             sorting.Table(packing.new_table(program, row_tiles), tile.m)
             for row_tiles, tile in zip(bounds, tiles, strict=True)
         ]
+        routes = [experts.Sorted(table.ptr, order) for table in tables]
+        tables += [step.lora.table for step in steps if step.lora and step.lora.table]
         prefetch = _first_weights(steps[0].w, pairs) if program.path == "sm90" else None
         sorting.sort(program, keys, order, places, tables, places=True, prefetch=prefetch)
-        routes = [experts.Sorted(table.ptr, order) for table in tables]
     for step, tile, row_tiles, route in zip(steps, tiles, bounds, routes, strict=True):
+        if step.lora:
+            step.lora.shrink(program, keys, order, places, step.share)
         if step.quantize:
             quantize_fp8(program, step.quantize)
         ctas = grid_size(tile, row_tiles, step.w.shape[1], program.device)
@@ -248,8 +239,8 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
 
 def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
     top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.w2.shape
-    lora = call.up(call.x, 0, 0).adapters
-    columns = hidden + inner + (2 * lora.a.shape[1] if lora else 0)
+    ranks = sum(a.shape[2] for a in calls.Adapters.of(call.lora).a) if call.lora else 0
+    columns = hidden + inner + ranks
     size = top_k * columns * call.x.dtype.itemsize
     if call.format.scaled:  # quantised rows, and 4 bytes of scale for each 128 of them
         size += (top_k * inner + hidden) * 33 // 32
@@ -265,7 +256,7 @@ def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
         up, down = call.up(h, start, length), call.down(h, start, length)
         epilogue = Epilogue(_loose(up.early), top_k, _loose(up.bias), gate.alpha, gate.limit)
         gated = Step(h, up.x, up.w, top_k, epilogue, gate.activation, gate.layout)
-        steps = _steps(program, gated, up) + _steps(program, Step(rows, h, down.w), down)
+        steps = [_completed(program, gated, up), _completed(program, Step(rows, h, down.w), down)]
         _run(program, steps, down)
 
 
@@ -277,4 +268,4 @@ def project(program: Program, call: calls.Project[Operand]) -> None:
     if call.early:
         epilogue = Epilogue(_loose(call.early), top_k, bias=None, alpha=0.0, limit=0.0)
         step = step._replace(epilogue=epilogue, activation="identity")
-    _run(program, _steps(program, step, call), call)
+    _run(program, [_completed(program, step, call)], call)

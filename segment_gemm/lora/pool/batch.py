@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from segment_gemm.lora.model.targets import Layout, Target
-from segment_gemm.lora.planning import Plan, plan
+from segment_gemm.lora.planning import Plan, plan, token_slots_op
 
 from .selections import BASE_MODEL, MAX_NAMES, Selection, Selections
 from .streams import SlotOrder, current_stream_id
@@ -157,11 +157,13 @@ class Batch:
         return found
 
     def _make_tokens(self, selection: Selection, count: int, rows: int, capturing: bool) -> Tokens:
-        if capturing:
-            by_row = _replayable(self.selections.table_for_graphs(), rows)
-        else:
-            self.order.before_reading(selection.adapters)
-            by_row = selection.table_on(self.device).narrow(0, 1, min(rows, selection.names))
+        if capturing:  # from whatever the table holds when the graph is replayed
+            table = self.selections.table_for_graphs()
+            return Tokens(
+                token_slots_op(table.new_empty(count), table, rows, "auto"), self._num_slots
+            )
+        self.order.before_reading(selection.adapters)
+        by_row = selection.table_on(self.device).narrow(0, 1, min(rows, selection.names))
         slots = by_row[:, None].expand(-1, count // len(by_row)).contiguous().view(-1)
         return Tokens(slots, self._num_slots)
 
@@ -200,14 +202,6 @@ class Batch:
             return False
         counts = torch.stack([(ids == token).sum(1) for token in self._placeholders], 1)
         return bool(counts.any() and (counts == counts[0]).all())
-
-
-def _replayable(names_and_slots: Tensor, rows: int) -> Tensor:
-    """The slot of each row, from whatever the table holds when the graph is replayed."""
-    names = names_and_slots[:1].long()
-    repeat = (rows // names * (rows % names == 0)).clamp(min=1)
-    name_of_row = torch.arange(rows, device=names.device) // repeat
-    return names_and_slots[1:].index_select(0, name_of_row.clamp(max=MAX_NAMES))
 
 
 def _unmatched(target: Target, what: str, rows: int, doubt: str) -> ValueError:

@@ -288,12 +288,11 @@ def can_fuse(layer: Layer) -> TypeGuard[Linear]:
 
 
 class FusedForward(ForwardPatch):
-    """Stands in for the layer's hook. Other batches get the module's forward, and then the hook."""
+    """Stands in for the layer's hook. Unusual inputs get the module's forward, then the hook."""
 
     def __init__(self, layer: Linear) -> None:
         super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
         self._layer = layer
-        self._facts = devices.facts(layer.batch.device)
 
     def _adapted(self, input: Tensor) -> Tensor:
         module: Any = self._module
@@ -302,13 +301,13 @@ class FusedForward(ForwardPatch):
         if not self._is_plain(x, weight, bias):
             return self._changed(x, self.original(x))
         rows, capturing, h = x.numel() // target.inputs, batch.capturing(), None
-        few = rows > 0 and scheduler.is_concurrent(rows)
-        if not (few or self._folds(x, rows, capturing)):
+        if not rows:
             return self._changed(x, self.original(x))
         tokens = layer.tokens_of(x, capturing)
-        if layer.family and not few:
+        if layer.family and not scheduler.is_always_concurrent(rows):
             h = layer.family.shrunk(layer, x, tokens, capturing)
-        affine = layer.affine if few else []
+        # A graph must be ready for adapters with gains or biases.
+        affine = layer.affine if capturing or batch.selection.affine else []
         y = fused_linear.run(
             None,
             layer.flat(x),
@@ -323,13 +322,6 @@ class FusedForward(ForwardPatch):
             affine,
         )
         return y.view(*x.shape[:-1], -1)
-
-    def _folds(self, x: Tensor, rows: int, capturing: bool) -> bool:
-        """Folding takes no gains or biases, and a graph must be ready for adapters with them."""
-        target, length = self._layer.target, x.shape[-2] if x.ndim > 1 else 1
-        if capturing or self._layer.batch.selection.affine:
-            return False
-        return scheduler.folds_requests(rows, length, target.outputs, target.inputs, self._facts)
 
     def _is_plain(self, x: Any, weight: Any, bias: Any) -> bool:
         """Checked on each call: a model can be quantised, cast or moved after `attach`."""

@@ -1,0 +1,152 @@
+"""What `sweep_layers` tries in place of each of the scheduler's decisions.
+
+Each function takes the arguments of the rule that it stands beside.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from enum import Enum
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from segment_gemm.scheduler import Device, linear, lora, menus, moe
+from segment_gemm.scheduler.lora import FEW_ROWS, SOME_ROWS
+from segment_gemm.scheduler.tiles import Tile, ceil_div, expected_tiles, power_of_two
+from segment_gemm.scheduler.tuning import H100
+
+NARROW = Tile("pointer", 16, 16, 64, stages=3, swap_ab=True, k_slices=4)
+
+
+def _shrinks(problem: lora.Problem, tiles: list[Tile], most_ctas: int) -> Iterator[lora.Shrink]:
+    width = lora.usual_width(problem)
+    for tile in tiles:
+        ctas = expected_tiles(problem.rows, problem.slots, width, tile.m, tile.n)
+        for splits in (1, 2, 4, 8):
+            deep_enough = splits * tile.k * tile.k_slices <= problem.k
+            if (ctas * splits <= most_ctas or splits == 1) and deep_enough:
+                yield lora.Shrink(tile, ceil_div(width, tile.n), splits)
+
+
+def shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
+    width, tiles = power_of_two(16, problem.rank * problem.slices, 128), []
+    if problem.rows <= 48 * problem.slots or problem.rows < 512:
+        tiles += [FEW_ROWS, SOME_ROWS]
+    if problem.rows > 4 * problem.slots:
+        tiles += [Tile("pointer", 64, min(width, 64), 128, stages=3)]
+        tiles += [Tile("pointer", 64, width, 128, stages=4, warps=8)]
+    if problem.rows > 1024 and width <= 32:
+        tiles += [Tile("pointer", 64, width, 128, stages=1)]
+    return _shrinks(problem, tiles, 10 * device.sms)
+
+
+def expand(problem: lora.Problem, device: Device) -> Iterator[lora.Expand]:
+    for tile in lora.expand_menu(problem.rank).values():
+        if tile.m <= 8 * problem.rows <= 4096 * tile.m:
+            choice = lora.expand_on(tile)
+            yield from (choice, choice._replace(tile=replace(tile, per_sm=4 * tile.per_sm)))
+
+
+def form(problem: lora.Problem, *_: Any) -> Iterator[linear.Form]:
+    yield linear.Form.UNFUSED
+    if problem.rows <= 768:
+        yield linear.Form.CONCURRENT
+    if problem.rows > 128:
+        yield linear.Form.FOLDED
+
+
+def base(problem: lora.Problem, device: Device) -> Iterator[linear.Base]:
+    for choice in linear.base_menu(problem.rows):
+        ctas = ceil_div(problem.rows, choice.tile.m) * ceil_div(problem.n, choice.tile.n)
+        if choice.splits == 1 or ctas * choice.splits <= 2 * device.sms:
+            yield choice
+
+
+def concurrent_shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
+    tiles = [FEW_ROWS, replace(SOME_ROWS, k=64)]
+    if problem.rows > 16 * problem.slots:
+        tiles[0] = Tile("pointer", 64, power_of_two(16, lora.usual_width(problem), 64), 64, 3)
+    return _shrinks(problem, tiles, 4 * device.sms)
+
+
+def folded_shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
+    yield lora.shrink(problem._replace(n=0), device)
+    for row_tiles_each in (1, 2, 3, 4, 6) if problem.rank * problem.slices <= 256 else ():
+        if (choice := linear.early_shrink(problem, row_tiles_each)).row_ctas < device.sms:
+            yield choice
+
+
+def sorts(pairs: int, experts: int) -> list[bool]:
+    return [True, False] if pairs <= H100.unsorted_pairs else []
+
+
+def expert_tile(
+    problem: menus.Problem, device: Device, path: str, plain: bool, slots: int
+) -> Iterator[Tile]:
+    if problem.rows <= H100.unsorted_pairs:  # whether it sorts is varied instead
+        return
+    mean_rows, menu = problem.rows / problem.segments, menus.menu_for(problem, device, path)
+    for regime, height in menus.BY_HEIGHT.items():
+        if mean_rows / 6 <= height <= max(8 * mean_rows, 32) or regime is menus.Regime.LARGE:
+            tile = moe.gathering_tile(regime, problem, device, slots > 0)
+            yield from (tile, replace(tile, stages=7 - tile.stages))[: 1 + (height < 64)]
+            if plain or menu[regime].kernel == "specialized":
+                yield menu[regime]
+
+
+def loads_by_tma(tile: Tile, *_: Any) -> list[bool]:
+    return [True, False] if tile.swap_ab else []
+
+
+def expert_shrink(problem: lora.Problem, experts: int, device: Device) -> Iterator[moe.Shrink]:
+    width, mean_rows = lora.usual_width(problem), problem.rows / experts
+
+    def on(tile: Tile, lanes: int, by_pair: bool = False) -> moe.Shrink:
+        return moe.Shrink(tile, ceil_div(width, tile.n), min(lanes, problem.slots), by_pair)
+
+    if mean_rows <= 32:
+        for tile in (FEW_ROWS, replace(SOME_ROWS, m=8)):
+            yield on(tile, 1, by_pair=True)
+    if problem.rows > H100.unsorted_pairs:
+        tiles = [NARROW, SOME_ROWS] if mean_rows <= 128 else []
+        for height, warps in ((32, 2), (64, 4)) if mean_rows > 8 else ():
+            tiles += [Tile("pointer", height, power_of_two(16, width, 64), 64, 4, warps)]
+        yield from (on(tile, lanes) for tile in tiles for lanes in (1, 4))
+
+
+class Rule(NamedTuple):
+    module: ModuleType
+    function: str
+    options: Callable[..., Iterable[Any]]
+    by_call: bool = False  # each call of it is a decision of its own
+
+    @property
+    def name(self) -> str:
+        return f"{self.module.__name__.rpartition('.')[2]}.{self.function}"
+
+
+RULES = {
+    "lora": [Rule(lora, "shrink", shrink), Rule(lora, "expand", expand)],
+    "linear": [
+        Rule(linear, "form", form),
+        Rule(linear, "base", base),
+        Rule(linear, "concurrent_shrink", concurrent_shrink),
+        Rule(linear, "folded_shrink", folded_shrink),
+    ],
+    "moe": [
+        Rule(moe, "sorts", sorts),
+        Rule(moe, "choose", expert_tile, by_call=True),
+        Rule(moe, "loads_by_tma", loads_by_tma, by_call=True),
+        Rule(moe, "shrink", expert_shrink, by_call=True),
+    ],
+}
+
+
+def text(choice: Any) -> str:
+    if isinstance(choice, Tile):
+        shape = f"{choice.kernel} {choice.m}x{choice.n}x{choice.k}"
+        return f"{shape} s{choice.stages} w{choice.warps}" + f" p{choice.per_sm}" * bool(
+            choice.per_sm
+        )
+    if isinstance(choice, tuple):
+        return " ".join(map(text, choice))
+    return choice.name if isinstance(choice, Enum) else str(choice)

@@ -1,0 +1,202 @@
+"""LoRA on experts: its first product as a kernel, and its second as the end of a pointer tile.
+
+An expert's pairs are not sorted by slot. A tile instead visits each slot that its rows have, so the
+work follows the adapters in the batch and their own ranks.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from segment_gemm.kernels.common.adapters import (
+    NO_MORE,
+    load_ranked,
+    next_slot,
+    rank_of,
+    scale_of,
+    trimmed,
+)
+from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch, prefetch_l2
+from segment_gemm.kernels.common.packing import coordinates_of
+from segment_gemm.kernels.common.sorting import Keys, bucket_of
+from segment_gemm.kernels.lora.shrink import Share, Shrink, shrink_rows
+
+
+class Pairs(NamedTuple):
+    """How to find a pair's expert, slot and rows."""
+
+    experts: Keys
+    slots: Keys  # by token
+    places_ptr: Any  # None with no sort
+    share: Any  # pairs for each row of x; None if x is in sorted order
+
+
+class Delta(NamedTuple):
+    """What `add_delta` reads. The first two are what `shrink` wrote."""
+
+    h_ptr: Any  # [slices, rows, R]
+    slots_ptr: Any  # by row
+    b: Any  # for each slice, a Bank over slots
+    expert_strides: Any  # and that of its expert axis
+    ranks: Any
+    scales: Any
+    rows: Any
+    R: Any
+    dense: Any  # the rows of B are adjacent, and whole vectors
+
+
+@triton.jit
+def shrink(
+    work: Shrink,
+    slots_ptr: tl.tensor,
+    pairs: Pairs,
+    columns: tl.tensor,
+    lanes: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP_AB: tl.constexpr,
+    K_SLICES: tl.constexpr,
+    GRAIN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Writes each pair's h and slot, at its place.
+
+    A tile has `columns * lanes` CTAs, and the lanes take its slots in turn. With no table, each
+    pair is a tile.
+    """
+    pdl_wait_and_launch(PDL)
+    work, pairs = work, pairs  # or Triton 3.6 loses a nested constant inside a branch
+    cta, m = tl.program_id(0), tl.arange(0, BLOCK_M)
+    column, lane, tile = cta % columns, cta // columns % lanes, cta // columns // lanes
+    if work.table is None:
+        expert = bucket_of(pairs.experts, tile)
+        slot = bucket_of(pairs.slots, tile // pairs.experts.width)
+        place = tile if pairs.places_ptr is None else tl.load(pairs.places_ptr + tile)
+        tl.store(slots_ptr + place, slot, (expert >= 0) & (column == 0))
+        if (expert >= 0) & (slot >= 0):
+            places = (place + 0 * m).to(tl.int64)
+            sources = places if pairs.share is None else (tile // pairs.share + 0 * m).to(tl.int64)
+            shrink_rows(
+                work,
+                Share(slot, expert, sources, places, m == 0, column, columns, 0 * tile),
+                BLOCK_N,
+                BLOCK_K,
+                SWAP_AB,
+                K_SLICES,
+                GRAIN,
+                ALIGNED,
+                PRECISION,
+            )
+    else:
+        count, entry = tl.load(work.table), coordinates_of(work.table, tile)
+        if tile < count:
+            places = (entry.start + (tile - entry.first) * BLOCK_M + m).to(tl.int64)
+            own = tl.load(work.order_ptr + places, places < entry.end, pairs.experts.count)
+            slots = bucket_of(pairs.slots, own // pairs.experts.width)
+            tl.store(slots_ptr + places, slots, (places < entry.end) & (column + lane == 0))
+            sources = places if pairs.share is None else (own // pairs.share).to(tl.int64)
+            slot, nth = next_slot(slots, -1), 0
+            while slot < NO_MORE:
+                if nth % lanes == lane:
+                    shrink_rows(
+                        work,
+                        Share(
+                            slot,
+                            entry.weight,
+                            sources,
+                            places,
+                            slots == slot,
+                            column,
+                            columns,
+                            0 * tile,
+                        ),
+                        BLOCK_N,
+                        BLOCK_K,
+                        SWAP_AB,
+                        K_SLICES,
+                        GRAIN,
+                        ALIGNED,
+                        PRECISION,
+                    )
+                slot, nth = next_slot(slots, slot), nth + 1
+
+
+@triton.jit
+def prefetch_b(
+    lora: Delta,
+    slots: tl.tensor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    N: tl.tensor,
+    COLUMNS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    """Sends to L2 what `add_delta` will read, one slot after another, for columns from `first`."""
+    lora = lora  # or Triton 3.6 loses a nested constant inside a branch
+    JOINED: tl.constexpr = len(lora.b) == 1
+    ROWS_EACH: tl.constexpr = 2 if LAYOUT == "interleaved" and JOINED else 1  # of B, for a column
+    if JOINED or LAYOUT != "plain":
+        for run in tl.static_range(2 if LAYOUT == "halves" else len(lora.b)):
+            b = lora.b[0 if JOINED else run]
+            rank = rank_of(lora.ranks, 0 if JOINED else run, slots, lora.R)
+            row = tl.cast(first * ROWS_EACH + (run * N if JOINED else 0), tl.int64)
+            ptrs = b.ptr + slots.to(tl.int64) * b.stride_weight + row * lora.R
+            ptrs += expert.to(tl.int64) * lora.expert_strides[0 if JOINED else run]
+            wanted = (slots >= 0) & (2 * rank >= lora.R) & (lora.dense != 0)
+            count = tl.minimum(N - first, COLUMNS) * ROWS_EACH * lora.R
+            prefetch_l2(ptrs, tl.where(wanted, count, 0), slots.shape[0])
+
+
+@triton.jit
+def add_delta(
+    acc: tl.tensor,
+    lora: Delta,
+    slots: tl.tensor,
+    places: tl.tensor,
+    expert: tl.tensor,
+    w_rows: tl.tensor,
+    w_live: tl.tensor,
+    N: tl.tensor,
+    BLOCK_R: tl.constexpr,
+    SWAP_AB: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`acc` [row, row of the weight] with each row's own adapter added, in fp32."""
+    RANKED: tl.constexpr = lora.ranks is not None
+    lora = lora  # or Triton 3.6 loses a nested constant inside a branch
+    b, R = lora.b, lora.R
+    if len(b) == 1:
+        slice_of, n = 0 * w_rows, w_rows
+    elif LAYOUT == "interleaved":
+        slice_of, n = w_rows % 2, w_rows // 2
+    else:  # with a plain layout, the caller's own gate splits the result
+        width = N if LAYOUT == "halves" else N // 2
+        slice_of, n = (w_rows >= width).to(tl.int64), w_rows % width
+    slot = next_slot(slots, -1)
+    while slot < NO_MORE:
+        mine = slots == slot
+        for i in tl.static_range(len(b)):
+            rank, scale = rank_of(lora.ranks, i, slot, R), scale_of(lora.scales, i, slot)
+            own = w_live & (slice_of == i)
+            h_rows = lora.h_ptr + (places + i * lora.rows.to(tl.int64)) * R
+            b_rows = b[i].ptr + slot.to(tl.int64) * b[i].stride_weight + n * b[i].stride_n
+            b_rows += expert.to(tl.int64) * lora.expert_strides[i]
+            for done in tl.range(0, rank, BLOCK_R, num_stages=1):
+                r = done + tl.arange(0, BLOCK_R)[None, :]
+                h = load_ranked(h_rows[:, None] + r, mine[:, None], r, rank, R, RANKED)
+                b_ptrs = b_rows[:, None] + r.to(tl.int64) * b[i].stride_k
+                w = load_ranked(b_ptrs, own[:, None], r, rank, R, RANKED)
+                h, w = trimmed(h, r, rank, RANKED), trimmed(w, r, rank, RANKED)
+                if SWAP_AB:
+                    product = tl.dot(w, h.T, input_precision=PRECISION).T
+                else:
+                    product = tl.dot(h, w.T, input_precision=PRECISION)
+                # A select, since zero times a NaN of this adapter would reach the other rows.
+                acc = tl.where(mine[:, None], acc + scale * product, acc)
+        slot = next_slot(slots, slot)
+    return acc

@@ -1,0 +1,118 @@
+"""The adapters on one projection of the experts, as the launcher hands them to the kernels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from segment_gemm.kernels.common import packing, sorting, tma
+from segment_gemm.kernels.common.adapters import ranks_of, scales_of
+from segment_gemm.kernels.lora import launch
+from segment_gemm.kernels.lora.shrink import Shrink
+from segment_gemm.runtime import calls
+from segment_gemm.runtime.checks import format_of
+from segment_gemm.runtime.operands import Hint, Operand, bank, matrix
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler import moe as scheduler
+from segment_gemm.scheduler.linear import folds_slices
+from segment_gemm.scheduler.lora import Problem
+from segment_gemm.scheduler.tiles import ceil_div, max_tiles
+
+from . import adapters as kernels
+
+
+def _expert_strides(factors: list[Operand]) -> tuple[Hint, ...]:
+    return tuple(Hint(each.strides[1] if each.shape[1] > 1 else 0) for each in factors)
+
+
+class Lora(NamedTuple):
+    adapters: calls.Adapters[Operand]
+    x: Operand  # never quantised
+    h: Operand  # [slices * pairs, R]
+    row_slots: Operand
+    choice: scheduler.Shrink
+    table: sorting.Table | None  # of shrink's tiles, for the sort to fill
+
+    @classmethod
+    def of(cls, program: Program, call: calls.Project[Operand], x: Operand) -> "Lora | None":
+        if (adapters := call.adapters) is None:
+            return None
+        (slots, _, rank, k), slices = adapters.a[0].shape, len(adapters.a)
+        pairs, experts = math.prod(call.topk_ids.shape), call.w.shape[0]
+        problem = Problem(pairs, slots, rank, slices, k, 0, format_of(x.dtype))
+        choice, table = scheduler.shrink(problem, experts, program.device), None
+        if not choice.by_pair:
+            tiles = max_tiles(pairs, experts, choice.tile.m)
+            table = sorting.Table(packing.new_table(program, tiles), choice.tile.m)
+        h = program.scratch(x.dtype, slices * pairs, rank)
+        return cls(adapters, x, h, program.scratch(torch.int32, pairs), choice, table)
+
+    @property
+    def rank(self) -> int:
+        return self.h.shape[1]
+
+    @property
+    def slots(self) -> int:
+        return self.adapters.a[0].shape[0]
+
+    def suits_gluon(self, layout: str) -> bool:
+        b = self.adapters.b
+        if any(tma.why_not("b", each, whole_chunks=True) for each in b):
+            return False
+        widths = [each.shape[2] for each in b]
+        return (len(b) == 1 or layout != "interleaved") and folds_slices(widths, self.rank)
+
+    def delta(self) -> kernels.Delta:
+        own = self.adapters
+        return kernels.Delta(
+            self.h,
+            self.row_slots,
+            tuple(bank(launch.stack(b)) for b in own.b),
+            _expert_strides(own.b),
+            ranks_of(own.ranks),
+            scales_of(own.scales),
+            rows=self.row_slots.shape[0],
+            R=Hint(self.rank),
+            dense=int(all(b.is_vectorizable() and b.strides[2] == self.rank for b in own.b)),
+        )
+
+    def shrink(
+        self,
+        program: Program,
+        keys: sorting.Keys,
+        order: Operand | None,
+        places: Operand | None,
+        share: int | None,
+    ) -> None:
+        own, pairs, k = self.adapters, keys.count, self.x.shape[1]
+        slots, choice, tile = self.slots, self.choice, self.choice.tile
+        tiles = pairs if choice.by_pair else max_tiles(pairs, keys.buckets, tile.m)
+        for slices in launch.shrink_groups(own.a):
+            a = [own.a[i] for i in slices]
+            work = Shrink(
+                partial_ptr=self.h.narrow(0, slices.start * pairs, pairs),
+                x=matrix(self.x),
+                a=tuple(bank(launch.stack(each)) for each in a),
+                expert_strides=_expert_strides(a),
+                table=self.table.ptr if self.table else None,
+                order_ptr=order,
+                ranks=ranks_of(own.ranks, slices.start),
+                T=pairs,
+                K=Hint(k),
+                R=Hint(self.rank),
+                steps=ceil_div(k, tile.k * tile.k_slices),
+                planes=len(own.a),
+            )
+            program.launch(
+                kernels.shrink,
+                (tiles * choice.lanes * choice.columns,),
+                work,
+                self.row_slots,
+                kernels.Pairs(keys, sorting.keys_of(own.token_slots, slots), places, share),
+                choice.columns,
+                choice.lanes,
+                **launch.shrink_constants(program, tile, a),
+                warps=tile.warps,
+                stages=tile.stages,
+                registers=choice.registers,
+            )

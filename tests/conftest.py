@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from interpreter import fix_boolean_masks
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
@@ -10,20 +11,8 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(autouse=True, scope="session")
 def boolean_masks():
-    """The interpreter splats a scalar comparison in its operands' type, which 3.9 then rejects."""
-    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    splat = InterpreterBuilder.create_splat
-
-    def create_splat(self, shape, scalar):
-        result = splat(self, shape, scalar)
-        if scalar.data.dtype == bool:
-            result.data = result.data.astype(bool)
-        return result
-
-    InterpreterBuilder.create_splat = create_splat
+    if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        fix_boolean_masks()
 
 
 def pytest_collection_modifyitems(items):

@@ -88,6 +88,8 @@ def _folding_pays(problem: lora.Problem, device: Device) -> bool:
     in_a_tile = min(slots, 32) * waves if rows <= H100.lora_prefill_rows else min(slots, 16)
     folded = waves * _tile_us(k, device)
     folded += in_a_tile * ceil_div(rank, 32) * H100.lora_stage_us
+    if folded_shrink(problem, device).splits > 1:  # one more launch adds the partial sums
+        folded += H100.launch_us
     expand = (4 * rows + 2 * min(slots, 16) * rank) * n / H100.memory_bytes_per_us
     return folded <= _vendor_us(rows, n, k) + expand + H100.launch_us
 
@@ -155,11 +157,20 @@ def base(problem: lora.Problem, device: Device) -> Base:
 
 def concurrent_shrink(problem: lora.Problem, device: Device) -> lora.Shrink:
     """Small CTAs, and only as many as finish before the base GEMM, from whose SMs they take."""
-    tile, rows = replace(lora.SOME_ROWS, k=64), _rounded(problem.rows)
-    alone = ceil_div(problem.k, tile.k) * H100.shrink_step_us * (2 if rows <= 64 else 1)
-    wanted = math.ceil(alone / _vendor_us(rows, problem.n, problem.k))
-    splits = min(wanted, lora.MAX_SPLITS, ceil_div(problem.k, tile.k))
-    return lora.Shrink(tile, ceil_div(lora.usual_width(problem), tile.n), splits)
+    rows, width, k = _rounded(problem.rows), lora.usual_width(problem), problem.k
+    tile = replace(lora.SOME_ROWS, k=64)
+    alone = ceil_div(k, tile.k) * H100.shrink_step_us
+    needed = math.ceil(alone / _vendor_us(rows, problem.n, k))
+    if rows <= 64 and width <= 64:
+        tile, splits = lora.FEW_ROWS, 2
+    elif rows <= H100.concurrent_rows:  # one long CTA would hold up a later wave of the GEMM
+        splits = 2 if width >= 64 and rows > 64 else max(needed, 2)
+    elif width <= 16:
+        tile, splits = lora.FEW_ROWS, 1
+    else:
+        splits = min(needed, 2)
+    splits = min(splits, lora.MAX_SPLITS, ceil_div(k, tile.k * tile.k_slices))
+    return lora.Shrink(tile, ceil_div(width, tile.n), splits)
 
 
 def early_shrink(problem: lora.Problem, row_tiles_each: int) -> lora.Shrink:
@@ -177,12 +188,18 @@ def folded_shrink(problem: lora.Problem, device: Device) -> lora.Shrink:
     which costs nothing if the last wave has that many idle. Otherwise it runs first, on all SMs.
     """
     first = lora.shrink(problem._replace(n=0), device)  # y does not exist yet, so L2 cannot hold it
-    rows, k, tile_us = problem.rows, problem.k, _tile_us(problem.k, device)
-    row_tile_us = 2 * (64 + problem.rank * problem.slices) * k / H100.shrink_bytes_per_us
-    if row_tile_us > tile_us or problem.rank * problem.slices > 256:
-        return first
-    early = early_shrink(problem, int(0.9 * tile_us / row_tile_us) or 1)
+    rows, k, width = problem.rows, problem.k, problem.rank * problem.slices
     tiles = ceil_div(rows, GLUON_TILE.m) * ceil_div(problem.n, GLUON_TILE.n)
+    tile_us = _tile_us(k, device)
+    row_tile_us = 2 * (64 + width) * k / H100.shrink_bytes_per_us + H100.shrink_tile_start_us
+    # Many waves start together at a barrier, which the late CTAs would miss.
+    if row_tile_us > tile_us or width > 256 or tiles >= H100.many_waves * device.sms:
+        return first
+    most = int(0.9 * tile_us / row_tile_us) or 1
+    early = min(
+        (early_shrink(problem, each) for each in (ceil_div(most, 2), most)),
+        key=lambda choice: _waves(tiles + choice.row_ctas, device),
+    )
     delay = (_waves(tiles + early.row_ctas, device) - _waves(tiles, device)) * tile_us
     first_us = 2 * rows * k / H100.memory_bytes_per_us + H100.launch_us
     return early if early.row_ctas <= device.sms * 2 // 3 and delay <= first_us else first

@@ -76,7 +76,7 @@ SOME_ROWS = Tile("pointer", 16, 64, 128, stages=4, swap_ab=True)
 # For each depth of rank, expand's tiles by (rows, columns), and how many CTAs fit an SM's
 # registers.
 _EXPAND_CTAS = {
-    16: {(8, 128): 5, (16, 64): 6, (16, 128): 4, (64, 64): 3, (64, 128): 2},
+    16: {(8, 64): 8, (8, 128): 8, (16, 64): 6, (16, 128): 4, (64, 64): 3, (64, 128): 2},
     32: {(8, 128): 4, (16, 64): 4, (16, 128): 3, (64, 64): 3, (64, 128): 2},
     64: {(8, 128): 3, (16, 64): 4, (16, 128): 3, (64, 64): 2, (64, 128): 2},
     128: {(8, 64): 3, (16, 64): 2, (64, 64): 2},
@@ -92,8 +92,10 @@ def usual_width(problem: Problem) -> int:
 def usual_tiles(problem: Problem, tile: Tile) -> float:
     """Of shrink. A step with many rows has prompts in it, and so few adapters."""
     slots = problem.slots
-    if problem.rows > H100.lora_decode_rows:
+    if problem.rows > H100.lora_prefill_rows:
         slots = min(slots, H100.adapters_with_prompts)
+    elif problem.rows > H100.lora_decode_rows:  # it may be either
+        slots = min(slots, max(H100.adapters_with_prompts, slots * 3 // 4))
     return expected_tiles(problem.rows, slots, usual_width(problem), tile.m, tile.n)
 
 
@@ -160,7 +162,9 @@ def expand_menu(rank: int) -> dict[tuple[int, int], Tile]:
     depth = power_of_two(16, rank, 128) if rank <= 128 else 64
     ctas = _EXPAND_CTAS[depth] if rank <= depth else _LOOPED_EXPAND_CTAS
     return {
-        (m, n): Tile("pointer", m, n, depth, stages=1, swap_ab=m < 64, per_sm=count)
+        (m, n): Tile(
+            "pointer", m, n, depth, 1, 2 if m * depth <= 128 else 4, swap_ab=m < 64, per_sm=count
+        )
         for (m, n), count in ctas.items()
     }
 
@@ -169,7 +173,7 @@ def _expand_shape(problem: Problem) -> tuple[int, int]:
     """A low tile reads an adapter's B more often, and a tall one wastes more on single tokens."""
     rows, slots, rank, outputs = problem.rows, problem.slots, problem.rank, problem.rows * problem.n
     if rows <= 16 or (rows <= 4 * slots and rows <= H100.lora_decode_rows):
-        return 8, 128
+        return 8, 64 if rank <= 16 and outputs <= H100.small_expand else 128
     if rank <= 16:
         tall = rows > H100.tall_expand_rows_rank_16
     else:
@@ -185,10 +189,11 @@ def expand(problem: Problem, device: Device) -> Expand:
     if problem.format == FP32:
         tile = Tile("pointer", max(m, 16), 64, 16, stages=1, per_sm=2)
     elif not device.mma_reads_smem:  # both operands pass through registers
-        tile = replace(tile, n=tile.n if m < 64 else 64, k=min(tile.k, 64), per_sm=2)
-    choice = expand_on(tile)
-    if m == 64 and problem.rank <= 64 and problem.rows * problem.n > H100.large_expand:
-        return choice._replace(tile=replace(tile, per_sm=4 * tile.per_sm))  # waves even out
+        tile = replace(tile, n=tile.n if m < 64 else 64, k=min(tile.k, 64), warps=4, per_sm=2)
+    choice, outputs = expand_on(tile), problem.rows * problem.n
+    if m == 64 and problem.rank <= 64 and outputs > H100.large_expand:  # several waves even out
+        waves = 8 if outputs > H100.huge_expand else 4
+        return choice._replace(tile=replace(tile, per_sm=waves * tile.per_sm))
     return choice
 
 

@@ -72,6 +72,7 @@ class Tuning:
     tall_expand_rows_rank_16: int = 1600  # later, as reading so thin a B again costs little
     small_expand: int = 400_000  # elements of y, up to which narrow tiles fill more SMs
     large_expand: int = 12_000_000  # and from which several waves of wide tiles win
+    huge_expand: int = 80_000_000  # and twice as many
 
     # A linear layer with LoRA.
     concurrent_rows: int = 128  # up to here the base GEMM always runs beside shrink
@@ -79,7 +80,8 @@ class Tuning:
     hidden_shrink_us: float = 10  # what that saves, up to 256 rows
     brief_product_us: float = 11  # with more rows it pays only for a product this short
     shrink_step_us: float = 0.6  # allowed for 64 of K, in a shrink beside the base GEMM
-    shrink_bytes_per_us: float = 105e3  # what a shrink that has an SM to itself loads
+    shrink_bytes_per_us: float = 75e3  # what a shrink that has an SM to itself loads
+    shrink_tile_start_us: float = 1  # and what each of its tiles takes besides
     lora_stage_us: float = 0.5  # one adapter, and 32 of its rank, in a tile of the Gluon kernel
     last_wave_shares: tuple[float, ...] = (0.4, 0.22, 0.38)  # what each quarter of the SMs adds
     launch_us: float = 3

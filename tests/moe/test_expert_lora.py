@@ -347,7 +347,9 @@ def test_a_gate_or_a_norm_of_the_callers(backend, tokens, listed):
 @pytest.mark.parametrize("tokens", [FEW, MANY] + [1500] * GPU)
 @pytest.mark.parametrize("listed", [False, True])
 def test_fp8_experts(backend, tokens, listed):
-    case = with_random_ranks(case_of(tokens, listed=listed, hidden=256, inner=128))
+    case = case_of(tokens, listed=listed, hidden=256, inner=128)
+    case.ranks = ints([11, 16, 13])  # at a rank near 1, some of the rows nearly cancel
+    case.poison_past_ranks()
     w13, w2 = fp8(3, 256, 256), fp8(3, 256, 128)
     given = {"w13_scale": scales(3, 2, 2, size=1 / 16), "w2_scale": scales(3, 2, 1, size=1 / 11)}
 

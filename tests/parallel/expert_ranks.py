@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from interpreter import fix_boolean_masks
 from support import DEVICE, GPU, assert_rows, scratch_of
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -143,6 +144,7 @@ def adapters():
 
 def interpreted_kernels():
     """The kernels read rows, ids and weights in place, as strided views of the packets."""
+    fix_boolean_masks()
     compare(whole(2, num_experts=3, backend="sm80", dtype=torch.float16), [3, 0])
 
 

@@ -11,6 +11,7 @@ from segment_gemm.runtime.operands import VECTOR, Matrix, Operand, integers
 from .intrinsics import load_integers
 
 _VECTOR = tl.constexpr(VECTOR)
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 NO_MORE = tl.constexpr(2**30)  # above any slot
 
 
@@ -71,4 +72,12 @@ def load_ranked(
 
 @triton.jit
 def trimmed(tile: tl.tensor, r: tl.tensor, rank: tl.tensor, RANKED: tl.constexpr) -> tl.tensor:
-    return tl.where(r < rank, tile, tl.zeros_like(tile)) if RANKED else tile
+    if not RANKED:
+        return tile
+    elif _COMPILED and tile.dtype.primitive_bitwidth == 16:  # a select would unpack each pair
+        kept = tl.where(r < rank, -1, 0).to(tl.int16)
+        return tl.inline_asm_elementwise(
+            "and.b32 $0, $1, $2;", "=r,r,r", [tile, kept], tile.dtype, True, 2
+        )
+    else:
+        return tl.where(r < rank, tile, tl.zeros_like(tile))

@@ -156,6 +156,7 @@ def expand(
             h_rows = h.ptr + tl.cast(slice_id, tl.int64) * h.stride_slice + rows * h.stride_row
             lora_h = summed(h, h_rows, live, r_h, rank, R, RANKED, SPLITS).to(DTYPE)
             for col in range(0, hi - lo, BLOCK_N):
+                w = trimmed(w, r_b, rank, RANKED)
                 # The next step's loads are issued before this step's product.
                 left = hi - lo - col
                 at, inside, more = tl.cast(col, tl.int64), columns < left, columns < left - BLOCK_N
@@ -164,7 +165,7 @@ def expand(
                 if not CROWDED:
                     w_next = load_ranked(b_next, more, r_b, rank, R, RANKED)
                 old_next = tl.load(y_next, live & more, 0.0) if ACCUMULATE else 0.0
-                acc = _product(lora_h, trimmed(w, r_b, rank, RANKED), None, SWAP_AB, PRECISION)
+                acc = _product(lora_h, w, None, SWAP_AB, PRECISION)
                 if CROWDED:
                     w_next = load_ranked(b_next, more, r_b, rank, R, RANKED)
                 if DEEP:

@@ -195,7 +195,7 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
         BLOCK_R=tile.k,
         SWAP_AB=tile.swap_ab,
         DEEP=rank > tile.k,
-        SPLITS=choice.unrolled_splits if call.h.ndim == 4 else 1,
+        SPLITS=min(choice.unrolled_splits, scheduler.MAX_SPLITS if call.h.ndim == 4 else 1),
         ACCUMULATE=call.accumulate,
         WAIT_FIRST=not program.launches,
         PRECISION=program.precision(dtype),

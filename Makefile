@@ -5,8 +5,9 @@ PINS ?=
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
+VLLM_TESTS := tests/integrations/vllm_plugin
 
-.PHONY: demo test test-compile lint
+.PHONY: demo test test-compile test-vllm lint
 
 demo: $(VENV)/.installed
 	$(BIN)/segment-gemm demo
@@ -17,6 +18,11 @@ test: $(VENV)/.installed-test
 # Compiles the kernels for several GPUs, none of which has to be present, and reads the result.
 test-compile: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n 2 -m compiles $(PYTEST_ARGS)
+
+# The vLLM plug-in against the real vLLM, on the CPU.
+test-vllm: $(VENV)/vllm/.installed
+	REQUIRE_VLLM=1 PYTHONPATH=$(abspath $(VENV))/vllm \
+		$(BIN)/python -m pytest $(VLLM_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -33,3 +39,10 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[test]' $(PINS)
 	touch $@ $(VENV)/.installed
+
+# In a folder of its own, which the other tests do not see.
+$(VENV)/vllm/.installed: $(VLLM_TESTS)/requirements.txt $(VLLM_TESTS)/needs.txt | $(VENV)/.installed-test
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --target $(@D) -r $(VLLM_TESTS)/needs.txt
+	$(BIN)/pip install --quiet --no-compile --target $(@D) --no-deps -r $(VLLM_TESTS)/requirements.txt
+	touch $@

@@ -1,0 +1,66 @@
+"""Each step's adapters, as our kernels take them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from segment_gemm import lora
+
+
+class Batch(PunicaWrapperGPU):
+    """vLLM gives one of these to all the LoRA layers that see the same tokens.
+
+    When no token has an adapter it is `idle`, and the layers launch only their base kernels. vLLM
+    captures separate CUDA graphs for that case.
+    """
+
+    def __init__(self, max_tokens: int, max_batches: int, device: Any, **kwargs: Any) -> None:
+        super().__init__(max_tokens, max_batches, device, **kwargs)
+        # vLLM's own buffer, since under expert parallelism it sends that along with the tokens.
+        self.token_slots: Tensor = self.token_mapping_meta.token_lora_mapping.fill_(-1)
+        self.plan = lora.plan(self.token_slots, self.max_loras)
+        self.idle = True
+        self.has_stock_layers = True  # their metadata costs a sync and a loop over the tokens
+        self.expert_ranks: dict[int, Tensor] = {}  # by the id of a layer's MoELoRAContext
+
+    def update_metadata(
+        self, mapping: Any, lora_index_to_id: list[int | None], *args: Any, **kwargs: Any
+    ) -> None:
+        if self.has_stock_layers:
+            super().update_metadata(mapping, lora_index_to_id, *args, **kwargs)
+        tokens = len(mapping.index_mapping)
+        ids = np.fromiter(mapping.index_mapping, np.int64, tokens)
+        present, places = np.unique(ids, return_inverse=True)
+        slots = [lora_index_to_id.index(each) if each > 0 else -1 for each in present.tolist()]
+        self.idle = all(slot < 0 for slot in slots)
+        # A graph pads the batch, and its further rows must not keep an earlier step's adapters.
+        padded = np.full(len(self.token_slots), -1, np.int32)
+        padded[:tokens] = np.array(slots, np.int32)[places]
+        async_tensor_h2d(padded, out=self.token_slots)
+        lora.plan(self.token_slots[:tokens], self.max_loras, out=self.plan)
+
+
+def track_ranks(layer: Any) -> Tensor:
+    """Each slot's rank in a LoRA layer that is still empty, kept current as vLLM loads adapters.
+
+    vLLM pads an adapter with zeros, so the largest rank among a layer's projections serves all.
+    """
+    ranks = torch.zeros(layer.punica_wrapper.max_loras, dtype=torch.int32, device=layer.device)
+    set_lora, reset_lora = layer.set_lora, layer.reset_lora
+
+    def set_and_track(index: int, lora_a: Tensor | Sequence[Tensor | None], lora_b: Any) -> None:
+        set_lora(index, lora_a, lora_b)
+        factors = [lora_a] if isinstance(lora_a, Tensor) else lora_a
+        ranks[index].fill_(max((a.shape[-2] for a in factors if a is not None), default=0))
+
+    def reset_and_track(index: int) -> None:
+        reset_lora(index)
+        ranks[index].zero_()
+
+    layer.set_lora, layer.reset_lora = set_and_track, reset_and_track
+    return ranks

@@ -1,0 +1,181 @@
+"""vLLM's expert layers, with and without LoRA. They run inside an operator of vLLM's own."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.model_executor.layers.quantization.utils import quant_utils
+
+from segment_gemm import moe
+
+from .batch import track_ranks
+
+BLOCK = 128
+BLOCK_FP8 = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
+
+
+class Gate(NamedTuple):
+    activation: str
+    interleaved: bool = False
+
+
+# By vLLM's name. Whether there is a gate at all shows in the weights' shapes.
+GATES = {
+    **{name: Gate(name) for name in ("silu", "gelu", "gelu_tanh")},
+    **{f"{name}_no_mul": Gate(name) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+    "swigluoai": Gate("gpt_oss", interleaved=True),
+    "swigluoai_uninterleave": Gate("gpt_oss"),
+}
+
+
+def why_not_gate(activation: str, limit: float | None, beta: float | None) -> str:
+    if activation not in GATES:
+        return f"it has no {activation} activation"
+    if activation == "silu" and limit is not None:
+        return "it has no clamped silu activation"
+    if activation == "swigluoai_uninterleave" and (limit is None or beta != 1):
+        return f"it has no {activation} activation with a beta of {beta} and a limit of {limit}"
+    return ""
+
+
+def why_not_config(config: Any, quantization: tuple[Any, Any] = (None, None)) -> str:
+    """What is known before the weights exist, while vLLM can still choose another back end."""
+    parallel = config.moe_parallel_config
+    if config.moe_backend not in ("auto", "segment_gemm"):
+        return f"moe_backend is {config.moe_backend}"
+    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
+        return f"all2all_backend is {parallel.all2all_backend}"
+    if quantization not in ((None, None), BLOCK_FP8):
+        return "they are quantised, and not in FP8 blocks of 128x128"
+    if quantization == BLOCK_FP8 and config.intermediate_size_per_partition % BLOCK:
+        return f"their intermediate size is not a multiple of {BLOCK}"
+    return why_not_gate(config.activation.value, config.swiglu_limit, config.swiglu_beta)
+
+
+class Experts(TritonExperts):
+    """A layer may be given something that we cannot do after it is built. It is then Triton's."""
+
+    @staticmethod
+    def is_supported_config(
+        cls: type, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
+    ) -> tuple[bool, str | None]:
+        why = why_not_config(moe_config, (weight_key, activation_key))
+        if not (why or Experts.activation_format().is_superset(activation_format)):
+            why = "their rows arrive batched by expert"
+        return not why, why or None
+
+    def why_not(self) -> str:
+        context, gate, scale = self._lora_context, self.activation_config, self.w1_scale
+        if context is not None and context.fully_sharded:
+            return "fully_sharded_loras is set"
+        if self.post_gemm2_hook is not None:
+            return "the model works on each expert's result"
+        if scale is not None and scale.dtype != torch.float32:
+            return f"their scales are {scale.dtype}"
+        return why_not_gate(self.moe_config.activation.value, gate.clamp_limit, gate.beta)
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return not self.why_not() or super().expects_unquantized_inputs
+
+    def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
+        if self.why_not():
+            return super().workspace_shapes(M, N, K, *args, **kwargs)
+        return (0,), (0,), (M, K)
+
+    def apply(self, **call: Any) -> None:
+        if self.why_not():
+            return super().apply(**call)
+        name, weights, context = call["activation"].value, call["topk_weights"], self._lora_context
+        clamp = {}
+        if name == "swigluoai_uninterleave":  # vLLM's other gates have no parameters
+            clamp = {"alpha": self.activation_config.alpha}
+            clamp["limit"] = self.activation_config.clamp_limit
+        if call["apply_router_weight_on_input"]:  # vLLM has already multiplied the rows
+            weights = torch.ones_like(weights)
+        # Tokens from other ranks may have adapters when ours have none.
+        idle = context is None or (
+            context.punica_wrapper.idle and context.local_token_lora_mapping is None
+        )
+        moe.fused_experts(
+            call["hidden_states"],
+            call["w1"],
+            call["w2"],
+            call["topk_ids"],
+            weights,
+            activation=GATES[name].activation,
+            interleaved=GATES[name].interleaved,
+            w13_bias=self.w1_bias,
+            w2_bias=self.w2_bias,
+            w13_scale=self.w1_scale,
+            w2_scale=self.w2_scale,
+            expert_map=call["expert_map"],
+            lora=None if idle else _adapters(context),
+            out=call["output"],
+            **clamp,
+        )
+
+
+def _adapters(context: Any) -> moe.ExpertLora:
+    batch, gathered = context.punica_wrapper, context.local_token_lora_mapping
+    return moe.ExpertLora(
+        batch.token_slots if gathered is None else gathered,
+        context.w13_lora_a_stacked,
+        context.w13_lora_b_stacked,
+        *context.w2_lora_a_stacked,
+        *context.w2_lora_b_stacked,
+        ranks=batch.expert_ranks[id(context)],
+    )
+
+
+def _kernel_of(layer: Any) -> Any:
+    return getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
+
+
+def why_not(layer: Any) -> str:
+    """Of vLLM's `RoutedExperts`."""
+    if isinstance(kernel := _kernel_of(layer), Experts):
+        return kernel.why_not()
+    method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+    return (
+        why_not_config(layer.moe_config) or f"it does not take these from {type(method).__name__}"
+    )
+
+
+def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
+    """`adapted` is the `FusedMoEWithLoRA` around it. Layers of one shape are `warmed` once."""
+    kernel, config, choices = _kernel_of(layer), layer.moe_config, [None]  # type: Any, Any, list[Any]
+    if adapted is not None:
+        adapted.punica_wrapper.expert_ranks[id(kernel._lora_context)] = track_ranks(adapted)
+        choices.append(_adapters(kernel._lora_context))
+    (count, hidden, inner), gate = layer.w2_weight.shape, GATES[config.activation.value]
+    sizes = count, hidden, inner, config.experts_per_token, config.in_dtype
+    options = {
+        **gate._asdict(),
+        "weight_dtype": layer.w2_weight.dtype,
+        "gated": config.activation.is_gated,
+        "bias": kernel.w1_bias is not None,
+        "expert_map": layer.expert_map is not None,
+        "device": layer.w2_weight.device,
+    }
+    for lora in choices:
+        if (key := (sizes, *options.values(), lora is None)) not in warmed:
+            warmed.add(key)
+            moe.warmup(*sizes, **options, lora=lora)
+
+
+def _select_unquantized(moe_config: Any) -> tuple[Any, type | None]:
+    """vLLM asks a platform only for FP8 back ends. Under Triton's name it repacks no weights."""
+    to_be_quantized = unquantized.UnquantizedMoEKernelOracle.maybe_skip_for_requantization_source()
+    rows = moe_config.activation_format
+    if to_be_quantized or not Experts.is_supported_config(Experts, moe_config, None, None, rows)[0]:
+        return unquantized.select_unquantized_moe_backend(moe_config)
+    return unquantized.UnquantizedMoeBackend.TRITON, Experts
+
+
+@cache
+def install() -> None:
+    unquantized_fused_moe_method.select_unquantized_moe_backend = _select_unquantized

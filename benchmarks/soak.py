@@ -1,4 +1,4 @@
-"""Random GEMM, LoRA and MoE calls on four streams and in CUDA graphs, then requests on a pool.
+"""Requests on a pool, then random GEMM, LoRA and MoE calls on four streams and in CUDA graphs.
 
     python benchmarks/soak.py [--calls 20000] [--forwards 80000] [--seed 0] [--json FILE]
     python benchmarks/soak.py --only 1234     # that call alone
@@ -20,7 +20,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -214,7 +214,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--forwards", type=int, help="on the pool; by default four for each call")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", type=int, metavar="N", help="run call N alone")
-    parser.add_argument("--workers", type=int, help="processes that compile first; 0 for none")
+    parser.add_argument("--workers", type=int, help="processes that compile ahead; 0 for none")
     args = script.parse(parser, argv)
     if args.calls < 1 or min(args.seed, args.only or 0, args.workers or 0, args.forwards or 0) < 0:
         parser.error("--calls should be positive, and no other number negative")
@@ -222,18 +222,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.workers is None:
         args.workers = 0 if args.tiny else min(os.cpu_count() or 1, 14)
 
-    start = time.perf_counter()
-    if args.workers and args.only is None:
-        compile_ahead(args.seed, args.calls, args.workers, device)
-        print(f"compiled in {time.perf_counter() - start:.1f} s", flush=True)
-    compiled, soak = time.perf_counter(), Soak(args.seed, device)
+    start, soak, whole = time.perf_counter(), Soak(args.seed, device), args.only is None
     if not args.tiny:
         torch.backends.cuda.matmul.fp32_precision = "ieee"
-    with torch.no_grad():
-        soak.run(range(args.calls) if args.only is None else [args.only])
-        if args.only is None and args.forwards != 0:
+    with torch.no_grad(), ThreadPoolExecutor(1) as background:
+        ahead = args.seed, args.calls, args.workers, device
+        compiling = background.submit(compile_ahead, *ahead) if args.workers and whole else None
+        if whole and args.forwards != 0:  # it needs few kernels, so it runs meanwhile
             soak.run_pool(args.forwards or 4 * args.calls)
-    seconds = {"compiling": compiled - start, "soaking": time.perf_counter() - compiled}
+        if compiling:
+            compiling.result()
+        soak.run(range(args.calls) if whole else [args.only])
+    seconds = time.perf_counter() - start
     figures = {"seed": args.seed, "seconds": seconds, "counts": {"failures": 0, **soak.counts}}
     figures["wrapper's tiles"] = dict(sorted(soak.tiles.items()))
     for label, value in figures.items():

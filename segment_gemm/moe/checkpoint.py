@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from . import families
+from . import families, refusals
 from .families import FAMILIES, ROUTING
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
@@ -24,8 +24,19 @@ READS = 64  # one read spans at most this fraction of the module's weights, or M
 MIN_READ = 2**18
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+# Other families' names within a layer, and those that this reader uses for them.
+RENAMED = {
+    "e_score_correction_bias": "gate.e_score_correction_bias",
+    "gate.moe_statics.e_score_correction_bias": "gate.e_score_correction_bias",
+    "moe_statics.e_score_correction_bias": "gate.e_score_correction_bias",
+    "input_linear.weight": "experts.gate_up_proj",
+    "output_linear.weight": "experts.down_proj",
+    "router.layer.weight": "router.weight",
+}
+
 
 class Entry(NamedTuple):
+    key: str  # its whole name in the file
     path: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -64,7 +75,7 @@ class Layer:
             )
         folder = path if path.is_dir() else path.parent
         self.config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
-        families.check_supported(self.config, layer)
+        refusals.check_supported(self.config, layer)
         if self.config.get("quantization_config"):
             raise ValueError(f"{source} is quantised ({CONFIG} says so); {UNQUANTISED}")
         if path.is_dir():
@@ -76,7 +87,7 @@ class Layer:
                 _download(repo, folder.name, [SINGLE])
             with _opened(path) as file:
                 shards = dict.fromkeys(file.keys(), path.name)
-        self.prefix = _prefix(shards, layer)
+        self.prefix = _prefix(shards, layer, self._title)
         shards = {key: shard for key, shard in shards.items() if key.startswith(self.prefix)}
         needed = sorted(set(shards.values()))
         if repo:
@@ -91,6 +102,8 @@ class Layer:
             "experts.down_proj", "experts.0.down_proj.weight", "experts.0.w2.weight"
         )
         self.fused = self.down == "experts.down_proj"
+        gates = "experts.gate_up_proj", "experts.0.gate_proj.weight", "experts.0.w3.weight"
+        self.gated = any(name in self.entries for name in gates)
         plural = "shared_experts.down_proj.weight" in self.entries
         self.shared = "shared_experts" if plural else "shared_expert"
 
@@ -100,8 +113,10 @@ class Layer:
                 view = file.get_slice(key)
                 if (dtype := view.get_dtype()) not in DTYPES:
                     raise ValueError(f"{key} has dtype {dtype}; {UNQUANTISED}")
-                entry = Entry(path, tuple(view.get_shape()), DTYPES[dtype])
-                self.entries[key.removeprefix(self.prefix)] = entry
+                name = RENAMED.get(name := key.removeprefix(self.prefix), name)
+                if name in self.entries:
+                    raise ValueError(f"{key} and {self.entries[name].key} are the same thing twice")
+                self.entries[name] = Entry(key, path, tuple(view.get_shape()), DTYPES[dtype])
 
     def _first(self, *names: str) -> str:
         for name in names:
@@ -116,7 +131,7 @@ class Layer:
 
     def _shape(self, name: str, ndim: int) -> tuple[int, ...]:
         if len(shape := self.entries[self._first(name)].shape) != ndim:
-            raise ValueError(f"{self.prefix}{name} has shape {shape}; it should be {ndim}-D")
+            raise ValueError(f"{self.entries[name].key} has shape {shape}; it should be {ndim}-D")
         return shape
 
     @property
@@ -124,9 +139,14 @@ class Layer:
         return self.entries[self.down].dtype
 
     @property
+    def has_fp32_router(self) -> bool:
+        """Beside narrower experts, so on purpose: rounding it would choose other experts."""
+        return self.entries[f"{self.router}weight"].dtype == torch.float32 != self.dtype
+
+    @property
     def transposed(self) -> bool:
         """Either matrix may be square, but not both, so together their shapes tell."""
-        if not self.fused:
+        if not (self.fused and self.gated):
             return False
         up, down = self._shape("experts.gate_up_proj", 3), self._shape(self.down, 3)
         return up[1] == down[2] == self.hidden
@@ -141,14 +161,14 @@ class Layer:
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         """`MoE`'s arguments and `interleaved`: from the tensors, the configuration and `given`."""
-        families.check_clamp(self.config, given.get("activation"))
-        has, family = self.entries.__contains__, self.config.get("model_type")
+        refusals.check_clamp(self.config, given.get("activation"))
+        has = self.entries.__contains__
         shared_down = f"{self.shared}.down_proj.weight"
         sizes = {
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
             "num_experts": self.experts,
-            "gated": self.fused or has("experts.0.gate_proj.weight") or has("experts.0.w3.weight"),
+            "gated": self.gated,
             "expert_bias": has("experts.down_proj_bias"),
             "router_bias": has(f"{self.router}bias"),
             "correction_bias": has(f"{self.router}e_score_correction_bias"),
@@ -157,18 +177,19 @@ class Layer:
         }
         if fixed := sorted(given.keys() & sizes.keys()):
             raise TypeError(f"the checkpoint's tensors decide {', '.join(fixed)}; leave it out")
-        if given.get("interleaved") and not self.fused:
+        if given.get("interleaved") and not (self.fused and self.gated):
             raise ValueError(
                 "interleaved=True describes a fused experts.gate_up_proj, but this checkpoint "
-                "stores each expert's projections apart; leave it out"
+                "has none; leave it out"
             )
-        options = (families.options_of(self.config) if family in FAMILIES else {}) | given
-        if options.get("activation") == "gpt_oss":
-            options = families.gpt_oss_options(self.config) | options
-        needed = (*ROUTING, "interleaved") if self.fused else ROUTING
+        options = families.options_of(self.config, given)
+        if self.has_fp32_router and "fp32_router" not in given:
+            options["fp32_router"] = True
+        needed = (*ROUTING, "interleaved") if self.fused and self.gated else ROUTING
         if missing := ", ".join(f"{name}=" for name in needed if options.get(name) is None):
-            cause = f"the routing of model_type {family!r} is untested (tested: {FAMILIES})"
-            if family in FAMILIES:
+            settings = families.language_model(self.config)
+            cause = f"the routing of model_type {settings.get('model_type')!r} is untested"
+            if families.family_of(settings) in FAMILIES:
                 cause = f"{CONFIG} does not settle every option"
             raise ValueError(f"{cause if self.config else f'there is no {CONFIG}'}; pass {missing}")
         return options | sizes
@@ -180,15 +201,15 @@ class Layer:
             ends = tuple(indices[-1] + 1 for indices in part.box)
             shapes[part.name] = tuple(map(max, ends, shapes.get(part.name, ends)))
         for name, wanted in shapes.items():
-            if (shape := self.entries[self._first(name)].shape) != wanted:
-                raise ValueError(f"{self.prefix}{name} has shape {shape}; it should be {wanted}")
+            if (entry := self.entries[self._first(name)]).shape != wanted:
+                raise ValueError(f"{entry.key} has shape {entry.shape}; it should be {wanted}")
         unused = self.entries.keys() - shapes.keys()
         if f"{self.shared}.down_proj.weight" in unused:  # a shared expert of width 0
             unused = {name for name in unused if not name.startswith("shared_expert")}
         if unused:
             raise ValueError(
-                f"MoE has no place for {self.prefix}{min(unused)} ({len(unused)} such tensors in "
-                f"{self._title}); call fused_experts from the model's own layer instead"
+                f"MoE has no place for {self.entries[min(unused)].key} ({len(unused)} such tensors "
+                f"in {self._title}); call fused_experts from the model's own layer instead"
             )
 
     def read_into(self, module: Any, share: Share, interleaved: bool) -> None:
@@ -201,10 +222,15 @@ class Layer:
 
     def _parts(self, module: Any, share: Share, interleaved: bool) -> Iterator[Part]:
         router, shared = module.router, module.shared_expert
+        correction = router.correction_bias
+        if (
+            stored := self.entries.get(name := f"{self.router}e_score_correction_bias")
+        ) is not None:
+            correction = correction[None] if len(stored.shape) == 2 else correction  # ERNIE's
         replicated = {
             f"{self.router}weight": router.weight,
             f"{self.router}bias": router.bias,
-            f"{self.router}e_score_correction_bias": router.correction_bias,
+            name: correction,
         }
         if shared is not None:
             replicated |= _projections(self.shared, shared.w13.weight, shared.w2.weight)
@@ -224,21 +250,22 @@ class Layer:
                 yield Part(name, target, [hidden, inner] if target is w2 else [inner, hidden])
 
     def _fused(self, module: Any, share: Share, interleaved: bool) -> Iterator[Part]:
-        """All experts are stacked, and the gate and the up projection are one tensor."""
+        """All experts are stacked, and any gate is one tensor with the up projection."""
         hidden, inner, full = range(self.hidden), share.intermediate, self.intermediate
+        up = "gate_up_proj" if self.gated else "up_proj"
         if interleaved:
-            halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
+            runs = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
         else:
-            halves = [inner, range(full + inner.start, full + inner.stop)]
+            runs = [inner, range(full + inner.start, full + inner.stop)][: 1 + self.gated]
         for at, expert in enumerate(share.experts):
             parts = [
-                Part("gate_up_proj", target, [rows, hidden])
-                for target, rows in zip(module.w13[at].chunk(2), halves, strict=True)
+                Part(up, target, [rows, hidden])
+                for target, rows in zip(module.w13[at].chunk(len(runs)), runs, strict=True)
             ]
             parts.append(Part("down_proj", module.w2[at], [hidden, inner]))
             if module.w13_bias is not None:
-                for target, rows in zip(module.w13_bias[at].chunk(2), halves, strict=True):
-                    parts.append(Part("gate_up_proj_bias", target, [rows]))
+                for target, rows in zip(module.w13_bias[at].chunk(len(runs)), runs, strict=True):
+                    parts.append(Part(f"{up}_bias", target, [rows]))
             if module.w2_bias is not None:
                 parts.append(Part("down_proj_bias", module.w2_bias[at], [hidden]))
             for name, target, box in parts:
@@ -257,7 +284,7 @@ class Layer:
             some = [*box[:axis], box[axis][start : start + rows], *box[axis + 1 :]]
             with _opened(entry.path) as file:
                 span = tuple(slice(indices[0], indices[-1] + 1) for indices in some)
-                value = file.get_slice(self.prefix + part.name)[span]
+                value = file.get_slice(entry.key)[span]
                 value = value[tuple(slice(None, None, indices.step) for indices in some)]
                 part.target.narrow(axis, start, len(some[axis])).copy_(value)
                 del value  # which keeps the mapping alive
@@ -270,19 +297,22 @@ def _projections(stem: str, w13: Tensor, w2: Tensor, numbered: bool = False) -> 
     return {f"{stem}.{name}.weight": matrix for name, matrix in pairs}
 
 
-def _prefix(keys: Iterable[str], layer: int | str) -> str:
-    blocks = {m[1] for key in keys if (m := re.match(r"(|.*?\.)experts\.", key))}
+def _prefix(keys: Iterable[str], layer: int | str, title: str) -> str:
+    blocks = {m[1] for key in keys if (m := re.match(r"(|.*?\.)(experts|router\.layer)\.", key))}
+    if not blocks:
+        raise ValueError(f"{title} has no experts, or has them under names that MoE cannot read")
     if isinstance(layer, str):
         found = [block for block in blocks if block.rstrip(".") == layer.rstrip(".")]
-    else:
+    else:  # the heads for multi-token prediction number their layers anew
         found = [block for block in blocks if f".{layer}." in f".{block}"]
+        found = [block for block in found if "mtp" not in block] or found
     if len(found) == 1:
         return found[0]
     names = [b.rstrip(".") for b in sorted(found or blocks, key=lambda b: (len(b), b))]
     if found:
         raise ValueError(f"layer {layer} is ambiguous; pass one of {names} as layer")
     some = names if len(names) <= 4 else [*names[:2], "...", names[-1]]
-    raise ValueError(f"layer {layer!r} has no experts; the layers that do are {some or 'none'}")
+    raise ValueError(f"layer {layer!r} has no experts; the layers that do are {some}")
 
 
 @contextmanager

@@ -1,196 +1,133 @@
-"""What a model's config.json says of its MoE layers: options of `MoE`, or why there are none."""
+"""What a model's config.json says of its MoE layers, as options of `MoE`."""
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+Config = dict[str, Any]
+Read = Callable[[Config], Any]  # None stands for what the configuration leaves open
 
 ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-FAMILIES = ("deepseek_v2", "deepseek_v3", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 ROUTING = ("top_k", "scoring", "renormalize", "routed_scale", "num_groups", "activation")
-
-# Keys such as text_config lead to the language model. Vision and audio settings are left unread.
+LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
+# Keys that may lead to the MoE layers of a model. Vision and audio settings are left unread.
 NESTED = re.compile("text|llm|vlm|language|thinker|talker|decoder|ffn|moe")
-# These families' swiglu_limit belongs to the "gpt_oss" activation, which MoE has.
-GPT_OSS_GATE = ("gpt_oss", "minimax_m3_vl", "openai_privacy_filter")
-# Transformers knows these activations, and MoE does not.
-OTHER_ACTIVATIONS = (
-    *("gelu_10", "hardswish", "laplace", "leaky_relu", "linear", "mish", "prelu"),
-    *("quick_gelu", "relu6", "sigmoid", "sqrtsoftplus", "tanh", "xielu"),
-)
 
-CLAMPS = "clamps its experts' gate and up projections"
-CLAMPS_SHARED = "clamps its shared expert's gate and up projections"
-SOFT_CAPS = "soft-caps its experts' gate and up projections"
-WEIGHS_INPUT = "applies the routing weight to an expert's input instead of its output"
-BIASES_LOGITS = "adds its correction bias to the logits instead of the scores"
-NORMS_OUTPUT = "normalises each expert's output"
-NORMS_ROUTER = "normalises the router's input and gives each expert a learned scale"
-ROUTES_SHARED = "weighs its shared experts with the router"
-DROPS_TOKENS = "drops the tokens that exceed an expert's capacity"
 
-# What a family does that no option states. A row also covers its model_type with "_text" added.
-REFUSED_FAMILIES = {
-    "axk1": "normalises the layer's output",
-    "deepseek_v4": CLAMPS,
-    "diffusion_gemma": NORMS_ROUTER,
-    "doge": "looks up its experts by product keys",
-    "ergo": NORMS_OUTPUT,
-    "ernie4_5_vl_moe": "sends text and image tokens to separate sets of experts",
-    "gemma4": NORMS_ROUTER,
-    "glm5_next": CLAMPS,
-    "hy_v4": CLAMPS,
-    "hy_v4_vl": CLAMPS,
-    "inkling": ROUTES_SHARED,
-    "inkling_mm_model": ROUTES_SHARED,
-    "inkling2": SOFT_CAPS,
-    "inkling2_loop": SOFT_CAPS,
-    "jetmoe": "adds a bias to the layer's output",
-    "kolibri1": BIASES_LOGITS,
-    "kolibri1_1": BIASES_LOGITS,
-    "llama4": WEIGHS_INPUT,
-    "muse_spark": NORMS_OUTPUT,
-    "nllb-moe": DROPS_TOKENS,
-    "phimoe": "routes with sparsemixer",
-    "switch_transformers": DROPS_TOKENS,
-    "vitpose_backbone": "chooses an expert by data set instead of with a router",
-    "zaya": "routes with an MLP that carries state from layer to layer",
+def _key(name: str, default: Any = None) -> Read:
+    return lambda config: default if config.get(name) is None else config[name]
+
+
+def _activation(name: str) -> Read:
+    return lambda config: ACTIVATIONS.get(str(config.get(name)), config.get(name))
+
+
+def _by_method(default: str | None = None, **choices: Any) -> Read:
+    """DeepSeek's `topk_method` says whether the experts form groups."""
+    return lambda config: _read(choices.get(str(config.get("topk_method", default))), config)
+
+
+def _read(source: Any, config: Config) -> Any:
+    return source(config) if callable(source) else source
+
+
+# Each option of a family is a value, or a function that reads it from the configuration.
+_MIXTRAL: dict[str, Any] = {
+    "top_k": _key("num_experts_per_tok"),
+    "scoring": "softmax",
+    "renormalize": True,
+    "routed_scale": 1.0,
+    "num_groups": 1,
+    "activation": _activation("hidden_act"),
+    "interleaved": False,
+}
+_QWEN = _MIXTRAL | {"renormalize": _key("norm_topk_prob")}
+_DEEPSEEK_V3 = _QWEN | {
+    "scoring": _key("scoring_func", "sigmoid"),
+    "routed_scale": _key("routed_scaling_factor"),
+    "num_groups": _by_method("noaux_tc", noaux_tc=_key("n_group")),
+    "top_groups": _key("topk_group"),
+    "fp32_router": True,
+}
+
+# A row also covers its model_type with "_text" added.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "deepseek_v2": _DEEPSEEK_V3
+    | {
+        "scoring": _key("scoring_func", "softmax"),
+        # Transformers ignores a true norm_topk_prob, and DeepSeek's own code does not.
+        "renormalize": lambda config: {False: False}.get(config.get("norm_topk_prob")),
+        "num_groups": _by_method(greedy=1, group_limited_greedy=_key("n_group")),
+        "group_score": "max",
+    },
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3,
+    "dots1": _DEEPSEEK_V3,
+    "ernie4_5_moe": _MIXTRAL | {"top_k": _key("moe_k"), "fp32_router": True},
+    "glm4_moe": _DEEPSEEK_V3,
+    "glm4_moe_lite": _DEEPSEEK_V3,
+    "glm4v_moe": _DEEPSEEK_V3,
+    "glm_moe_dsa": _DEEPSEEK_V3,
+    "gpt_oss": _MIXTRAL | {"activation": "gpt_oss", "interleaved": True},
+    "granitemoe": _MIXTRAL,
+    "granitemoe_swa": _MIXTRAL,
+    "granitemoehybrid": _MIXTRAL,
+    "granitemoeshared": _MIXTRAL,
+    "kimi_k2": _DEEPSEEK_V3,
+    "kimi_linear": _DEEPSEEK_V3
+    | {
+        "top_k": _key("num_experts_per_token"),
+        "scoring": _key("moe_router_activation_func", "sigmoid"),
+        "renormalize": _key("moe_renormalize"),
+        "num_groups": _key("num_expert_group"),
+    },
+    "llama4": _MIXTRAL | {"scoring": "sigmoid", "renormalize": False, "weight_on_input": True},
+    "mimo_v2_flash": _DEEPSEEK_V3 | {"routed_scale": _key("routed_scaling_factor", 1.0)},
+    "minimax": _MIXTRAL,
+    "minimax_m2": _MIXTRAL | {"scoring": "sigmoid"},
+    "mixtral": _MIXTRAL,
+    "nemotron_h": _DEEPSEEK_V3 | {"activation": _activation("mlp_hidden_act")},
+    "olmoe": _QWEN,
+    "qwen2_moe": _QWEN,
+    "qwen3_5_moe": _MIXTRAL,
+    "qwen3_moe": _QWEN,
+    "qwen3_next": _QWEN,
+    "qwen3_vl_moe": _MIXTRAL,
+    "qwen4_moe": _QWEN,
 }
 
 
-class Setting(NamedTuple):
-    """What a key of config.json makes a layer do, and which of its values do that."""
-
-    does: str
-    applies: Callable[[Any], bool] = bool
-
-
-OTHER_ACTIVATION = Setting("uses another activation", OTHER_ACTIVATIONS.__contains__)
-
-# These are refused in any family. A list holds one value for each layer.
-REFUSED_SETTINGS = {
-    "expert_capacity": Setting(DROPS_TOKENS),
-    "expert_swiglu_limit_list": Setting(CLAMPS),
-    "hidden_act": OTHER_ACTIVATION,
-    "mlp_gate_softcap": Setting(SOFT_CAPS),
-    "mlp_hidden_act": OTHER_ACTIVATION,
-    "mlp_up_softcap": Setting(SOFT_CAPS),
-    "moe_apply_router_weight_on_input": Setting(WEIGHS_INPUT),
-    "moe_latent_size": Setting("runs its experts between two latent projections"),
-    "moe_normalize_expert_weights": Setting(
-        "divides the routing weights by a norm other than their sum",
-        lambda order: order not in (None, False, 1),
-    ),
-    "moe_router_logit_softcapping": Setting("soft-caps the router's logits"),
-    "scoring_func": Setting(
-        "scores experts with neither softmax nor sigmoid",
-        lambda name: name not in (None, "softmax", "sigmoid"),
-    ),
-    "share_expert_swiglu_limit_list": Setting(CLAMPS_SHARED),
-    "shared_expert_combination_strategy": Setting(
-        "averages the shared and the routed experts", lambda name: name == "average"
-    ),
-    "swiglu_limits": Setting(CLAMPS),
-    "swiglu_limits_shared": Setting(CLAMPS_SHARED),
-    "zero_expert_num": Setting("has experts that return their input"),
-}
-# The setting on the left has no effect where the one on the right is 0 or absent.
-DEPENDS_ON = {"shared_expert_combination_strategy": "num_shared_experts"}
-# Transformers assumes these values where a family's config.json leaves them out.
-DEFAULTS = {"cohere2_moe": {"shared_expert_combination_strategy": "average"}}
+def language_model(config: Config) -> Config:
+    """The settings of a multimodal model's language model, or else the model's own."""
+    for key in LANGUAGE_MODELS:
+        if isinstance(inner := config.get(key), dict):
+            return language_model({"model_type": config.get("model_type")} | inner)
+    return config
 
 
-def check_supported(config: dict[str, Any], layer: int | str) -> None:
-    """Raises if the layer computes something that no options of `MoE` state."""
-    for section in _sections(config):
-        family = _family(section)
-        if family in REFUSED_FAMILIES:
-            raise _refusal(config, section, REFUSED_FAMILIES[family])
-        settings = DEFAULTS.get(family, {}) | section
-        for key, (does, applies) in REFUSED_SETTINGS.items():
-            if key in DEPENDS_ON and not settings.get(DEPENDS_ON[key]):
-                continue
-            for value in _values_for(layer, settings.get(key)):
-                if applies(value):
-                    raise _refusal(config, section, f"{does} ({key} is {value!r})")
+def options_of(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The family's options, under those `given`. An unknown family has none of its own."""
+    settings = language_model(config)
+    family = FAMILIES.get(family_of(settings), {})
+    options = {name: _read(source, settings) for name, source in family.items()}
+    if settings.get("moe_apply_router_weight_on_input"):
+        options["weight_on_input"] = True
+    if (options | given).get("num_groups") == 1:
+        options.pop("top_groups", None)
+    if (options | given).get("activation") == "gpt_oss":
+        for section in sections(config):
+            constants = {"alpha": section.get("swiglu_alpha"), "limit": section.get("swiglu_limit")}
+            options |= {name: value for name, value in constants.items() if value}
+    return options | given
 
 
-def check_clamp(config: dict[str, Any], activation: str | None) -> None:
-    """Raises if swiglu_limit clamps a gate other than GPT-OSS's.
-
-    The key does not say which gate it clamps, so for an unknown family `activation` decides.
-    """
-    for section in _sections(config):
-        family, limit = _family(section), section.get("swiglu_limit")
-        if not limit or family in GPT_OSS_GATE:
-            continue
-        if family in FAMILIES or activation != "gpt_oss":
-            does = f"{CLAMPS} (swiglu_limit is {limit!r}) outside a 'gpt_oss' activation"
-            raise _refusal(config, section, does)
-
-
-def gpt_oss_options(config: dict[str, Any]) -> dict[str, Any]:
-    """The constants of the "gpt_oss" activation that the configuration gives."""
-    return {
-        option: section[key]
-        for section in _sections(config)
-        for option, key in (("alpha", "swiglu_alpha"), ("limit", "swiglu_limit"))
-        if section.get(key)
-    }
-
-
-def options_of(config: dict[str, Any]) -> dict[str, Any]:
-    """None stands for what the configuration leaves open."""
-    family, get = config["model_type"], config.get
-    options = {
-        "top_k": get("num_experts_per_tok"),
-        "scoring": "softmax",
-        "renormalize": family in ("mixtral", "gpt_oss") or get("norm_topk_prob"),
-        "routed_scale": 1.0,
-        "num_groups": 1,
-        "activation": ACTIVATIONS.get(str(get("hidden_act")), get("hidden_act")),
-        "interleaved": family == "gpt_oss",
-    }
-    if family == "gpt_oss":
-        options["activation"] = "gpt_oss"
-    if family.startswith("deepseek"):
-        v3 = family == "deepseek_v3"
-        method = get("topk_method", "noaux_tc" if v3 else None)
-        options["scoring"] = get("scoring_func", "sigmoid" if v3 else "softmax")
-        options |= {"routed_scale": get("routed_scaling_factor"), "fp32_router": True}
-        if method == ("noaux_tc" if v3 else "group_limited_greedy"):
-            options |= {"num_groups": get("n_group"), "top_groups": get("topk_group")}
-            options["group_score"] = "top2" if v3 else "max"
-        elif v3 or method != "greedy":
-            options["num_groups"] = None
-        if not v3 and options["renormalize"]:  # Transformers ignores this setting
-            options["renormalize"] = None
-    return options
-
-
-def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The configuration, then those of the language model inside it."""
+def sections(config: Config) -> Iterator[Config]:
+    """The configuration, then those of the language models inside it."""
     yield config
     for key, value in config.items():
         if isinstance(value, dict) and NESTED.search(key):
-            yield from _sections(value)
+            yield from sections(value)
 
 
-def _family(section: dict[str, Any]) -> str:
+def family_of(section: Config) -> str:
     return str(section.get("model_type")).removesuffix("_text")
-
-
-def _values_for(layer: int | str, value: Any) -> list[Any]:
-    """A setting's value for one layer, or for all if its list has no entry for that layer."""
-    if not isinstance(value, list):
-        return [value]
-    numbers = [int(part) for part in str(layer).split(".") if part.isdecimal()]
-    return [value[numbers[0]]] if numbers and numbers[0] < len(value) else value
-
-
-def _refusal(config: dict[str, Any], section: dict[str, Any], does: str) -> ValueError:
-    outer, inner = config.get("model_type"), section.get("model_type")
-    name = f"{inner!r} (in {outer!r})" if inner and inner != outer else repr(outer)
-    return ValueError(
-        f"model_type {name} {does}, which MoE cannot do with any options; "
-        "use the model's own layer instead"
-    )

@@ -1,7 +1,7 @@
 """A whole MoE layer as a module: router, experts and an optional shared expert."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,11 @@ from .experts import (
     fused_experts,
 )
 from .routing import Router, Rule
+
+
+class Routing(NamedTuple):
+    ids: Tensor  # int32 [..., top_k]
+    weights: Tensor  # fp32, of the same shape
 
 
 class SharedExpert(nn.Module):
@@ -48,6 +53,7 @@ class MoE(nn.Module):
         renormalize: make a token's weights sum to 1. With "softmax", that is a softmax over the
             chosen logits.
         routed_scale: multiplies the weights, after that.
+        weight_on_input: a weight multiplies the expert's input, instead of its result.
         num_groups, top_groups: split the experts into equal runs, and choose from a token's
             `top_groups` best runs only.
         group_score: rank a group by the sum of its two best scores ("top2") or by one ("max").
@@ -61,6 +67,8 @@ class MoE(nn.Module):
         shared_gate: scale the shared expert by a learned sigmoid of the input.
     """
 
+    weight_on_input = False  # for a layer that was pickled without it
+
     def __init__(
         self,
         hidden_size: int,
@@ -71,6 +79,7 @@ class MoE(nn.Module):
         scoring: str = "softmax",
         renormalize: bool = True,
         routed_scale: float = 1.0,
+        weight_on_input: bool = False,
         num_groups: int = 1,
         top_groups: int | None = None,
         group_score: str = "top2",
@@ -112,7 +121,7 @@ class MoE(nn.Module):
             return nn.Parameter(torch.empty(num_experts, *shape, **like))
 
         self.activation, self.alpha, self.limit = activation, float(alpha), float(limit)
-        self.backend = backend
+        self.weight_on_input, self.backend = bool(weight_on_input), backend
         self.router = Router(
             hidden, rule, bias=router_bias, corrected=correction_bias, fp32=fp32_router, **like
         )
@@ -168,6 +177,10 @@ class MoE(nn.Module):
             y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
         return y.view(x.shape)
 
+    def route(self, x: Tensor) -> Routing:
+        """The experts that `forward` gives each token of x, best first, and their weights."""
+        return routing_of(self, x)
+
     def extra_repr(self) -> str:
         return f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.activation}"
 
@@ -188,6 +201,8 @@ class StoredLayer:
         options = self.files.options(options)
         self._interleaved = options.pop("interleaved", False)
         self.whole = kind(**options, device="meta", dtype=dtype or self.files.dtype)
+        if self.files.has_fp32_router and self.whole.router.fp32:
+            self.whole.router.float()
         self.files.check(self.whole, self._interleaved)
 
     def read_into(self, module: nn.Module, share: checkpoint.Share) -> None:
@@ -203,6 +218,13 @@ def rows_of(x: Tensor, w2: Tensor) -> Tensor:
     if x.shape[-1:] != (hidden,):
         raise ValueError(f"x has shape {tuple(x.shape)}; it should be [..., {hidden}]")
     return x.reshape(-1, hidden)
+
+
+def routing_of(layer: Any, x: Tensor) -> Routing:
+    """Of an `MoE`, or of one rank's part of it."""
+    ids, weights = layer.router.choose(layer.router(rows_of(x, layer.w2)), layer.backend)
+    shape = *x.shape[:-1], ids.shape[1]
+    return Routing(ids.view(shape), weights.view(shape))
 
 
 def routed(
@@ -224,6 +246,7 @@ def routed(
         w13_bias=layer.w13_bias,
         w2_bias=layer.w2_bias,
         expert_map=expert_map,
+        weight_on_input=layer.weight_on_input,
         # A layer that was pickled with another activation may hold values that it never used.
         alpha=layer.alpha if layer.activation == "gpt_oss" else DEFAULT_ALPHA,
         limit=layer.limit if layer.activation == "gpt_oss" else DEFAULT_LIMIT,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from segment_gemm.moe import expert_lora
 from segment_gemm.moe.expert_lora import ExpertLora
-from segment_gemm.moe.layer import MoE, routed, rows_of
+from segment_gemm.moe.layer import MoE, Routing, routed, routing_of, rows_of
 from segment_gemm.runtime import checks
 
 from . import agreement, exchange, groups
@@ -61,6 +61,7 @@ class ParallelMoE(nn.Module):
 
     expert_map: Tensor | None
     owners: Tensor
+    weight_on_input = False  # for a layer that was pickled without it
 
     def __init__(
         self,
@@ -130,7 +131,7 @@ class ParallelMoE(nn.Module):
         count, hidden, inner = whole.w2.shape
         self.experts, self.intermediate = self._ep.share(count), self._tp.share(inner)
         self.activation, self.alpha, self.limit = whole.activation, whole.alpha, whole.limit
-        self.backend = whole.backend
+        self.weight_on_input, self.backend = whole.weight_on_input, whole.backend
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(whole.w2.new_empty(len(self.experts), *shape, device=device))
@@ -153,7 +154,7 @@ class ParallelMoE(nn.Module):
 
     def _facts(self, whole: MoE) -> dict[str, Any]:
         shared = whole.shared_expert
-        settings = "tokens", "decode_capacity", "activation", "alpha", "limit"
+        settings = "tokens", "decode_capacity", "activation", "alpha", "limit", "weight_on_input"
         return {
             "hidden_size": whole.w2.shape[1],
             "intermediate_size": whole.w2.shape[2],
@@ -175,6 +176,10 @@ class ParallelMoE(nn.Module):
         weights are. Either all ranks pass one, with the same adapter in each slot, or none does.
         """
         return self._call(rows_of(x, self.w2), None, lora).view(x.shape)
+
+    def route(self, x: Tensor) -> Routing:
+        """As `MoE.route`, with the whole layer's ids. It needs no other rank."""
+        return routing_of(self, x)
 
     def decode(self, x: Tensor, *, lora: ExpertLora | None = None) -> Tensor:
         """`forward` with buffers of a fixed size and no host sync, for a CUDA graph."""

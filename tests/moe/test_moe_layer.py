@@ -110,7 +110,7 @@ def test_an_untested_family_needs_its_options_and_may_be_transposed(tmp_path):
     with pytest.raises(ValueError, match=r"no config\.json; pass top_k=, .*interleaved="):
         MoE.from_pretrained(tmp_path, "ffn")
     (tmp_path / "config.json").write_text('{"model_type": "new_moe"}')
-    with pytest.raises(ValueError, match=r"'new_moe' is untested .* pass interleaved=$"):
+    with pytest.raises(ValueError, match=r"'new_moe' is untested; pass interleaved=$"):
         MoE.from_pretrained(tmp_path, "ffn", **ROUTING)
     assert_is_block(MoE.from_pretrained(tmp_path, "ffn", **ROUTING, interleaved=False), "mixtral")
 
@@ -170,7 +170,7 @@ def test_wrong_places_and_damaged_files_are_named(tmp_path):
     shard = tmp_path / shards["model.layers.1.mlp.gate.weight"]
     shard.write_bytes(shard.read_bytes()[:-9])
     refused(f"{shard.name} is damaged")
-    edit(index, weight_map=shards | {"mtp.1.mlp.experts.down_proj": shard.name})
+    edit(index, weight_map=shards | {"talker.1.mlp.experts.down_proj": shard.name})
     refused("ambiguous")
     edit(index, weight_map=shards | {"lm_head.weight": "../other.safetensors"})
     refused("a file beside it")

@@ -149,7 +149,9 @@ def interpreted_kernels():
 
 
 def tensor_parallel():
-    part = compare(whole(), [16], place=0, tensor_group=dist.group.WORLD)
+    layer = whole(weight_on_input=True)
+    part, x = compare(layer, [16], place=0, tensor_group=dist.group.WORLD), inputs(layer, 5)
+    assert all(map(torch.equal, part.route(x), layer.route(x)))
     assert part.w2.shape == (EXPERTS, HIDDEN, INNER // SIZE + (RANK < INNER % SIZE))
 
 

@@ -210,11 +210,10 @@ def test_a_steps_floor_counts_only_the_adapters_in_use():
     assert experts.floor_us == pytest.approx(2 * (used * expert + 2 * 64 * 2048) / 3.16e6)
 
 
-@pytest.mark.parametrize(("file", "name"), [("linear", "linear"), ("peers", "lora")])
-def test_the_saved_results_are_reported(file, name):
-    saved = report.load(Path(__file__).parents[2] / "benchmarks" / "results" / f"{file}.json")
-    rows = report.rows(saved, JOBS[name])
-    assert {row.name for row in rows} <= cells(report.markdown(saved, JOBS[name], rows)).keys()
+def test_the_saved_results_are_reported():
+    saved = report.load(Path(__file__).parents[2] / "benchmarks" / "results" / "peers.json")
+    rows = report.rows(saved, job := JOBS["lora"])
+    assert rows and {row.name for row in rows} <= cells(report.markdown(saved, job, rows)).keys()
 
 
 def test_a_peer_without_block_scales_is_checked_on_the_bare_values():

@@ -116,11 +116,11 @@ def _programs(p: Projection, rows: int, device: Device, index: int | None) -> It
     yield delta.add_delta_op.program(call.delta(), device, index)
     yield delta.shrink_op.program(shrink, device, index)
     yield delta.expand_op.program(call.delta().expand(h), device, index)
-    if p.linear:
-        yield fused_linear.linear_op.program(call, device, index)
+    forms = [call]
     if p.affine:  # the pool may share one shrink among projections, and leave `affine` out
         partial = meta(torch.float32, 1, *h.shape)
         yield delta.expand_op.program(call.delta().expand(partial), device, index)
-        for given, affine in product((None, partial), (call.affine, [])) if p.linear else ():
-            pooled = replace(call, h=given, affine=affine)
-            yield fused_linear.linear_op.program(pooled, device, index)
+        choices = product((None, partial), (call.affine, []))
+        forms = [replace(call, h=given, affine=affine) for given, affine in choices]
+    if p.linear:
+        yield from (fused_linear.linear_op.program(form, device, index) for form in forms)

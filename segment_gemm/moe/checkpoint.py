@@ -222,15 +222,13 @@ class Layer:
 
     def _parts(self, module: Any, share: Share, interleaved: bool) -> Iterator[Part]:
         router, shared = module.router, module.shared_expert
-        correction = router.correction_bias
-        if (
-            stored := self.entries.get(name := f"{self.router}e_score_correction_bias")
-        ) is not None:
-            correction = correction[None] if len(stored.shape) == 2 else correction  # ERNIE's
+        corrected, correction = f"{self.router}e_score_correction_bias", router.correction_bias
+        if correction is not None and len(self.entries[corrected].shape) == 2:  # ERNIE's is a row
+            correction = correction[None]
         replicated = {
             f"{self.router}weight": router.weight,
             f"{self.router}bias": router.bias,
-            name: correction,
+            corrected: correction,
         }
         if shared is not None:
             replicated |= _projections(self.shared, shared.w13.weight, shared.w2.weight)

@@ -66,6 +66,10 @@ def _concurrency_pays(problem: lora.Problem, device: Device) -> bool:
     return _base_us(base(problem, device), rows, n, k, device) <= vendor + H100.hidden_shrink_us
 
 
+def _gluon_tiles(problem: lora.Problem) -> int:
+    return ceil_div(problem.rows, GLUON_TILE.m) * ceil_div(problem.n, GLUON_TILE.n)
+
+
 def _tile_us(k: int, device: Device) -> float:
     return 2 * GLUON_TILE.m * GLUON_TILE.n * k * device.sms / H100.flops_per_us
 
@@ -82,8 +86,8 @@ def _waves(tiles: int, device: Device) -> float:
 
 def _folding_pays(problem: lora.Problem, device: Device) -> bool:
     """Whether a second pass over y costs more than the Gluon kernel's last wave and its stages."""
-    (rows, slots, rank), tile, n, k = problem[:3], GLUON_TILE, problem.n, problem.k
-    waves = _waves(ceil_div(rows, tile.m) * ceil_div(n, tile.n), device)
+    rows, slots, rank, n, k = problem.rows, problem.slots, problem.rank, problem.n, problem.k
+    waves = _waves(_gluon_tiles(problem), device)
     # A decode step may have many adapters in every tile, and a longer one in its first tiles.
     in_a_tile = min(slots, 32) * waves if rows <= H100.lora_prefill_rows else min(slots, 16)
     folded = waves * _tile_us(k, device)
@@ -189,8 +193,7 @@ def folded_shrink(problem: lora.Problem, device: Device) -> lora.Shrink:
     """
     first = lora.shrink(problem._replace(n=0), device)  # y does not exist yet, so L2 cannot hold it
     rows, k, width = problem.rows, problem.k, problem.rank * problem.slices
-    tiles = ceil_div(rows, GLUON_TILE.m) * ceil_div(problem.n, GLUON_TILE.n)
-    tile_us = _tile_us(k, device)
+    tiles, tile_us = _gluon_tiles(problem), _tile_us(k, device)
     row_tile_us = 2 * (64 + width) * k / H100.shrink_bytes_per_us + H100.shrink_tile_start_us
     # Many waves start together at a barrier, which the late CTAs would miss.
     if row_tile_us > tile_us or width > 256 or tiles >= H100.many_waves * device.sms:

@@ -1,5 +1,6 @@
 """vLLM's CUDA platform, with our worker and our classes. Importing it needs a GPU."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 from vllm.platforms.cuda import CudaPlatform
@@ -17,16 +18,16 @@ class Platform(CudaPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
-        if _active() and vllm_config.parallel_config.worker_cls == _STOCK_WORKER:
-            vllm_config.parallel_config.worker_cls = _WORKER
-        elif _active():
-            from vllm.utils.import_utils import resolve_obj_by_qualname as resolve
+        if not _active():
+            return
+        from .startup import refusal
 
-            from .startup import refusal
-
-            own = vllm_config.parallel_config.worker_cls
-            if own != _WORKER and not issubclass(resolve(own), resolve(_WORKER)):
-                raise refusal(f"worker_cls is {own}, which should then subclass {_WORKER}")
+        parallel = vllm_config.parallel_config
+        own = parallel.worker_cls
+        if own in (_STOCK_WORKER, _WORKER):
+            parallel.worker_cls = _WORKER
+        elif not issubclass(resolve_name(own), resolve_name(_WORKER)):
+            raise refusal(f"worker_cls is {own}, which should then subclass {_WORKER}")
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

@@ -147,7 +147,8 @@ def why_not(layer: Any) -> str:
 
 def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
     """`adapted` is the `FusedMoEWithLoRA` around it. Layers of one shape are `warmed` once."""
-    kernel, config, choices = _kernel_of(layer), layer.moe_config, [None]  # type: Any, Any, list[Any]
+    kernel, config = _kernel_of(layer), layer.moe_config
+    choices: list[moe.ExpertLora | None] = [None]
     if adapted is not None:
         adapted.punica_wrapper.expert_ranks[id(kernel._lora_context)] = track_ranks(adapted)
         choices.append(_adapters(kernel._lora_context))

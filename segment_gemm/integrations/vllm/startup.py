@@ -14,7 +14,7 @@ logger = init_logger("vllm.segment_gemm")  # vLLM prints only the loggers under 
 
 _LORA, _MOE = "vllm.lora.layers", "vllm.model_executor.layers.fused_moe"
 _EXPERTS = f"{_MOE}.experts.triton_moe:TritonExperts"
-# All that we override or replace, with its parameters in vLLM 0.35.
+# What we override, replace or depend on, with its parameters in vLLM 0.35.
 HOOKS = {
     "vllm.platforms.interface:Platform.check_and_update_config": "vllm_config",
     "vllm.platforms.interface:Platform.get_punica_wrapper": "",

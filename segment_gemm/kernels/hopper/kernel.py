@@ -31,6 +31,7 @@ from .scales import follow
 from .work import BYTES, HALF, ROWS, Dense, Descriptors, Finish, Listed, Loads, Schedule, Work
 
 REGISTERS = gl.constexpr(168)  # for each thread at launch; some then move to the consumers
+UPPER, LOWER = gl.constexpr(0), gl.constexpr(1)  # the consumers, by the rows that each takes
 
 
 @gluon.jit
@@ -67,32 +68,8 @@ def specialized_gemm(
     if COPIERS == 32:
         gl.warp_specialize(
             [
-                (
-                    consume,
-                    (
-                        out_desc,
-                        work,
-                        shared,
-                        gl.constexpr(0),
-                        K_MAJOR,
-                        ACTIVATION,
-                        LAYOUT,
-                        RANK_STEP,
-                    ),
-                ),
-                (
-                    consume,
-                    (
-                        out_desc,
-                        work,
-                        shared,
-                        gl.constexpr(1),
-                        K_MAJOR,
-                        ACTIVATION,
-                        LAYOUT,
-                        RANK_STEP,
-                    ),
-                ),
+                (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
+                (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
                 (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
                 (follow, (work, shared)),
             ],
@@ -102,32 +79,8 @@ def specialized_gemm(
     else:
         gl.warp_specialize(
             [
-                (
-                    consume,
-                    (
-                        out_desc,
-                        work,
-                        shared,
-                        gl.constexpr(0),
-                        K_MAJOR,
-                        ACTIVATION,
-                        LAYOUT,
-                        RANK_STEP,
-                    ),
-                ),
-                (
-                    consume,
-                    (
-                        out_desc,
-                        work,
-                        shared,
-                        gl.constexpr(1),
-                        K_MAJOR,
-                        ACTIVATION,
-                        LAYOUT,
-                        RANK_STEP,
-                    ),
-                ),
+                (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
+                (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
                 (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
             ],
             [4, 4 if GATHER else 1],

@@ -298,11 +298,9 @@ class FusedForward(ForwardPatch):
         module: Any = self._module
         layer, x, weight, bias = self._layer, input, module.weight, module.bias
         batch, target = layer.batch, layer.target
-        if not self._is_plain(x, weight, bias):
+        if not (self._is_plain(x, weight, bias) and x.numel()):
             return self._changed(x, self.original(x))
         rows, capturing, h = x.numel() // target.inputs, batch.capturing(), None
-        if not rows:
-            return self._changed(x, self.original(x))
         tokens = layer.tokens_of(x, capturing)
         if layer.family and not scheduler.is_always_concurrent(rows):
             h = layer.family.shrunk(layer, x, tokens, capturing)

@@ -6,6 +6,7 @@ from . import gemm, lora, moe, parallel
 from .gemm.grouped import grouped_gemm
 from .gemm.masked import masked_gemm
 from .gemm.offsets import grouped_mm, pad_segments
+from .gemm.packed import PackedWeights, pack_4bit
 from .gemm.precompile import explain, warmup
 from .gemm.quantize import quantize_fp8
 from .gemm.wrapper import SegmentGEMMWrapper
@@ -13,6 +14,7 @@ from .integrations import register_transformers, transformers_layers
 
 __version__ = "0.1.0"
 __all__ = [
+    "PackedWeights",
     "SegmentGEMMWrapper",
     "explain",
     "gemm",
@@ -21,6 +23,7 @@ __all__ = [
     "lora",
     "masked_gemm",
     "moe",
+    "pack_4bit",
     "pad_segments",
     "parallel",
     "quantize_fp8",

@@ -1,6 +1,7 @@
 """What can be done before a call: say which path it would take, and compile its kernels."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import gemm as scheduler
 
-from .wrapper import Weights, check_operands, listed
+from .packed import PackedWeights, opened
+from .wrapper import Weights, check_operands, check_packed, listed
 
 # Each is a tenth more than the last, and no tile's range of row counts falls between two.
 ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
@@ -21,7 +23,7 @@ ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
 
 def explain(
     x: Tensor,
-    weights: Weights,
+    weights: Weights | PackedWeights,
     batch_size: int,
     weight_column_major: bool,
     out: Tensor | None = None,
@@ -29,8 +31,12 @@ def explain(
     backend: str = "auto",
 ) -> scheduler.Choice:
     """The `path`, `tile` and `reason` of `SegmentGEMMWrapper.run` with these arguments."""
-    tensors = listed(weights)
-    shape = check_operands(x, tensors, weight_column_major)
+    operands: list[Operand] | PackedWeights
+    if isinstance(weights, PackedWeights):
+        shape, operands = check_packed(x, opened(weights), weight_column_major), weights
+    else:
+        shape = check_operands(x, tensors := listed(weights), weight_column_major)
+        operands = [Operand.of(2, w) for w in tensors]
     batch_size = checks.count("batch_size", batch_size)
     path = devices.path(backend, x.device, checks.format_of(x.dtype))
     if path == "torch":
@@ -40,15 +46,18 @@ def explain(
         result = Operand.dense(0, checks.result_dtype(x.dtype), *shape)
     else:
         result = Operand.of(0, checks.output(out, x, shape))
-    operands = [Operand.of(2, w) for w in tensors]
     call = _call(result, Operand.of(1, x), operands, batch_size, weight_column_major)
     return scheduler.choose(kernels.gemm.problem_of(call), devices.facts(x.device), path)
 
 
 def _call(
-    out: Operand, x: Operand, weights: list[Operand], count: int, column_major: bool
+    out: Operand, x: Operand, weights: list[Operand] | PackedWeights, count: int, column_major: bool
 ) -> calls.SegmentGemm[Operand]:
     """The form of the metadata changes neither the tile nor the compiled code."""
+    if isinstance(weights, PackedWeights):
+        call = _call(out, x, [Operand.of(2, weights.words)], count, column_major)
+        fields: dict[str, Any] = vars(call) | {"w_scale": Operand.of(4, weights.scales)}
+        return calls.PackedSegmentGemm(**fields, encoding=weights.encoding, depth=weights.shape[2])
     return calls.SegmentGemm(
         out=out,
         x=x,
@@ -67,7 +76,7 @@ def _call(
 
 
 def warmup(
-    weight_shapes: Sequence[Sequence[int]],
+    weight_shapes: Sequence[Sequence[int] | PackedWeights],
     dtype: torch.dtype = torch.bfloat16,
     *,
     weight_column_major: bool = True,
@@ -79,10 +88,15 @@ def warmup(
 
     Afterwards no number of rows or segments, and no form of metadata, causes compilation.
     Operands are taken to be laid out as new tensors are. Nothing is allocated or launched.
+    For 4-bit weights, pass them in place of their shape.
     """
     checks.floating("dtype", checks.result_dtype(dtype))
     checks.floating("out_dtype", out_dtype := out_dtype or checks.result_dtype(dtype))
     for shape in weight_shapes:
+        if isinstance(shape, PackedWeights):
+            x = torch.empty(0, shape.shape[2], dtype=dtype, device=shape.device)
+            check_packed(x, opened(shape), weight_column_major)
+            continue
         if not isinstance(shape, Sequence) or len(shape) != 3:
             raise ValueError(f"weight_shapes holds {shape!r}; it should be a list of 3-D shapes")
         for size in shape:
@@ -123,7 +137,7 @@ def meta(dtype: torch.dtype, *shape: int) -> Tensor:
 
 
 def programs(
-    shape: Sequence[int],
+    shape: Sequence[int] | PackedWeights,
     dtype: torch.dtype,
     out_dtype: torch.dtype,
     column_major: bool,
@@ -132,9 +146,11 @@ def programs(
     index: int | None = None,
 ) -> Iterator[Program]:
     """One program for each tile that the scheduler may pick for these weights."""
-    n, k = (shape[1], shape[2]) if column_major else (shape[2], shape[1])
+    weights = shape if isinstance(shape, PackedWeights) else [Operand.dense(2, dtype, *shape)]
+    _, n, k = shape.shape if isinstance(shape, PackedWeights) else shape
+    n, k = (n, k) if column_major else (k, n)
     out, x = Operand.dense(0, out_dtype, 1, n), Operand.dense(1, dtype, 1, k)
-    call = _call(out, x, [Operand.dense(2, dtype, *shape)], 1, column_major)
+    call = _call(out, x, weights, 1, column_major)
     for tile in scheduler.candidates(kernels.gemm.problem_of(call), device, path):
         program = Program(device, index, path)
         kernels.gemm.segment_gemm(program, call, tile)

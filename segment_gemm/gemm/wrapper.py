@@ -11,6 +11,8 @@ from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler import BACKENDS
 
+from .packed import PackedWeights
+
 OFFSET_NAMES = {"indptr": "seg_indptr", "lens": "seg_lens", "ends": "offs"}
 
 Weights = Tensor | Sequence[Tensor] | nn.ParameterList | nn.ModuleList
@@ -38,7 +40,7 @@ class SegmentGEMMWrapper:
     def run(
         self,
         x: Tensor,
-        weights: Weights,
+        weights: Weights | PackedWeights,
         batch_size: int,
         weight_column_major: bool,
         out: Tensor | None = None,
@@ -55,7 +57,8 @@ class SegmentGEMMWrapper:
         Args:
             x: [rows, K], in fp16, bf16, fp32 or FP8.
             weights: [E, N, K] if `weight_column_major`, else [E, K, N]; of x's dtype. Or a
-                list of the E matrices, or of modules that hold them as `weight`.
+                list of the E matrices, or of modules that hold them as `weight`. Or 4-bit
+                weights from `pack_4bit`, which are column-major.
             batch_size: the number of segments. Longer metadata is cut to it.
             out: [rows, N], overwritten and returned. Rows in no segment are left as they
                 were; in a new output they are zero.
@@ -74,7 +77,14 @@ class SegmentGEMMWrapper:
         if type(batch_size) is not int:
             batch_size = checks.count("batch_size", batch_size)
         column_major, fill = bool(weight_column_major), out is None
-        return segment_gemm(
+        operator: ops.Op[..., calls.SegmentGemm[Tensor]] = segment_gemm
+        encoding: tuple[Any, ...] = ()
+        if type(weights) is PackedWeights:
+            if w_scale is not None:
+                raise ValueError("w_scale is for FP8 weights, and these are 4-bit; leave it out")
+            operator, encoding = segment_gemm_packed, (weights.encoding, weights.shape[2])
+            w_scale, weights = weights.scales, weights.words
+        return operator(
             out,
             x,
             listed(weights),
@@ -88,17 +98,19 @@ class SegmentGEMMWrapper:
             fill,
             self.backend,
             check,
+            *encoding,
         )
 
     forward = run
 
 
-def listed(weights: Weights, name: str = "weights") -> list[Tensor]:
+def listed(weights: Weights | PackedWeights, name: str = "weights") -> list[Tensor]:
     """One 3-D bank in a list, or each 2-D weight."""
     if isinstance(weights, Tensor) and weights.ndim == 3:
         return [weights]
     if not isinstance(weights, list | tuple | nn.ParameterList | nn.ModuleList):
         checks.tensor(name, weights, 3, checks.FLOATS + checks.FP8)
+    assert not isinstance(weights, PackedWeights)
     checks.count(f"the length of {name}", len(weights), 1, checks.MAX_LISTED)
     if isinstance(weights, nn.ModuleList) and any(
         getattr(m, "bias", None) is not None for m in weights
@@ -141,13 +153,26 @@ def check_operands(
     return rows, n
 
 
+def check_packed(x: Tensor, weights: calls.Packed[Tensor], column_major: bool) -> tuple[int, int]:
+    """Return the result's shape."""
+    checks.tensor("x", x, 2, checks.FLOATS)
+    checks.packed("weights", weights, x.device)
+    if not column_major:
+        raise ValueError("weight_column_major is False; 4-bit weights are [E, N, K], so pass True")
+    checks.shape("x", x, (checks.count("the number of rows", x.shape[0]), weights.depth))
+    return x.shape[0], weights.shape[1]
+
+
 def _check(call: calls.SegmentGemm[Tensor]) -> Tensor:
     x, count = call.x, call.count
     names = ("mat_a", "mat_b") if call.form == "ends" else ("x", "weights")
-    shape = check_operands(x, call.weights, call.column_major, names)
     stored = bank_shape(call.weights)
+    if isinstance(call, calls.PackedSegmentGemm):
+        shape = check_packed(x, call.packed, call.column_major)
+    else:
+        shape = check_operands(x, call.weights, call.column_major, names)
+        checks.w_scale("w_scale", call.w_scale, x, stored, call.column_major)
     checks.x_scale(call.x_scale, x)
-    checks.w_scale("w_scale", call.w_scale, x, stored, call.column_major)
     checks.count("batch_size", count)
     checks.metadata(OFFSET_NAMES[call.form], call.offsets, call.num_offsets, x.device)
     if call.form == "ends":
@@ -189,3 +214,4 @@ segment_gemm = ops.Op(
     launcher=lambda: kernels.gemm.segment_gemm,
     reference=reference.segment_gemm,
 )
+segment_gemm_packed = segment_gemm.variant("segment_gemm_4bit", calls.PackedSegmentGemm[Tensor])

@@ -87,15 +87,15 @@ def check_token_slots(token_slots: Tensor, x: Tensor) -> None:
 def check(call: calls.FusedExperts[Tensor]) -> None:
     """Of the adapters, against a layer that has been checked."""
     x, adapters = call.x, calls.Adapters.of(call.lora)
-    (experts, hidden, inner), pairs = call.w2.shape, len(adapters.a)
+    (experts, hidden, inner), pairs = call.down_weights.shape, len(adapters.a)
     check_token_slots(adapters.token_slots, x)
     slots = checks.count("the number of slots in w13_a", call.slots, 1, MAX_SLOTS)
     if pairs == 2:
-        projections = [("w13_a", "w13_b", call.w13.shape[1], hidden)]
+        projections = [("w13_a", "w13_b", call.up_weights.shape[1], hidden)]
     elif call.gate.layout == "plain":
         raise ValueError(
             "w13_a has 2 tensors, for a gate and an up projection; it should have 1, since w13 of "
-            f"shape {tuple(call.w13.shape)} has no gate"
+            f"shape {tuple(call.up_weights.shape)} has no gate"
         )
     else:
         projections = [(f"w13_a[{i}]", f"w13_b[{i}]", inner, hidden) for i in range(2)]

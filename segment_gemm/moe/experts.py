@@ -1,11 +1,12 @@
 """The expert layer on tensors: from top-k ids and weights to the summed output."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
 from segment_gemm import kernels
+from segment_gemm.gemm.packed import PackedWeights
 from segment_gemm.reference import moe as reference
 from segment_gemm.reference.sorting import buckets_of
 from segment_gemm.runtime import calls, checks, ops
@@ -24,8 +25,8 @@ Activation = str | Callable[[Tensor], Tensor]
 
 def fused_experts(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | PackedWeights,
+    w2: Tensor | PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
@@ -50,7 +51,7 @@ def fused_experts(
     Args:
         x: [T, H], in fp16, bf16 or fp32.
         w13: [E, 2I, H] with the gate's rows first, or [E, I, H] with no gate. Any strides.
-        w2: [E, H, I].
+        w2: [E, H, I]. Both may be 4-bit weights from `pack_4bit`, each in any format.
         topk_ids, topk_weights: [T, top_k], on x's device.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "gpt_oss", or a function from
             rows of the up projection to [rows, I], which runs between the two GEMMs.
@@ -88,8 +89,8 @@ def fused_experts(
 
 def run_experts(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | PackedWeights,
+    w2: Tensor | PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
@@ -112,6 +113,14 @@ def run_experts(
     if callable(activation) and interleaved:
         raise ValueError("interleaved is for named activations; a function splits the rows itself")
     adapters = None if lora is None else expert_lora.opened(lora)
+    operator: Any = fused
+    record: Any = calls.FusedExperts
+    encodings: tuple[Any, ...] = ()
+    if type(w13) is PackedWeights or type(w2) is PackedWeights:
+        up, down = _packed("w13", w13, w13_scale), _packed("w2", w2, w2_scale)
+        operator, record = fused_packed, calls.PackedExperts
+        w13, w13_scale, w2, w2_scale = up.words, up.scales, down.words, down.scales
+        encodings = up.encoding, up.shape[2], down.encoding, down.shape[2]
     args = (
         x,
         w13,
@@ -131,19 +140,30 @@ def run_experts(
         bool(weight_on_input),
         0 if adapters is None else adapters.a[0].shape[0],
         backend,
+        *encodings,
     )
     if not callable(activation) and after_down is None:
-        return fused(out, *args)
+        return cast(Tensor, operator(out, *args))
     if interleaved and adapters is not None and len(adapters.a) > 2:
         raise ValueError(
             "w13_a has 2 tensors; it should have 1 for interleaved experts that have a function "
             "after the down projection"
         )
-    call = calls.FusedExperts(cast(Tensor, out), *args)
+    call: calls.FusedExperts[Tensor] = record(out, *args)
     call.out = _check(call)
     checks.writable("out", call.out, ())
     _run_unfused(call, activation if callable(activation) else None, after_down)
     return call.out
+
+
+def _packed(name: str, weights: Tensor | PackedWeights, scale: Tensor | None) -> PackedWeights:
+    if not isinstance(weights, PackedWeights):
+        raise TypeError(
+            f"{name} is a {type(weights).__name__}; it should be a PackedWeights, like the other"
+        )
+    if scale is not None:
+        raise ValueError(f"{name}_scale is for FP8 weights, and these are 4-bit; it should be None")
+    return weights
 
 
 def _run_unfused(
@@ -153,22 +173,23 @@ def _run_unfused(
 ) -> None:
     """Each projection as an operator of its own, so that Python can run between and after them."""
     x, (tokens, top_k) = call.x, call.topk_ids.shape
-    up_rows, (experts, hidden, inner) = call.w13.shape[1], call.w2.shape
+    up_rows, (experts, hidden, inner) = call.up_weights.shape[1], call.down_weights.shape
+    operator: Any = project_packed if isinstance(call, calls.PackedExperts) else project
     widest = max(2 * up_rows, up_rows + inner + 3 * hidden)
     for start, length in chunks(tokens, top_k * widest * x.element_size()):
         pairs = length * top_k
-        h = project.run(call.up(x.new_empty((pairs, up_rows)), start, length))
+        h = operator.run(call.up(x.new_empty((pairs, up_rows)), start, length))
         h = reference.activate(h.float(), *call.gate) if activation is None else activation(h)
         checks.tensor("the activation's result", h, 2, checks.FLOATS, x.device)
         checks.shape("the activation's result", h, (pairs, inner))
         down = call.down(h.to(x.dtype), start, length)
         if after_down is None:
-            project.run(down)
+            operator.run(down)
             continue
         out, weights = down.out, down.late
         down.out, down.late = x.new_empty((pairs, hidden)), None
         chosen = buckets_of(down.topk_ids, experts, call.expert_map)
-        rows = after_down(project.run(down), chosen.clamp(min=0))
+        rows = after_down(operator.run(down), chosen.clamp(min=0))
         out.copy_(reference.combine(rows, chosen, weights, top_k))
 
 
@@ -182,11 +203,16 @@ def check_gate_options(activation: Activation, alpha: float, limit: float) -> No
 
 
 def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
-    x, w13, w2, ids, weights = call.x, call.w13, call.w2, call.topk_ids, call.topk_weights
+    x, ids, weights = call.x, call.topk_ids, call.topk_weights
+    w13, w2 = call.up_weights, call.down_weights
     checks.tensor("x", x, 2, checks.FLOATS)
     (tokens, hidden), device = x.shape, x.device
-    checks.tensor("w13", w13, 3, (x.dtype, *checks.FP8), device)
-    checks.tensor("w2", w2, 3, checks.partners(w13.dtype), device)
+    if isinstance(call, calls.PackedExperts):
+        checks.packed("w13", call.up_weights, device)
+        checks.packed("w2", call.down_weights, device)
+    else:
+        checks.tensor("w13", w13, 3, (x.dtype, *checks.FP8), device)
+        checks.tensor("w2", w2, 3, checks.partners(call.w13.dtype), device)
     experts = checks.count("the number of experts", w2.shape[0], 1, MAX_EXPERTS)
     inner = checks.count("the intermediate size", w2.shape[2], least=1)
     checks.shape("w2", w2, (experts, hidden, inner))
@@ -208,8 +234,9 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
         if bias is not None:
             checks.tensor(name, bias, 2, checks.FLOATS, device)
             checks.shape(name, bias, (experts, w.shape[1]))
-    checks.w_scale("w13_scale", call.w13_scale, w13, w13.shape, by_row_blocks=True)
-    checks.w_scale("w2_scale", call.w2_scale, w2, w2.shape, by_row_blocks=True)
+    if not isinstance(call, calls.PackedExperts):
+        checks.w_scale("w13_scale", call.w13_scale, call.w13, w13.shape, by_row_blocks=True)
+        checks.w_scale("w2_scale", call.w2_scale, call.w2, w2.shape, by_row_blocks=True)
     if call.expert_map is not None:
         checks.tensor("expert_map", call.expert_map, 1, checks.INTEGERS, device)
     if call.lora:
@@ -231,3 +258,5 @@ project = ops.Op(
     launcher=lambda: kernels.moe.project,
     reference=reference.project,
 )
+fused_packed = fused.variant("fused_experts_4bit", calls.PackedExperts[Tensor])
+project_packed = project.variant("project_experts_4bit", calls.PackedProject[Tensor])

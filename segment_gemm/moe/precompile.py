@@ -1,11 +1,12 @@
 """Compiles an expert layer's kernels ahead of the first request."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from segment_gemm.gemm.packed import PackedWeights
 from segment_gemm.gemm.precompile import ROW_COUNTS, distinct, load, meta
 from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.program import Program
@@ -34,6 +35,7 @@ class Layer(NamedTuple):
     weight_on_input: bool = False
     lora: ExpertLora | None = None
     backend: str = "auto"
+    packed: tuple[PackedWeights, PackedWeights] | None = None
 
 
 def warmup(
@@ -45,6 +47,7 @@ def warmup(
     *,
     activation: str = "silu",
     weight_dtype: torch.dtype | None = None,
+    packed: tuple[PackedWeights, PackedWeights] | None = None,
     gated: bool = True,
     interleaved: bool = False,
     bias: bool = False,
@@ -56,8 +59,9 @@ def warmup(
 ) -> None:
     """Compile `fused_experts` for any token count.
 
-    `weight_dtype` is for FP8 weights, with any form of scales. `bias` and `expert_map` say whether
-    the calls will pass them, the biases in `dtype`. The routing weights may be fp32 or of `dtype`.
+    `weight_dtype` is for FP8 weights, with any form of scales, and `packed` is (w13, w2) for 4-bit
+    ones. `bias` and `expert_map` say whether the calls will pass them, the biases in `dtype`. The
+    routing weights may be fp32 or of `dtype`.
     With `lora`, it compiles the calls that pass adapters of those shapes, strides and dtypes, and
     not those that pass none. Their values are not read, so they may be on the meta device.
     """
@@ -68,6 +72,10 @@ def warmup(
     checks.count("top_k", top_k, 1, experts.MAX_TOP_K)
     if activation not in experts.ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; it should be one of {experts.ACTIVATIONS}")
+    if packed is not None:
+        if weight_dtype is not None:
+            raise ValueError("weight_dtype is for FP8 weights; leave it out with packed")
+        _check_packed(packed, num_experts, hidden, intermediate, gated)
     if (weight_dtype := weight_dtype or dtype) not in (dtype, *checks.FP8):
         raise TypeError(f"weight_dtype is {weight_dtype}; it should be {dtype} or in {checks.FP8}")
     layer = Layer(
@@ -85,17 +93,26 @@ def warmup(
         weight_on_input=weight_on_input,
         lora=lora,
         backend=backend,
+        packed=packed,
     )
-    experts.fused.check(call_of(layer, 1, dtype))
+    experts.fused.check(call := call_of(layer, 1, dtype))
     target = devices.resolve(device)
-    if devices.path(backend, target, checks.format_of(weight_dtype)) != "torch":
+    if devices.path(backend, target, call.format) != "torch":
         load(programs(layer, devices.facts(target), target.index))
+
+
+def _check_packed(packed: Any, count: int, hidden: int, inner: int, gated: bool) -> None:
+    if not isinstance(packed, tuple | list) or [*map(type, packed)] != [PackedWeights] * 2:
+        raise TypeError("packed should be a pair of PackedWeights, (w13, w2)")
+    checks.shape("packed[0]", packed[0], (count, 2 * inner if gated else inner, hidden))
+    checks.shape("packed[1]", packed[1], (count, hidden, inner))
 
 
 def programs(layer: Layer, device: Device, index: int | None = None) -> Iterator[Program]:
     """A program for each distinct set of kernels."""
+    operator = experts.fused if layer.packed is None else experts.fused_packed
     return distinct(
-        experts.fused.program(call_of(layer, tokens, routing_dtype), device, index)
+        operator.program(call_of(layer, tokens, routing_dtype), device, index)
         for tokens in ROW_COUNTS
         for routing_dtype in dict.fromkeys((torch.float32, layer.dtype))
     )
@@ -120,7 +137,7 @@ def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.Fuse
     if layer.lora is not None:
         token_slots, *rest = opened(layer.lora).tensors()
         lora = [meta(token_slots.dtype, tokens), *map(_meta_like, rest)]
-    return calls.FusedExperts(
+    call = calls.FusedExperts(
         out=meta(layer.dtype, tokens, hidden),
         x=meta(layer.dtype, tokens, hidden),
         w13=meta(layer.weight_dtype, count, rows, hidden),
@@ -141,3 +158,10 @@ def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.Fuse
         slots=len(lora[1]) if lora else 0,
         backend=layer.backend,
     )
+    if layer.packed is None:
+        return call
+    fields = vars(call)
+    for name, weights in zip(("w13", "w2"), layer.packed, strict=True):
+        fields[name], fields[f"{name}_scale"] = map(_meta_like, (weights.words, weights.scales))
+        fields[f"{name}_encoding"], fields[f"{name}_depth"] = weights.encoding, weights.shape[2]
+    return calls.PackedExperts(**fields)

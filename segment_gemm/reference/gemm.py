@@ -9,6 +9,7 @@ from torch import Tensor
 from segment_gemm.runtime import calls, checks
 
 from .fp8 import scaled_product
+from .packed import matrix
 
 
 def indptr_of(offsets: Tensor, form: str, count: int, rows: int) -> Tensor:
@@ -61,7 +62,12 @@ def segment_gemm(call: calls.SegmentGemm[Tensor]) -> None:
         if not 0 <= weight < len(bank):
             out[rows] = 0 if weight == -1 else torch.nan
         elif start < end:
-            w = bank[weight] if call.column_major else bank[weight].T
+            w = (
+                matrix(call.packed, weight)
+                if isinstance(call, calls.PackedSegmentGemm)
+                else bank[weight]
+            )
+            w = w if call.column_major else w.T
             out[rows] = product(x[rows], w, part(call.x_scale, rows), part(w_scale, weight))
 
 

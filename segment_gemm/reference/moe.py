@@ -12,6 +12,7 @@ from segment_gemm.scheduler.moe import chunks
 from .fp8 import round_trip
 from .gemm import part, product
 from .lora import work
+from .packed import matrix
 from .sorting import buckets_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -56,13 +57,13 @@ def _add_deltas(
 
 def _products(call: calls.Project[Tensor], experts: Tensor, interleaved: bool = False) -> Tensor:
     """fp32 [pairs, N]: each pair's row of x by its expert, or zero where `experts` is -1."""
-    x, w, lora = call.x, call.w, call.adapters
+    x, w, lora = call.x, call.weights, call.adapters
     y = x.new_zeros((len(experts), w.shape[1]), dtype=torch.float32)
     for expert in experts[experts >= 0].unique().tolist():
         pairs = (experts == expert).nonzero().flatten()
         rows = x[pairs // (len(experts) // len(x))]
         quantized = round_trip(rows) if call.format.scaled else rows
-        result = product(quantized, w[expert], None, part(call.scale, expert))
+        result = product(quantized, matrix(w, expert), None, part(call.scale, expert))
         if lora is not None:
             row_slots = lora.token_slots[pairs // call.topk_ids.shape[1]]
             _add_deltas(result, rows, row_slots, lora, expert, interleaved)
@@ -91,8 +92,8 @@ def project(call: calls.Project[Tensor]) -> None:
 
 def fused_experts(call: calls.FusedExperts[Tensor]) -> None:
     (tokens, top_k), dtype = call.topk_ids.shape, call.x.dtype
-    for start, length in chunks(tokens, top_k * (call.w13.shape[1] + call.x.shape[1]) * 8):
-        h = call.x.new_empty((length * top_k, call.w2.shape[2]))
+    for start, length in chunks(tokens, top_k * (call.up_weights.shape[1] + call.x.shape[1]) * 8):
+        h = call.x.new_empty((length * top_k, call.down_weights.shape[2]))
         up, down = call.up(h, start, length), call.down(h, start, length)
         experts = buckets_of(up.topk_ids, len(call.w2), call.expert_map)
         rows = _products(up, experts, call.interleaved)

@@ -12,10 +12,10 @@ from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from segment_gemm.scheduler import formats
-from segment_gemm.scheduler.formats import Format
+from segment_gemm.scheduler.formats import ENCODINGS, Encoding, Format
 from segment_gemm.scheduler.tiles import ceil_div
 
-from .checks import format_of
+from .checks import format_of, packed_format
 from .operands import Operand
 
 T = TypeVar("T", Tensor, Operand)
@@ -34,6 +34,29 @@ class Call:
     def format(self) -> Format:
         """Of the weights. It picks the tiles and the main loop, and may rule out a GPU."""
         return formats.HALF
+
+
+@dataclass
+class Packed(Generic[T]):
+    """4-bit weights. `reference.packed` describes the two tensors."""
+
+    words: T
+    scales: T
+    name: str  # of the encoding
+    depth: int  # K
+
+    @property
+    def encoding(self) -> Encoding:
+        return ENCODINGS[self.name]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.scales.shape[0], self.scales.shape[2], self.depth
+
+    def narrow(self, start: int, length: int) -> "Packed[T]":
+        """Some of the E weights."""
+        words, scales = self.words.narrow(0, start, length), self.scales.narrow(0, start, length)
+        return Packed(words, scales, self.name, self.depth)
 
 
 @dataclass
@@ -61,6 +84,23 @@ class SegmentGemm(Call, Generic[T]):
     @property
     def num_offsets(self) -> int:
         return self.count + 1 if self.form == "indptr" else self.count
+
+
+@dataclass
+class PackedSegmentGemm(SegmentGemm[T]):
+    """With 4-bit weights, whose words are the one entry of `weights`."""
+
+    w_scale: T
+    encoding: str
+    depth: int
+
+    @property
+    def format(self) -> Format:
+        return packed_format(self.x.dtype)
+
+    @property
+    def packed(self) -> Packed[T]:
+        return Packed(self.weights[0], self.w_scale, self.encoding, self.depth)
 
 
 @dataclass
@@ -342,8 +382,16 @@ class FusedExperts(Call, Generic[T]):
         return format_of(self.w2.dtype)
 
     @property
+    def up_weights(self) -> T | Packed[T]:
+        return self.w13
+
+    @property
+    def down_weights(self) -> T | Packed[T]:
+        return self.w2
+
+    @property
     def gate(self) -> Gate:
-        if self.w13.shape[1] == self.w2.shape[2]:
+        if self.up_weights.shape[1] == self.down_weights.shape[2]:
             layout = "plain"
         else:
             layout = "interleaved" if self.interleaved else "halves"
@@ -352,9 +400,12 @@ class FusedExperts(Call, Generic[T]):
     def _lora(self, start: int, length: int) -> list[T]:
         return [slots.narrow(0, start, length) for slots in self.lora[:1]] + self.lora[1:]
 
+    def _project(self, which: int, **fields: Any) -> "Project[T]":
+        return Project(which=which, **fields)
+
     def up(self, h: T, start: int, length: int) -> "Project[T]":
         """The up projection of `length` tokens from `start`, into `h`."""
-        return Project(
+        return self._project(
             out=h,
             x=self.x.narrow(0, start, length),
             w=self.w13,
@@ -372,7 +423,7 @@ class FusedExperts(Call, Generic[T]):
 
     def down(self, h: T, start: int, length: int) -> "Project[T]":
         """The down projection of those tokens, from their activations `h`."""
-        return Project(
+        return self._project(
             out=self.out.narrow(0, start, length),
             x=h,
             w=self.w2,
@@ -419,3 +470,52 @@ class Project(Call, Generic[T]):
     @property
     def adapters(self) -> Adapters[T] | None:
         return Adapters.of(self.lora).projection(self.which) if self.lora else None
+
+    @property
+    def weights(self) -> T | Packed[T]:
+        return self.w
+
+
+@dataclass
+class PackedProject(Project[T]):
+    """With 4-bit weights, whose words are `w`."""
+
+    scale: T
+    encoding: str
+    depth: int
+
+    @property
+    def format(self) -> Format:
+        return packed_format(self.x.dtype)
+
+    @property
+    def weights(self) -> Packed[T]:
+        return Packed(self.w, self.scale, self.encoding, self.depth)
+
+
+@dataclass
+class PackedExperts(FusedExperts[T]):
+    """With 4-bit weights, whose words are `w13` and `w2`."""
+
+    w13_scale: T
+    w2_scale: T
+    w13_encoding: str
+    w13_depth: int
+    w2_encoding: str
+    w2_depth: int
+
+    @property
+    def format(self) -> Format:
+        return packed_format(self.x.dtype)
+
+    @property
+    def up_weights(self) -> Packed[T]:
+        return Packed(self.w13, self.w13_scale, self.w13_encoding, self.w13_depth)
+
+    @property
+    def down_weights(self) -> Packed[T]:
+        return Packed(self.w2, self.w2_scale, self.w2_encoding, self.w2_depth)
+
+    def _project(self, which: int, **fields: Any) -> PackedProject[T]:
+        own = self.down_weights if which else self.up_weights
+        return PackedProject(which=which, encoding=own.name, depth=own.depth, **fields)

@@ -3,17 +3,20 @@
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segment_gemm.scheduler import formats
-from segment_gemm.scheduler.formats import SCALE_BLOCK, Format
+from segment_gemm.scheduler.formats import ENCODINGS, PACKED_WORDS, SCALE_BLOCK, Format
 from segment_gemm.scheduler.tiles import ceil_div
 
 from .sizes import Size
+
+if TYPE_CHECKING:
+    from .calls import Packed
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -78,7 +81,7 @@ def floating(name: str, dtype: object) -> None:
         raise TypeError(f"{name} is {dtype}; it should be one of {FLOATS}")
 
 
-def shape(name: str, value: Tensor, wanted: tuple[int, ...]) -> None:
+def shape(name: str, value: "Tensor | Packed[Tensor]", wanted: tuple[int, ...]) -> None:
     if value.shape != wanted:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it should be {wanted}")
 
@@ -86,6 +89,11 @@ def shape(name: str, value: Tensor, wanted: tuple[int, ...]) -> None:
 def format_of(dtype: torch.dtype) -> Format:
     """The format of a GEMM whose weights have `dtype`."""
     return FORMATS[dtype]
+
+
+def packed_format(dtype: torch.dtype) -> Format:
+    """The format of a GEMM on 4-bit weights, whose x has `dtype`."""
+    return formats.W4A32 if dtype == torch.float32 else formats.W4A16
 
 
 def partners(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
@@ -208,6 +216,17 @@ def w_scale(
     if by_row_blocks:
         forms["1x128 blocks"] = (count, rows, ceil_div(columns, SCALE_BLOCK))
     _scale(name, scale, like, forms)
+
+
+def packed(name: str, weights: "Packed[Tensor]", device: torch.device) -> None:
+    """The kernels trust these shapes, which a cast or an assignment to a buffer could change."""
+    if weights.name not in ENCODINGS:
+        raise ValueError(f"{name} has the unknown encoding {weights.name!r}")
+    tensor(name, weights.words, 3, (torch.int16,), device)
+    tensor(f"{name}.scales", weights.scales, 3, (torch.int32,), device)
+    (number, n, k), encoding = weights.shape, weights.encoding
+    shape(f"{name}.words", weights.words, (number, encoding.steps(k), n * PACKED_WORDS))
+    shape(f"{name}.scales", weights.scales, (number, 1 + encoding.scale_words(k), n))
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:

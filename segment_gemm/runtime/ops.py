@@ -79,6 +79,17 @@ class Op(Generic[Args, Record]):
             return self._unwrapped(out, args, intercepted=True)
         return self._eager(out, args)
 
+    def variant(self, name: str, record: Any) -> "Op[..., Record]":
+        """The same functions for a subclass of the record, as a released schema cannot grow."""
+        return Op(
+            name,
+            record,
+            check=self.check,
+            launcher=self._launcher,
+            reference=self._reference,
+            stage=self._stage,
+        )
+
     def run(self, call: Record) -> Tensor:
         """The same, from a record."""
         return self(*self._values(call))  # type: ignore[call-arg]

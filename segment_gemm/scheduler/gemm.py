@@ -89,6 +89,17 @@ def _fp8_regimes(batch: _Batch) -> Iterator[Regime]:
         yield Regime.ROWS_64 if mean_rows <= H100.mean_rows_64 else Regime.LARGE
 
 
+def _packed_regimes(batch: _Batch) -> Iterator[Regime]:
+    problem = batch.problem
+    by_height = {8: Regime.ROWS_8, 16: Regime.ROWS_16, 32: Regime.ROWS_32, 64: Regime.ROWS_64}
+    for (height, regime), most in zip(by_height.items(), H100.packed_mean_rows, strict=True):
+        if batch.mean_rows <= most or problem.rows <= height or batch.waves(height, 128) <= 1:
+            if height == 8 and batch.waves(height, 128) <= 2:
+                yield Regime.NARROW
+            yield regime
+    yield from (Regime.LARGE, Regime.ROWS_64, Regime.ROWS_16)
+
+
 def _decode_regimes(batch: _Batch) -> Iterator[Regime]:
     waves = batch.waves(16, 64)
     if waves <= (H100.narrow_waves if batch.few else H100.narrow_waves_fuller) or 1 < waves <= 2:
@@ -139,7 +150,9 @@ def _suits_64_rows(batch: _Batch) -> bool:
 def regimes(problem: Problem, device: Device) -> Iterator[Regime]:
     """The menu entries that suit a batch, best first."""
     batch = _Batch(problem, device)
-    if problem.k <= H100.thin:
+    if problem.format.packed:
+        yield from _packed_regimes(batch)
+    elif problem.k <= H100.thin:
         yield from _thin_k_regimes(batch)
     elif problem.n <= H100.thin:
         yield from _thin_n_regimes(batch)
@@ -172,7 +185,7 @@ def choose(problem: Problem, device: Device, path: str) -> Choice:
         if tile.takes(problem.segments)
     )
     reason = regime.value
-    if problem.thin and regime is Regime.ROWS_64:
+    if problem.thin and not problem.format.packed and regime is Regime.ROWS_64:
         reason = "many rows by a thin weight: moving the rows decides"
     if no_tma := why_not_tma(problem, path):
         return Choice("sm80", tile, f"{reason}; {no_tma}")
@@ -187,6 +200,12 @@ def tile_for(problem: Problem, device: Device, path: str) -> Tile:
     tile = choose(problem, device, path).tile
     assert tile is not None
     return tile
+
+
+def packed_tile(problem: Problem, device: Device) -> Tile:
+    """For 4-bit weights, whose rows the caller has a way to find."""
+    menu = menu_for(problem, device, "sm80")
+    return next(menu[regime] for regime in regimes(problem, device) if regime in menu)
 
 
 def short_tile_rows(tile: Tile, k: int, format: Format) -> int:

@@ -6,7 +6,7 @@ So `warmup` can compile the whole menu, and `gemm` then picks from it for each b
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from .formats import FP8, FP32, Format
+from .formats import FP8, FP32, PACKED_K, W4A32, Format
 from .paths import Device
 from .tiles import Kernel, Tile, fit, power_of_two
 from .tuning import H100
@@ -40,6 +40,7 @@ class Regime(Enum):
     """An entry of a menu. Its value is the reason that `explain` gives."""
 
     ROWWISE = "a few rows by a thin weight: latency decides"
+    ROWS_8 = "a row or two in a segment: reading the weights decides"
     ROWS_16 = "a few rows in a segment: reading the weights decides"
     ROWS_32 = "tens of rows in a segment: reading the weights decides"
     ROWS_64 = "too few rows or tiles to fill larger tiles"
@@ -57,6 +58,8 @@ BY_HEIGHT = {Regime.ROWS_16: 16, Regime.ROWS_32: 32, Regime.ROWS_64: 64, Regime.
 def why_not_tma(problem: Problem, path: str) -> str:
     if path != "sm90":
         return "the sm80 path reads through pointers"
+    if problem.format.packed:
+        return "4-bit weights are dequantised in registers, so they are read through pointers"
     return "fp32 runs on the pointer kernel" if problem.format == FP32 else problem.no_tma_load
 
 
@@ -81,6 +84,23 @@ def _fp32_menu(problem: Problem) -> Menu:
         Regime.ROWS_16: Tile("pointer", 16, width, 32, stages=3),
         Regime.ROWS_64: Tile("pointer", 64, width, 32, stages=3),
     }
+
+
+def _packed_menu(problem: Problem, device: Device) -> Menu:
+    """A warp has 32 rows of weights. With 16, Triton passes them through shared memory again."""
+    if problem.format == W4A32:
+        return {Regime.ROWS_16: Tile("pointer", 16, 32, PACKED_K, stages=2, warps=8, swap_ab=True)}
+    tile = Tile("pointer", 8, 128, PACKED_K, stages=4, swap_ab=True)
+    menu = {
+        Regime.NARROW: replace(tile, n=64, warps=2),
+        Regime.ROWS_8: tile,
+        Regime.ROWS_16: replace(tile, m=16),
+        Regime.ROWS_32: replace(tile, m=32),
+        Regime.ROWS_64: replace(tile, m=64, stages=3),
+    }
+    if device.mma_reads_smem and problem.n > 128 and problem.k > H100.packed_shallow_k:
+        menu[Regime.LARGE] = replace(tile, m=128, n=256, warps=8)
+    return menu
 
 
 def _thin_k_menu(problem: Problem, kernel: Kernel) -> Menu:
@@ -148,6 +168,8 @@ def _triton_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
 
 
 def menu_for(problem: Problem, device: Device, path: str) -> Menu:
+    if problem.format.packed:
+        return _packed_menu(problem, device)
     tma = not why_not_tma(problem, path)
     # A small tile does too little work to repay building a descriptor for a listed weight.
     menu = _triton_menu(problem, device, "tma" if tma and not problem.listed else "pointer")
@@ -171,8 +193,9 @@ def variants(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
     """`tile` for more and more segments: first scanned by each CTA, then packed by a launch."""
     if tile.kernel == "specialized":
         return [tile]
-    tile = fit(tile, device, problem.format)
-    if not problem.thin or problem.format == FP8:
+    if not problem.format.packed:  # whose step is fixed, and whose tiles fit every GPU
+        tile = fit(tile, device, problem.format)
+    if not problem.thin or problem.format.w_bits < 16:
         widths = [device.scan_width] if tile.m <= 64 else []  # large tiles hide a packing launch
     elif tile.m <= 16:
         widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4

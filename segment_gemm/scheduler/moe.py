@@ -54,11 +54,21 @@ def _unsorted_tile(problem: Problem, device: Device, plain: bool) -> Tile:
     return Tile("pointer", _SMALL_EXPERT_ROWS, 32, 256, stages=3, warps=2, swap_ab=True)
 
 
+def _packed_tile(problem: Problem, device: Device, adapted: bool) -> Tile:
+    tile = gemm.packed_tile(problem, device)
+    if adapted and tile.m > 64:  # an adapter's product needs registers too
+        tile = menus.menu_for(problem, device, "sm80")[Regime.ROWS_64]
+    unsorted = not sorts(problem.rows, problem.segments)
+    return replace(tile, scan_width=H100.unsorted_pairs if unsorted else 0)
+
+
 def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> Tile:
     """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in.
 
     `slots` is 0 with no adapters.
     """
+    if problem.format.packed:
+        return _packed_tile(problem, device, adapted=slots > 0)
     if not sorts(problem.rows, problem.segments):
         return replace(_unsorted_tile(problem, device, plain), scan_width=H100.unsorted_pairs)
     problem = replace(problem, gathered=not plain)
@@ -77,6 +87,11 @@ def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int)
     if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
         return replace(tile, scan_width=0, lockstep=False)  # lockstep measured no faster here
     return gathering_tile(regime, problem, device, adapted=slots > 0)
+
+
+def register_cap(format: Format, adapted: bool) -> int | None:
+    """Of a pointer tile."""
+    return ALL_REGISTERS if format.packed and adapted else None
 
 
 def rank_step(rank: int, tile: Tile) -> int:
@@ -115,12 +130,12 @@ def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
 
 def is_latency_bound(tile: Tile, path: str) -> bool:
     """For a few small experts. The next GEMM's weights are then prefetched."""
-    return path == "sm90" and tile.m == _SMALL_EXPERT_ROWS
+    return path == "sm90" and tile.m == _SMALL_EXPERT_ROWS and tile.scan_width > 0
 
 
 def loads_by_tma(tile: Tile, format: Format, path: str) -> bool:
     """Whether a pointer tile's weights do."""
-    return path == "sm90" and tile.swap_ab and not format.scaled
+    return path == "sm90" and tile.swap_ab and format.w_bits >= 16
 
 
 def prefetch_during_sort(pairs: int, experts: int) -> int:

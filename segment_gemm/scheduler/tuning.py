@@ -102,5 +102,10 @@ class Tuning:
     prefetch_during_sort: int = 12 * MIB  # and while the pairs are sorted
     discard_bytes: int = 48 * MIB  # results up to this size are mostly still in L2 when summed
 
+    # 4-bit weights. These are estimates that no sweep has tested. A second row tile dequantises the
+    # whole weight again, so a tile should hold the mean rows and about two standard deviations.
+    packed_mean_rows: tuple[int, ...] = (4, 10, 22, 96)  # that tiles of 8, 16, 32 and 64 rows suit
+    packed_shallow_k: int = 512  # up to here a large tile's stores take as long as its loop
+
 
 H100 = Tuning()

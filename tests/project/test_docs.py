@@ -9,7 +9,12 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page,count,shape", [("README.md", 1, (300, 1024)), ("docs/api.md", None, (40, 256))]
+    "page,count,shape",
+    [
+        ("README.md", 1, (300, 1024)),
+        ("docs/api.md", None, (40, 256)),
+        ("docs/4bit.md", None, (40, 256)),
+    ],
 )
 def test_snippets(page, count, shape):
     names = {}

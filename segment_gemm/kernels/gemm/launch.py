@@ -13,7 +13,7 @@ from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.scheduler.menus import Problem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size
 
-from . import rowwise, sm80, sm90
+from . import packed, rowwise, sm80, sm90
 
 
 def _launch(program: Program, product: Product, segments: Segments, tile: Tile, ctas: int) -> None:
@@ -44,6 +44,9 @@ def _bank(call: calls.SegmentGemm[Operand]) -> Operand:
 
 
 def problem_of(call: calls.SegmentGemm[Operand]) -> Problem:
+    if isinstance(call, calls.PackedSegmentGemm):
+        _, n, k = call.packed.shape
+        return Problem(call.out.shape[0], call.count, n, k, call.format)
     problem = Product(call.out, call.x, _bank(call)).problem(call.count)
     return replace(problem, listed=call.weights[0].ndim == 2)
 
@@ -65,7 +68,10 @@ def segment_gemm(
     )
     row_tiles = max_row_tiles(problem.rows, call.count, tile.m)
     ctas = grid_size(tile, row_tiles, problem.n, program.device)
-    _launch(program, Product(call.out, call.x, w, scales, listed), segments, tile, ctas)
+    if isinstance(call, calls.PackedSegmentGemm):
+        packed.launch(program, call, segments, tile, ctas)
+    else:
+        _launch(program, Product(call.out, call.x, w, scales, listed), segments, tile, ctas)
 
 
 def _as_rows(stack: Operand) -> Operand | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from segment_gemm.kernels.common.dequantize import packed_product
 from segment_gemm.kernels.common.fusions import (
     Epilogue,
     biases_of,
@@ -64,7 +65,7 @@ def expert_gemm(
     w: Bank,
     route: tl.tuple,
     share: tl.tensor,
-    scales: Scales,
+    scales: Scales | Bank,
     epilogue: Epilogue,
     lora: Delta,
     prefetch: NextWeights,
@@ -74,6 +75,7 @@ def expert_gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    PACKED: tl.constexpr,
     SWAP_AB: tl.constexpr,
     SCAN_WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -86,7 +88,7 @@ def expert_gemm(
 
     `route` is `Sorted` or, with a SCAN_WIDTH that covers all pairs, the `Keys`. With no `share`, x
     has the pairs in the same rows as `out`. `w_desc`, if given, loads the weights. BLOCK_R is 0
-    with no adapters.
+    with no adapters. For 4-bit weights, PACKED is their `Loop`, and `w` and `scales` their banks.
     """
     COLUMNS: tl.constexpr = BLOCK_N if LAYOUT == "plain" else BLOCK_N // 2
     EARLY: tl.constexpr = (
@@ -128,22 +130,30 @@ def expert_gemm(
             slots = tl.load(lora.slots_ptr + places, live, -1)
             if PDL and BLOCK_M <= 32:
                 prefetch_b(lora, slots, expert, col * COLUMNS, N, COLUMNS, LAYOUT)
-        acc = pointer_product(
-            x.ptr + sources * x.stride_row,
-            live,
-            x.stride_col,
-            w.ptr + weight * w.stride_weight + w_rows * w.stride_n,
-            w_live,
-            w.stride_k,
-            K,
-            BLOCK_K,
-            SWAP_AB,
-            PRECISION=PRECISION,
-            scales=None if scales is None else sides(scales, sources, live, w_rows, w_live, expert),
-            w_box=None
-            if w_desc is None
-            else WeightBox(w_desc, expert * w_desc.block_shape[0], col * w_desc.block_shape[1]),
-        )
+        x_rows = x.ptr + sources * x.stride_row
+        if PACKED is not None:
+            acc = packed_product(
+                x_rows, live, x.stride_col, w, scales, weight, w_rows, w_live, PACKED, PRECISION
+            )
+        else:
+            acc = pointer_product(
+                x_rows,
+                live,
+                x.stride_col,
+                w.ptr + weight * w.stride_weight + w_rows * w.stride_n,
+                w_live,
+                w.stride_k,
+                K,
+                BLOCK_K,
+                SWAP_AB,
+                PRECISION=PRECISION,
+                scales=None
+                if scales is None
+                else sides(scales, sources, live, w_rows, w_live, expert),
+                w_box=None
+                if w_desc is None
+                else WeightBox(w_desc, expert * w_desc.block_shape[0], col * w_desc.block_shape[1]),
+            )
         if BLOCK_R:
             acc = add_delta(
                 acc,

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import torch
 
-from segment_gemm.kernels.common import packing, sorting, tma
+from segment_gemm.kernels.common import dequantize, packing, sorting, tma
 from segment_gemm.kernels.common.fusions import Epilogue, Gather
 from segment_gemm.kernels.common.product import Product
 from segment_gemm.kernels.common.scales import Scales, in_row_blocks, quantize_fp8, scales_of
 from segment_gemm.kernels.gemm import sm90
 from segment_gemm.runtime import calls
+from segment_gemm.runtime.checks import packed_format
 from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.formats import SCALE_BLOCK
+from segment_gemm.scheduler.menus import Problem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
 from . import experts
@@ -35,10 +37,17 @@ class Step(NamedTuple):
     row_blocks: bool = False  # the weights' scales are for 1x128 blocks
     quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
     lora: Lora | None = None
+    packed: calls.Packed[Operand] | None = None  # 4-bit weights, whose words are `w`
 
     @property
     def product(self) -> Product:
         return Product(self.out, self.x, self.w, self.scales)
+
+    @property
+    def problem(self) -> Problem:
+        if self.packed is None:
+            return self.product.problem(segments=self.w.shape[0])
+        return Problem(self.out.shape[0], *self.packed.shape, packed_format(self.x.dtype))
 
 
 def _loose(operand: Operand | None) -> Matrix | None:
@@ -49,6 +58,8 @@ def _loose(operand: Operand | None) -> Matrix | None:
 def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> Step:
     """`step` with its adapters, and with its input quantised for FP8 weights."""
     source, step = step.x, step._replace(lora=Lora.of(program, call, step.x))
+    if isinstance(call, calls.PackedProject):
+        return step._replace(packed=call.weights)
     if call.format.scaled:
         (rows, k), block = source.shape, call.format.scale_k
         x = program.scratch(torch.float8_e4m3fn, rows, k)
@@ -74,7 +85,7 @@ def _needs_pointer_kernel(step: Step) -> bool:
 
 
 def _tile(program: Program, step: Step) -> Tile:
-    problem = step.product.problem(segments=step.w.shape[0])
+    problem = step.problem
     if _needs_pointer_kernel(step):
         problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
     plain = not (step.share or step.epilogue or step.lora)
@@ -123,20 +134,21 @@ def _pointer_gemm(
     next_w: Operand | None,
 ) -> None:
     w_desc = prefetch = None
-    if scheduler.loads_by_tma(tile, step.product.format, program.path):
+    if scheduler.loads_by_tma(tile, step.problem.format, program.path):
         w_desc = _weight_descriptor(step, tile)
     if scheduler.is_latency_bound(tile, program.path):
         prefetch = _next_weights(next_w, keys.count, ctas) if next_w else None
+    w, scales = dequantize.banks(step.packed) if step.packed else (bank(step.w), step.scales)
     program.launch(
         experts.expert_gemm,
         (ctas,),
         w_desc,
         matrix(step.out),
         matrix(step.x),
-        bank(step.w),
+        w,
         route,
         step.share,
-        step.scales,
+        scales,
         step.epilogue,
         step.lora.delta() if step.lora else None,
         prefetch,
@@ -146,6 +158,8 @@ def _pointer_gemm(
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
         BLOCK_R=scheduler.rank_step(step.lora.rank, tile) if step.lora else 0,
+        PACKED=step.packed
+        and dequantize.Loop(step.packed.encoding, step.packed.depth, tile.stages),
         SWAP_AB=tile.swap_ab,
         SCAN_WIDTH=tile.scan_width,
         ACTIVATION=step.activation,
@@ -154,6 +168,7 @@ def _pointer_gemm(
         PRECISION=program.precision(step.out.dtype),
         warps=tile.warps,
         stages=tile.stages,
+        registers=scheduler.register_cap(step.problem.format, adapted=step.lora is not None),
     )
 
 
@@ -224,7 +239,7 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
             step.lora.shrink(program, keys, order, places, step.share)
         if step.quantize:
             quantize_fp8(program, step.quantize)
-        ctas = grid_size(tile, row_tiles, step.w.shape[1], program.device)
+        ctas = grid_size(tile, row_tiles, step.problem.n, program.device)
         if tile.kernel == "pointer":
             next_w = steps[-1].w if step is steps[0] and len(steps) > 1 else None
             _pointer_gemm(program, step, tile, route, keys, ctas, next_w)
@@ -238,7 +253,7 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
 
 
 def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
-    top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.w2.shape
+    top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.down_weights.shape
     ranks = sum(a.shape[2] for a in calls.Adapters.of(call.lora).a) if call.lora else 0
     columns = hidden + inner + ranks
     size = top_k * columns * call.x.dtype.itemsize
@@ -248,7 +263,8 @@ def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
 
 
 def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
-    (tokens, top_k), (_, hidden, inner), gate = call.topk_ids.shape, call.w2.shape, call.gate
+    (tokens, top_k), (_, hidden, inner) = call.topk_ids.shape, call.down_weights.shape
+    gate = call.gate
     for start, length in scheduler.chunks(tokens if hidden else 0, _scratch_per_token(call)):
         program.reuse_scratch()
         h = program.scratch(call.x.dtype, length * top_k, inner)
@@ -263,7 +279,7 @@ def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
 def project(program: Program, call: calls.Project[Operand]) -> None:
     """One projection alone, for a gate or a norm that the caller runs between two of them."""
     tokens, top_k = call.topk_ids.shape
-    rows = program.scratch(call.x.dtype, tokens * top_k, call.w.shape[1])
+    rows = program.scratch(call.x.dtype, tokens * top_k, call.weights.shape[1])
     step = Step(rows, call.x, call.w, share=tokens * top_k // call.x.shape[0])
     if call.early:
         epilogue = Epilogue(_loose(call.early), top_k, bias=None, alpha=0.0, limit=0.0)

@@ -1,0 +1,166 @@
+"""`fused_experts` on 4-bit weights, against the same formulas as on 16-bit ones."""
+
+from dataclasses import replace
+
+import pytest
+import test_expert_lora as adapted
+import torch
+from random_4bit import KINDS, stored
+from support import (
+    GPU,
+    H100,
+    KERNEL_PATHS,
+    POISON,
+    assert_rows,
+    captured,
+    each_backend,
+    each_kernel_backend,
+    ints,
+    meta_lora,
+    poisoned,
+    randn,
+)
+from test_experts import GATES, expected, layer
+from torch.nn import functional
+
+import segment_gemm as sg
+from segment_gemm.moe import precompile
+from segment_gemm.moe.experts import fused_packed
+from segment_gemm.runtime import ops
+from segment_gemm.scheduler import gemm as gemm_scheduler
+from segment_gemm.scheduler import menus
+from segment_gemm.scheduler import moe as scheduler
+from segment_gemm.scheduler.menus import Regime
+
+BACKENDS = ["torch", *(pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATHS[:1])]
+both_backends = pytest.mark.parametrize("backend", BACKENDS)
+H, I = (672, 544) if GPU else (160, 32)  # noqa: E741
+FEW, MANY = 2, 300 if GPU else 7  # tokens: the pairs of the first are not sorted
+ROUNDINGS = 5  # the weights of both GEMMs are rounded too
+
+
+def packed_layer(tokens, kind, down_kind=None, gated=True, **options):
+    """The arguments with 4-bit weights, and with their values in fp32."""
+    x, _, _, ids, weights = layer(tokens, hidden=H, inner=I, **options)
+    w13, w2 = stored(kind, 3, I * (1 + gated), H), stored(down_kind or kind, 3, H, I)
+    return (x, w13.pack(), w2.pack(), ids, weights), (x, w13.values(), w2.values(), ids, weights)
+
+
+def check(backend, args, plain, **options):
+    buffer = poisoned(len(args[0]) + 2, H + 16, dtype=args[0].dtype)
+    out = buffer[1:-1, 8:-8]
+    assert sg.moe.fused_experts(*args, out=out, backend=backend, **options) is out
+    assert_rows(out, expected(*plain, **options), ROUNDINGS)
+    out.fill_(POISON)
+    assert (buffer == POISON).all()
+
+
+@both_backends
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float32][: 3 if GPU else 1])
+@pytest.mark.parametrize("tokens", [FEW, MANY][: 1 + GPU])
+def test_every_format(backend, kind, dtype, tokens):
+    check(backend, *packed_layer(tokens, kind, dtype=dtype))
+
+
+@each_kernel_backend
+@pytest.mark.parametrize("regime", ["NARROW", "ROWS_8", "ROWS_16", "ROWS_32", "ROWS_64", "LARGE"])
+def test_every_tile_with_gpt_oss(backend, monkeypatch, regime):
+    if not GPU and backend == "sm80" and regime != "NARROW":
+        pytest.skip("it is the same kernel")
+    monkeypatch.setattr(gemm_scheduler, "regimes", lambda *args: [Regime[regime], Regime.ROWS_64])
+    monkeypatch.setattr(menus, "H100", replace(menus.H100, packed_shallow_k=0))
+    options = {"activation": "gpt_oss", "alpha": 1.5, "limit": 1, "interleaved": True}
+    options |= {"w13_bias": randn(3, 2 * I), "w2_bias": randn(3, H)}
+    ops.programs.clear()
+    check(backend, *packed_layer(MANY, "mxfp4", "g32 zp"), **options)
+    ops.programs.clear()
+
+
+@both_backends
+@pytest.mark.parametrize("activation", [name for name in GATES if name != "gpt_oss"])
+def test_activations_with_and_without_a_gate(backend, activation):
+    gated = "gelu" in activation
+    options = {"weight_on_input": gated, "w13_bias": randn(3, I * (1 + gated))}
+    check(backend, *packed_layer(FEW, "g64", gated=gated), activation=activation, **options)
+
+
+@both_backends
+def test_a_gate_of_the_callers_and_an_expert_map(backend):
+    (x, w13, w2, ids, weights), plain = packed_layer(FEW, "nvfp4")
+    ids.random_(0, 4)
+    local = ints([2, -1, 0, 1])
+
+    def gate(rows):
+        return functional.silu(rows[:, :I]) * rows[:, I:]
+
+    options = {"activation": gate, "expert_map": local, "backend": backend}
+    got = sg.moe.fused_experts(x, w13, w2, ids, weights, **options)
+    assert_rows(got, expected(*plain[:3], local[ids], weights), ROUNDINGS)
+
+
+@both_backends
+@pytest.mark.parametrize("tokens,listed", [(FEW, False), (MANY, True)])
+def test_adapters(backend, tokens, listed):
+    case = adapted.with_random_ranks(adapted.case_of(tokens, listed=listed, hidden=H, inner=I))
+    w13, w2 = stored("g32", 3, 2 * I, H), stored("mxfp4", 3, H, I)
+    case.w13, case.w2 = w13.values(), w2.values()
+    want = adapted.expected(case)
+    case.w13, case.w2 = w13.pack(), w2.pack()
+    assert_rows(case.run(backend, out=poisoned(tokens, H)), want, ROUNDINGS)
+
+
+@each_backend
+def test_no_tokens_and_chunks(backend, monkeypatch):
+    check(backend, *packed_layer(0, "g128"))
+    monkeypatch.setattr(scheduler, "MAX_SCRATCH", 8 * (H + I))
+    ops.programs.clear()
+    check(backend, *packed_layer(3, "g128"))
+    ops.programs.clear()
+
+
+def test_bad_arguments():
+    (x, w13, w2, ids, weights), plain = packed_layer(3, "g32")
+    with pytest.raises(TypeError, match="w2 is a Tensor; it should be a PackedWeights"):
+        sg.moe.fused_experts(x, w13, plain[2], ids, weights)
+    with pytest.raises(ValueError, match="w13_scale is for FP8"):
+        sg.moe.fused_experts(x, w13, w2, ids, weights, w13_scale=randn(3).float())
+    with pytest.raises(ValueError, match=rf"w13 has shape \(3, {2 * I}, {H - 16}\)"):
+        sg.moe.fused_experts(x, stored("g32", 3, 2 * I, H - 16).pack(), w2, ids, weights)
+    with pytest.raises(ValueError, match=r"packed\[0\] has shape"):
+        sg.moe.warmup(3, H, I, 2, packed=(w2, w13))
+
+
+def test_compiled():
+    args, plain = packed_layer(5, "g32 zp")
+    call = torch.compile(sg.moe.fused_experts, fullgraph=True, backend="aot_eager")
+    assert_rows(call(*args), expected(*plain), ROUNDINGS)
+
+
+@pytest.mark.parametrize("rank", [0, 16])
+def test_every_choice_is_one_that_warmup_compiles(rank):
+    pytest.importorskip("triton")
+
+    def kernels_of(programs):
+        launches = (launch for program in programs for launch in program.launches)
+        return {sg.runtime.compiler.specialization(launch) for launch in launches}
+
+    packed = [sg.PackedWeights(s, "mxfp4", "meta") for s in ((32, 2048, 1024), (32, 1024, 1024))]
+    shape = precompile.Layer(32, 1024, 1024, 4, torch.bfloat16, torch.bfloat16, packed=packed)
+    shape = shape._replace(lora=meta_lora(shape, rank) if rank else None)
+    counts = [*range(1, 40), *range(40, 900, 11), *range(900, 70000, 9973)]
+    calls = [precompile.call_of(shape, tokens, torch.float32) for tokens in counts]
+    used = kernels_of(fused_packed.program(call, H100) for call in calls)
+    assert used <= kernels_of(precompile.programs(shape, H100))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 100, 5000])
+def test_a_graph_follows_new_routing_with_the_same_bits(tokens):
+    args, plain = packed_layer(tokens, "mxfp4")
+    graph, got = captured(lambda: sg.moe.fused_experts(*args))
+    for _ in range(20):
+        args[3].random_(-1, 3)
+        graph.replay()
+        assert torch.equal(got, sg.moe.fused_experts(*args))
+    assert_rows(got, expected(*plain), ROUNDINGS)

@@ -10,7 +10,8 @@ from segment_gemm.reference.moe import activate
 from segment_gemm.runtime import checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
 
-from . import checkpoint
+from . import quantized
+from .checkpoint import StoredLayer
 from .expert_lora import ExpertLora
 from .experts import (
     ACTIVATIONS,
@@ -20,6 +21,7 @@ from .experts import (
     check_gate_options,
     fused_experts,
 )
+from .quantized import Quantized
 from .routing import Router, Rule
 
 
@@ -31,6 +33,9 @@ class Routing(NamedTuple):
 class SharedExpert(nn.Module):
     """The dense expert that every token uses, scaled by sigmoid(gate(x)) if it has a gate."""
 
+    w13: Any  # an nn.Linear, or the quantised weights of one expert
+    w2: Any
+
     def __init__(self, hidden: int, inner: int, gated: bool, scaled: bool, **like: Any) -> None:
         super().__init__()
         self.layout = "halves" if gated else "plain"
@@ -38,9 +43,27 @@ class SharedExpert(nn.Module):
         self.w2 = nn.Linear(inner, hidden, bias=False, **like)
         self.gate = nn.Linear(hidden, 1, bias=False, **like) if scaled else None
 
-    def forward(self, x: Tensor, activation: str, alpha: float, limit: float) -> Tensor:
-        y = self.w2(activate(self.w13(x), activation, self.layout, alpha, limit))
-        return y if self.gate is None else y * self.gate(x).sigmoid()
+    @property
+    def width(self) -> int:
+        return self.w2.shape[2] if isinstance(self.w2, Quantized) else self.w2.in_features
+
+    def forward(
+        self, x: Tensor, activation: str, alpha: float, limit: float, backend: str = "auto"
+    ) -> Tensor:
+        if not isinstance(self.w2, Quantized):
+            y = self.w2(activate(self.w13(x), activation, self.layout, alpha, limit))
+            return y if self.gate is None else y * self.gate(x).sigmoid()
+        shape = x.shape[0], 1
+        return fused_experts(
+            x,
+            topk_ids=x.new_zeros(shape, dtype=torch.int32),
+            topk_weights=x.new_ones(shape) if self.gate is None else self.gate(x).sigmoid(),
+            **quantized.operands(self.w13, self.w2),
+            activation=activation,
+            alpha=alpha,
+            limit=limit,
+            backend=backend,
+        )
 
 
 class MoE(nn.Module):
@@ -67,6 +90,8 @@ class MoE(nn.Module):
         shared_gate: scale the shared expert by a learned sigmoid of the input.
     """
 
+    w13: Any  # a parameter, or quantised weights from a checkpoint
+    w2: Any
     weight_on_input = False  # for a layer that was pickled without it
 
     def __init__(
@@ -136,6 +161,8 @@ class MoE(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw each expert as `nn.Linear` draws its own parameters."""
+        if isinstance(self.w2, Quantized):
+            raise ValueError(f"the experts are {self.w2.encoding}; only plain ones can be drawn")
         for weight, bias in ((self.w13, self.w13_bias), (self.w2, self.w2_bias)):
             bound = weight.shape[2] ** -0.5
             nn.init.uniform_(weight, -bound, bound)
@@ -155,26 +182,28 @@ class MoE(nn.Module):
     ) -> "MoE":
         """Load one layer of a Hugging Face safetensors checkpoint, without a second copy of it.
 
+        FP8 and 4-bit experts stay quantised.
+
         Args:
             source: a folder, a safetensors file, an index of shards, or a Hub id. Only the shards
                 that hold the layer are opened or downloaded.
             layer: its number, or its module's name, such as "model.layers.3.mlp".
             device: by default the current GPU, or the CPU where there is none.
-            dtype: by default that of the checkpoint's experts.
+            dtype: by default that of the checkpoint's experts, or a quantised model's own.
             options: the constructor's, to add to or override config.json; and `interleaved`, for
                 fused tensors whose gate is on the even rows.
         """
         stored = StoredLayer(cls, source, layer, revision, dtype, options)
-        module = stored.whole.to_empty(device=devices.resolve(device))
+        module: MoE = stored.whole.to_empty(device=devices.resolve(device))
         stored.read_into(module, stored.files.whole_share)
         return module.eval()
 
     def forward(self, x: Tensor, *, lora: ExpertLora | None = None) -> Tensor:
         """`lora` adapts the routed experts. Its slots are those of x's tokens, flattened."""
-        rows = rows_of(x, self.w2)
+        rows = rows_of(x, self)
         y = routed(self, rows, *self.router.choose(self.router(rows), self.backend), lora)
         if self.shared_expert is not None:
-            y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
+            y += self.shared_expert(rows, self.activation, self.alpha, self.limit, self.backend)
         return y.view(x.shape)
 
     def route(self, x: Tensor) -> Routing:
@@ -185,36 +214,12 @@ class MoE(nn.Module):
         return f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.activation}"
 
 
-class StoredLayer:
-    """A checkpoint's layer. `whole` is its module on the meta device, checked against the files."""
-
-    def __init__(
-        self,
-        kind: type[MoE],
-        source: str | os.PathLike[str],
-        layer: int | str,
-        revision: str | None,
-        dtype: torch.dtype | None,
-        options: dict[str, Any],
-    ) -> None:
-        self.files = checkpoint.Layer(source, layer, revision)
-        options = self.files.options(options)
-        self._interleaved = options.pop("interleaved", False)
-        self.whole = kind(**options, device="meta", dtype=dtype or self.files.dtype)
-        if self.files.has_fp32_router and self.whole.router.fp32:
-            self.whole.router.float()
-        self.files.check(self.whole, self._interleaved)
-
-    def read_into(self, module: nn.Module, share: checkpoint.Share) -> None:
-        self.files.read_into(module, share, self._interleaved)
-
-
-def rows_of(x: Tensor, w2: Tensor) -> Tensor:
-    """A layer's input, checked, as [tokens, hidden]."""
-    hidden = w2.shape[1]
-    checks.tensor("x", x, getattr(x, "ndim", 0), (w2.dtype,))
-    if x.device != w2.device:
-        raise ValueError(f"x is on {x.device}; it should be on the layer's {w2.device}")
+def rows_of(x: Tensor, layer: Any) -> Tensor:
+    """The input of an `MoE`, or of one rank's part of it, checked, as [tokens, hidden]."""
+    hidden, device = layer.w2.shape[1], layer.w2.device
+    checks.tensor("x", x, getattr(x, "ndim", 0), (quantized.dtype_of(layer),))
+    if x.device != device:
+        raise ValueError(f"x is on {x.device}; it should be on the layer's {device}")
     if x.shape[-1:] != (hidden,):
         raise ValueError(f"x has shape {tuple(x.shape)}; it should be [..., {hidden}]")
     return x.reshape(-1, hidden)
@@ -222,7 +227,7 @@ def rows_of(x: Tensor, w2: Tensor) -> Tensor:
 
 def routing_of(layer: Any, x: Tensor) -> Routing:
     """Of an `MoE`, or of one rank's part of it."""
-    ids, weights = layer.router.choose(layer.router(rows_of(x, layer.w2)), layer.backend)
+    ids, weights = layer.router.choose(layer.router(rows_of(x, layer)), layer.backend)
     shape = *x.shape[:-1], ids.shape[1]
     return Routing(ids.view(shape), weights.view(shape))
 
@@ -238,10 +243,9 @@ def routed(
     """Run the routed experts of an `MoE`, or of one rank's part of it."""
     return fused_experts(
         rows,
-        layer.w13,
-        layer.w2,
-        ids,
-        weights,
+        topk_ids=ids,
+        topk_weights=weights,
+        **quantized.operands(layer.w13, layer.w2),
         activation=layer.activation,
         w13_bias=layer.w13_bias,
         w2_bias=layer.w2_bias,

@@ -10,10 +10,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.moe import expert_lora
+from segment_gemm.moe import expert_lora, quantized
 from segment_gemm.moe.expert_lora import ExpertLora
 from segment_gemm.moe.layer import MoE, Routing, routed, routing_of, rows_of
+from segment_gemm.moe.layer_files import Share
+from segment_gemm.moe.quantized import Quantized
 from segment_gemm.runtime import checks
+from segment_gemm.scheduler.tiles import ceil_div
 
 from . import agreement, exchange, groups
 from .shards import Resident, Stored
@@ -43,6 +46,11 @@ def _slots_to_send(lora: ExpertLora | None, rows: Tensor) -> Tensor | None:
     return slots if slots.dtype == torch.int32 else slots.clamp(-1, checks.MAX_SIZE)
 
 
+def _unit(whole: MoE) -> int:
+    """Ranks split the intermediate size at multiples of this, so that no scale's group is cut."""
+    return whole.w2.group_size if isinstance(whole.w2, Quantized) else 1
+
+
 class ParallelMoE(nn.Module):
     """This rank's part of a `moe.MoE`. All ranks build it together, and call it together.
 
@@ -59,6 +67,8 @@ class ParallelMoE(nn.Module):
         experts, intermediate: the ranges of expert ids and of intermediate units on this rank.
     """
 
+    w13: Any  # as in `MoE`
+    w2: Any
     expert_map: Tensor | None
     owners: Tensor
     weight_on_input = False  # for a layer that was pickled without it
@@ -81,7 +91,7 @@ class ParallelMoE(nn.Module):
             with torch.no_grad():
                 whole, device = source.open()
                 self._check(whole)
-                self._allocate(whole, device)
+                self._allocate(source, whole, device)
                 source.fill(self)
             facts = self._facts(whole)
         except Exception as caught:  # raised by `settle`, once the other ranks know of it
@@ -118,26 +128,37 @@ class ParallelMoE(nn.Module):
             raise ValueError(f"tokens is {self.tokens!r}; it should be one of {FORMS}")
         if self.decode_capacity is not None:
             checks.count("decode_capacity", self.decode_capacity, least=1)
+        unit = _unit(whole)
+        units = "the intermediate size" + (f" in scale groups of {unit}" if unit > 1 else "")
         for name, axis, count, what in (
             ("expert_group", self._ep, whole.w2.shape[0], "the number of experts"),
-            ("tensor_group", self._tp, whole.w2.shape[2], "the intermediate size"),
+            ("tensor_group", self._tp, ceil_div(whole.w2.shape[2], unit), units),
         ):
             if axis.size > count:
                 raise ValueError(
                     f"{name} has {axis.size} ranks; it should have at most {count}, {what}"
                 )
 
-    def _allocate(self, whole: MoE, device: torch.device) -> None:
-        count, hidden, inner = whole.w2.shape
-        self.experts, self.intermediate = self._ep.share(count), self._tp.share(inner)
+    def _allocate(self, source: Resident | Stored, whole: MoE, device: torch.device) -> None:
+        (count, hidden, inner), unit, dtype = (
+            whole.w2.shape,
+            _unit(whole),
+            quantized.dtype_of(whole),
+        )
+        units = self._tp.share(ceil_div(inner, unit))
+        self.experts = self._ep.share(count)
+        self.intermediate = range(units.start * unit, min(units.stop * unit, inner))
         self.activation, self.alpha, self.limit = whole.activation, whole.alpha, whole.limit
         self.weight_on_input, self.backend = whole.weight_on_input, whole.backend
 
         def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(whole.w2.new_empty(len(self.experts), *shape, device=device))
+            return nn.Parameter(torch.empty(len(self.experts), *shape, dtype=dtype, device=device))
 
         rows = whole.w13.shape[1] // inner * len(self.intermediate)
-        self.w13, self.w2 = parameter(rows, hidden), parameter(hidden, len(self.intermediate))
+        if isinstance(whole.w2, Quantized):
+            quantized.hold(self, source.quantized(Share(self.experts, self.intermediate)), dtype)
+        else:
+            self.w13, self.w2 = parameter(rows, hidden), parameter(hidden, len(self.intermediate))
         self.w13_bias = None if whole.w13_bias is None else parameter(rows)
         adds_bias = whole.w2_bias is not None and self._tp.rank == 0  # once in the sum
         self.w2_bias = parameter(hidden) if adds_bias else None
@@ -160,11 +181,12 @@ class ParallelMoE(nn.Module):
             "intermediate_size": whole.w2.shape[2],
             **dataclasses.asdict(whole.router.rule),
             **{name: getattr(self, name) for name in settings},
-            "dtype": str(whole.w2.dtype),
+            "dtype": str(quantized.dtype_of(whole)),
+            "the experts' encoding": [getattr(w, "encoding", None) for w in (whole.w13, whole.w2)],
             "gated": whole.w13.shape[1] != whole.w2.shape[2],
             "expert_bias": whole.w2_bias is not None,
             "fp32_router": whole.router.fp32,
-            "shared_intermediate_size": shared.w2.in_features if shared else 0,
+            "shared_intermediate_size": shared.width if shared else 0,
             "shared_gate": shared is not None and shared.gate is not None,
             "the checksum of the router's weights": agreement.checksum(self.router),
         }
@@ -175,7 +197,7 @@ class ParallelMoE(nn.Module):
         `lora` has the slots of x's tokens, and this rank's part of every adapter, cut as its
         weights are. Either all ranks pass one, with the same adapter in each slot, or none does.
         """
-        return self._call(rows_of(x, self.w2), None, lora).view(x.shape)
+        return self._call(rows_of(x, self), None, lora).view(x.shape)
 
     def route(self, x: Tensor) -> Routing:
         """As `MoE.route`, with the whole layer's ids. It needs no other rank."""
@@ -183,7 +205,7 @@ class ParallelMoE(nn.Module):
 
     def decode(self, x: Tensor, *, lora: ExpertLora | None = None) -> Tensor:
         """`forward` with buffers of a fixed size and no host sync, for a CUDA graph."""
-        rows, capacity = rows_of(x, self.w2), self.decode_capacity
+        rows, capacity = rows_of(x, self), self.decode_capacity
         if capacity is None and self.tokens == "sharded":
             raise ValueError("decode needs fixed buffers; build the layer with decode_capacity=")
         if capacity is not None and len(rows) > capacity:
@@ -214,7 +236,7 @@ class ParallelMoE(nn.Module):
             self._ep.sum_(y)
         self._tp.sum_(y)
         if self.shared_expert is not None:
-            y += self.shared_expert(rows, self.activation, self.alpha, self.limit)
+            y += self.shared_expert(rows, self.activation, self.alpha, self.limit, self.backend)
         return y
 
     def _arrived(self, lora: ExpertLora | None, tokens: exchange.Tokens) -> Tensor:

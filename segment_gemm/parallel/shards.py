@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from segment_gemm.moe import checkpoint
-from segment_gemm.moe.layer import MoE, StoredLayer
+from segment_gemm.moe.checkpoint import StoredLayer
+from segment_gemm.moe.layer import MoE
+from segment_gemm.moe.layer_files import Share
+from segment_gemm.moe.quantized import Quantized
 from segment_gemm.runtime import devices
 
 
@@ -28,13 +30,24 @@ class Resident:
             raise ValueError("layer is on the meta device; use ParallelMoE.from_pretrained")
         return self.layer, self.layer.w2.device
 
+    def quantized(self, share: Share) -> list[Quantized]:
+        """A copy of the share of a quantised w13 and w2, which leaves `fill` the rest."""
+        w13, w2 = self.layer.w13, self.layer.w2
+        _, hidden, inner = w2.shape
+        rows = [half + row for half in range(0, w13.shape[1], inner) for row in share.intermediate]
+        return [
+            w13.part(share.experts, rows, range(hidden)),
+            w2.part(share.experts, range(hidden), share.intermediate),
+        ]
+
     def fill(self, shard: Any) -> None:
         layer, experts, inner = self.layer, _cut(shard.experts), _cut(shard.intermediate)
         for own, whole in ((shard.w13, layer.w13), (shard.w13_bias, layer.w13_bias)):
-            if whole is not None:
+            if isinstance(whole, torch.Tensor):
                 halves = whole[experts].unflatten(1, (-1, layer.w2.shape[2]))[:, :, inner]
                 own.view(halves.shape).copy_(halves)
-        shard.w2.copy_(layer.w2[experts, :, inner])
+        if isinstance(layer.w2, torch.Tensor):
+            shard.w2.copy_(layer.w2[experts, :, inner])
         if shard.w2_bias is not None and layer.w2_bias is not None:
             shard.w2_bias.copy_(layer.w2_bias[experts])
         shard.router.load_state_dict(layer.router.state_dict())
@@ -60,5 +73,9 @@ class Stored:
         )
         return self._stored.whole, devices.resolve(self.device)
 
+    def quantized(self, share: Share) -> list[Quantized]:
+        """A quantised w13 and w2 for `fill` to read the share into."""
+        return self._stored.allocate(share, devices.resolve(self.device))
+
     def fill(self, shard: Any) -> None:
-        self._stored.read_into(shard, checkpoint.Share(shard.experts, shard.intermediate))
+        self._stored.read_into(shard, Share(shard.experts, shard.intermediate))

@@ -126,7 +126,7 @@ def test_experts_with_no_gate(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("mixtral", {"quantization_config": {"quant_method": "fp8"}}, "is quantised"),
+        ("mixtral", {"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ("mixtral", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("olmoe", {"norm_topk_prob": None}, "pass renormalize=$"),
         ("deepseek_v2", {"norm_topk_prob": True}, "pass renormalize=$"),

@@ -8,10 +8,12 @@ import signal
 import sys
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import quantized_files
 import torch
 import torch.distributed as dist
 from interpreter import fix_boolean_masks
@@ -19,6 +21,7 @@ from support import DEVICE, GPU, assert_rows, scratch_of
 from torch.distributed.device_mesh import init_device_mesh
 
 import segment_gemm as sg
+from segment_gemm.moe.quantized import dtype_of
 from segment_gemm.parallel import ParallelMoE
 
 FOLDER, BACKEND, RANK, SIZE = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
@@ -36,7 +39,7 @@ def whole(top_k=3, **options):
 
 def inputs(layer, count, seed=0):
     x = torch.randn(count, layer.w2.shape[1], generator=torch.Generator().manual_seed(seed))
-    return x.to(layer.w2)
+    return x.to(DEVICE, dtype_of(layer))
 
 
 def compare(layer, counts, build=None, place=RANK, spoil=False, **groups):
@@ -178,6 +181,31 @@ def checkpoints():
                     lambda at=folder, **options: ParallelMoE.from_pretrained(at, 1, **options),
                     **groups,
                 )
+
+
+def quantized_checkpoints():
+    """A rank's weights are exactly the whole layer's, whether it read them or copied them."""
+    groups = mesh_groups()
+    place, folders = groups.pop("place"), sorted(FOLDER.parent.glob("quantized/*"))
+    assert len(folders) == len(quantized_files.CASES)
+    for folder in folders if SIZE == 2 else folders[::6]:
+        layer = sg.moe.MoE.from_pretrained(folder, 1)
+        x, halves = inputs(layer, 5, place), layer.w13.dequantize().unflatten(1, (2, -1))
+        for build in (partial(ParallelMoE, layer), partial(ParallelMoE.from_pretrained, folder, 1)):
+            part = build(**groups, tokens="sharded")
+            y, own, units = part(x), list(part.experts), list(part.intermediate)
+            assert torch.equal(part.w13.dequantize(), halves[own][:, :, units].flatten(1, 2))
+            assert torch.equal(part.w2.dequantize(), layer.w2.dequantize()[own][..., units])
+            if layer.w2.encoding == "fp8-rows":  # the ranks quantise their rows in other blocks
+                assert ((y - layer(x)).norm(dim=1) < 0.1 * y.norm(dim=1)).all()
+            else:
+                assert_rows(y, layer(x), roundings=4)
+    narrow = sg.moe.MoE.from_pretrained(FOLDER.parent / "one_block", 1)
+    with pytest.raises(ValueError, match="at most 1, the intermediate size in scale groups of 128"):
+        ParallelMoE(narrow, **groups)
+    other = FOLDER.parent / "quantized" / ("awq" if RANK else "ct int4")
+    with pytest.raises(ValueError, match="disagree on the experts' encoding"):
+        ParallelMoE.from_pretrained(other, 1, **groups)
 
 
 def resident(field):

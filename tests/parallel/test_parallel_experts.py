@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from quantized_files import CASES as FORMATS
+from quantized_files import Checkpoint
 from safetensors.torch import load_file, save_file
 
 import segment_gemm as sg
@@ -34,7 +36,7 @@ ROUTINGS = [
     "adapters",
 ]
 COMMON = [*ROUTINGS, "no_tokens_at_all", "nan_stays_in_its_row", "layer_options", "device_mesh"]
-COMMON += ["checkpoints", "bytes_sent", "disagreement", "bad_calls"]
+COMMON += ["checkpoints", "quantized_checkpoints", "bytes_sent", "disagreement", "bad_calls"]
 PAIR_ONLY = ["peak_memory", "transformers_plan", "interpreted_kernels"]
 CASES = {  # killing a rank ends its group
     ("cpu", "gloo", 2): [*COMMON, *PAIR_ONLY, "killed_rank"],
@@ -64,6 +66,12 @@ def save_small_models(folder):
     assert any("gate_up_proj" in key for key in load_file(folder / "fused" / "model.safetensors"))
 
 
+def save_quantized_layers(base):
+    for name in FORMATS:
+        Checkpoint(name).save(base / "quantized" / name)
+    Checkpoint("fp8 blocks", inner=128).save(base / "one_block")
+
+
 def save_large_layer(folder):
     shapes = {f"experts.{e}.w{n}.weight": (4096, 4096) for e in (0, 1) for n in (1, 2, 3)}
     shapes["gate.weight"] = 2, 4096
@@ -84,6 +92,7 @@ def finished(tmp_path_factory):
     def run(device, backend, size):
         if device == "cpu" and not (base / "models").exists():
             save_small_models(base / "models")
+            save_quantized_layers(base)
         (folder := base / f"{device}-{backend}-{size}").mkdir()
         ranks, deadline = [], time.monotonic() + (240 if device == "cpu" else 90)
         try:

@@ -1,0 +1,187 @@
+"""How checkpoints store a quantised matrix W[N, K]: a table of formats, and of their tensors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .files import FLOATS
+
+FP8 = "fp8"  # a kind of matrix, beside the formats of `pack_4bit`
+
+
+class Axis(NamedTuple):
+    """An axis of a stored tensor, which has an entry for each `span` rows or columns of W."""
+
+    along: str  # "n" or "k"
+    span: int | None  # None for as many as share a scale
+
+
+N, N_WORDS, N_BLOCKS = Axis("n", 1), Axis("n", 8), Axis("n", None)
+K, K_BYTES, K_WORDS, GROUPS = Axis("k", 1), Axis("k", 2), Axis("k", 8), Axis("k", None)
+
+
+class Field(NamedTuple):
+    """One of the tensors that stand for a matrix."""
+
+    suffixes: tuple[str, ...]  # its name is the matrix's with one of these added
+    dtypes: tuple[str, ...]
+    axes: tuple[Axis | int, ...]  # an integer is a fixed size; with none, it is one number
+    decode: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
+class Format(NamedTuple):
+    """The tensors of a matrix, by role. Once decoded, with any padding at the ends, they are:
+
+    values        uint8 [N, K / 2] with even k in the low nibble, or FP8 [N, K]
+    scales        [blocks of rows, groups], which multiply
+    zero_points   uint8 [N, groups]
+    global_scale  one fp32 multiplier
+    groups        [K], the group of each column
+    size          (N, K)
+    """
+
+    name: str
+    kind: str
+    fields: dict[str, Field]
+    stacked: bool = False  # each tensor has a first axis of experts
+
+    def replacing(self, **fields: Field) -> "Format":
+        return self._replace(fields=self.fields | fields)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.flatten().view(torch.uint8).view(len(words), -1)
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    """Eight for each int32 of a row, the lowest first."""
+    pairs = _bytes(words)
+    return torch.stack((pairs & 15, pairs >> 4), 2).flatten(1)
+
+
+def _awq_nibbles(words: Tensor) -> Tensor:
+    """A word holds the rows 0, 2, 4, 6, 1, 3, 5, 7 of W."""
+    return _nibbles(words).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
+
+
+def _awq_values(words: Tensor) -> Tensor:
+    """A slice of K at a time, since a nibble takes a byte on the way."""
+    slices = (pairs.unbind(1) for pairs in words.unflatten(0, (-1, 2)).chunk(4))
+    return torch.cat([_awq_nibbles(even) | _awq_nibbles(odd) << 4 for even, odd in slices], 1)
+
+
+def _e8m0(scales: Tensor) -> Tensor:
+    return scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+
+
+_I32, _U8, _E4M3, _E8M0 = ("I32",), ("U8",), ("F8_E4M3",), ("U8", "F8_E8M0")
+_SCALE, _FP8_SCALE = (".weight_scale",), (".weight_scale", ".weight_scale_inv")
+_PACKED_BYTES = Field((".weight_packed",), _U8, (N, K_BYTES))
+_NVFP4_SCALES = Field(_SCALE, _E4M3, (N, GROUPS))
+_TRANSPOSED_SCALES = Field((".scales",), FLOATS, (GROUPS, N), torch.t)
+_QZEROS = Field((".qzeros",), _I32, (GROUPS, N_WORDS), lambda words: _nibbles(words).T)
+
+GPT_OSS_MXFP4 = Format(
+    "GPT-OSS's MXFP4",
+    "mxfp4",
+    {
+        "values": Field(("_blocks",), _U8, (N, GROUPS, 16), lambda blocks: blocks.flatten(1)),
+        "scales": Field(("_scales",), _E8M0, (N, GROUPS), lambda scales: scales.view(torch.uint8)),
+    },
+    stacked=True,
+)
+CT_INT4 = Format(
+    "compressed-tensors INT4",
+    "int4",
+    {
+        "values": Field((".weight_packed",), _I32, (N, K_WORDS), _bytes),
+        "scales": Field(_SCALE, FLOATS, (N, GROUPS)),
+        "size": Field((".weight_shape",), ("I64", "I32"), (2,)),
+    },
+)
+CT_ZERO_POINTS = Field(
+    (".weight_zero_point",), _I32, (N_WORDS, GROUPS), lambda words: _nibbles(words.T).T
+)
+CT_GROUPS = Field((".weight_g_idx",), _I32, (K,))
+AWQ = Format(
+    "AWQ",
+    "int4",
+    {
+        "values": Field((".qweight",), _I32, (K, N_WORDS), _awq_values),
+        "scales": _TRANSPOSED_SCALES,
+        "zero_points": _QZEROS._replace(decode=_awq_nibbles),
+    },
+)
+GPTQ_V2 = Format(
+    "GPTQ",
+    "int4",
+    {
+        "values": Field((".qweight",), _I32, (K_WORDS, N), lambda words: _bytes(words.T)),
+        "scales": _TRANSPOSED_SCALES,
+        "zero_points": _QZEROS,
+        "groups": Field((".g_idx",), _I32, (K,)),
+    },
+)
+# The first version took 1 from each nibble by one subtraction a word, so a 0 borrows from the next.
+GPTQ = GPTQ_V2.replacing(
+    zero_points=_QZEROS._replace(decode=lambda words: _nibbles(words + 0x11111111).T)
+)
+CT_MXFP4 = Format(
+    "compressed-tensors MXFP4",
+    "mxfp4",
+    {"values": _PACKED_BYTES, "scales": GPT_OSS_MXFP4.fields["scales"]._replace(suffixes=_SCALE)},
+)
+CT_NVFP4 = Format(
+    "compressed-tensors NVFP4",
+    "nvfp4",
+    {
+        "values": _PACKED_BYTES,
+        "scales": _NVFP4_SCALES,
+        "global_scale": Field((".weight_global_scale",), FLOATS, (), lambda s: 1 / s.float()),
+    },
+)
+MODELOPT_NVFP4 = Format(
+    "ModelOpt NVFP4",
+    "nvfp4",
+    {
+        "values": _PACKED_BYTES._replace(suffixes=(".weight",)),
+        "scales": _NVFP4_SCALES,
+        "global_scale": Field((".weight_scale_2",), FLOATS, (), Tensor.float),
+    },
+)
+FP8_BLOCKS = Format(
+    "FP8",
+    FP8,
+    {
+        "values": Field((".weight",), _E4M3, (N, K)),
+        "scales": Field(
+            _FP8_SCALE, (*FLOATS, *_E8M0), (N_BLOCKS, GROUPS), lambda s: _e8m0(s).float()
+        ),
+    },
+)
+FP8_TENSOR = FP8_BLOCKS.replacing(scales=FP8_BLOCKS.fields["scales"]._replace(axes=()))
+
+# A matrix is quantised if it has one of these tensors, other than a `weight` of 16 or 32 bits.
+VALUE_SUFFIXES = (".weight_packed", ".qweight", "_blocks", ".weight")
+# These say how to quantise a matrix's input, which the layer does by its own rule or not at all.
+UNUSED_SUFFIXES = (".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale")
+
+
+class Scheme(NamedTuple):
+    """A format, with the sizes that a configuration gives it."""
+
+    format: Format
+    group: int | None = None  # the columns that share a scale; None for all
+    height: int | None = 1  # the rows that do
+    symmetric: bool = False  # any zero points that are stored are all 8
+
+    def __str__(self) -> str:
+        if self.height is None:
+            return f"{self.format.name} with one scale"
+        if self.group is None:
+            return f"{self.format.name} with a scale for each row"
+        if self.height > 1:
+            return f"{self.format.name} in {self.height}x{self.group} blocks"
+        return f"{self.format.name} in groups of {self.group}"

@@ -1,0 +1,224 @@
+"""Checks the tensors of a checkpoint's quantised matrices, and reads them as a layer's weights."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from segment_gemm.gemm.packed import PackedWeights, pack_4bit
+from segment_gemm.scheduler.formats import PACKED_K
+from segment_gemm.scheduler.tiles import ceil_div
+
+from . import files
+from .files import Box, Entry
+from .quantized import Fp8Weights, Quantized, block_height
+from .stored_formats import FP8, UNUSED_SUFFIXES, Axis, N, Scheme
+
+SYMMETRIC_ZERO = 8
+# Repacking takes about nine times its input, so a matrix goes in this many runs of rows, each of
+# MIN_RUN bytes at least. With the matrix itself, that is about one expert.
+RUNS, MIN_RUN = 6, 2**17
+
+
+class Encoding(NamedTuple):
+    """What matrices must have in common to be held together."""
+
+    kind: str
+    group: int | None
+    height: int | None
+    scale_dtype: torch.dtype
+    zero_points: bool
+
+
+class StoredMatrix:
+    """A quantised matrix, or the stacked matrices of all experts. It has read only headers.
+
+    `stem` is its name among `entries`, and `key` its whole name in the files.
+    """
+
+    def __init__(self, stem: str, key: str, scheme: Scheme, entries: dict[str, Entry]) -> None:
+        self.key, self.scheme, self.format = key, scheme, scheme.format
+        self.names = {stem + suffix for suffix in UNUSED_SUFFIXES}  # the entries that are its own
+        self._entries: dict[str, Entry] = {}
+        for role, field in self.format.fields.items():
+            name = next((stem + end for end in field.suffixes if stem + end in entries), None)
+            if name is None:
+                wanted = " or ".join(key + suffix for suffix in field.suffixes)
+                raise ValueError(f"the checkpoint has no {wanted}, which {scheme} needs")
+            if (entry := entries[name]).dtype not in field.dtypes:
+                raise ValueError(
+                    f"{entry.key} has dtype {entry.dtype}; for {scheme} it should be "
+                    f"{' or '.join(field.dtypes)}"
+                )
+            self.names.add(name)
+            self._entries[role] = entry
+
+    @property
+    def rows(self) -> int:
+        """N, from a tensor that does not pack it."""
+        role, field = next((role, f) for role, f in self.format.fields.items() if N in f.axes)
+        entry, ndim = self._entries[role], self.format.stacked + len(field.axes)
+        if len(entry.shape) != ndim:
+            raise ValueError(f"{entry.key} has shape {entry.shape}; it should be {ndim}-D")
+        return entry.shape[self.format.stacked + field.axes.index(N)]
+
+    @property
+    def encoding(self) -> Encoding:
+        kind, scheme = self.format.kind, self.scheme
+        dtype = files.DTYPES[self._entries["scales"].dtype]
+        held = {"mxfp4": torch.uint8, FP8: torch.float32}.get(kind, dtype)
+        zero_points = "zero_points" in self._entries and not scheme.symmetric
+        return Encoding(kind, scheme.group, scheme.height, held, zero_points)
+
+    def check(self, shape: Sequence[int]) -> None:
+        """Raises unless its tensors are those of a matrix of `shape`, which it then has."""
+        *experts, n, k = shape
+        if bool(experts) != self.format.stacked:
+            form = "stacked" if self.format.stacked else "stored apart"
+            raise ValueError(f"{self.key} is {self.scheme}, which is read only for experts {form}")
+        unit = {FP8: 1, "int4": 2}.get(self.format.kind, self.scheme.group or 1)
+        if k % unit:
+            raise ValueError(
+                f"{self.key} has {k} columns; {self.scheme} needs a multiple of {unit}"
+            )
+        self._size = {"n": n, "k": k}
+        for role, entry in self._entries.items():
+            wanted = (*experts, *map(len, self._indices(role, range(n), range(k))))
+            if entry.shape != wanted and (wanted or math.prod(entry.shape) != 1):
+                raise ValueError(
+                    f"{entry.key} has shape {entry.shape}; for a {n}x{k} matrix of {self.scheme} "
+                    f"it should be {wanted}"
+                )
+
+    def _span(self, along: str) -> int:
+        """How many rows or columns share a scale."""
+        return (self.scheme.height if along == "n" else self.scheme.group) or self._size[along]
+
+    def _indices(self, role: str, rows: range, columns: range) -> list[range]:
+        """The entries of a tensor that cover some rows and columns, on each of its axes."""
+
+        def cover(axis: Axis | int) -> range:
+            if isinstance(axis, int):
+                return range(axis)
+            own, span = rows if axis.along == "n" else columns, axis.span or self._span(axis.along)
+            return own if span == 1 else range(own.start // span, ceil_div(own.stop, span))
+
+        return [cover(axis) for axis in self.format.fields[role].axes]
+
+    @property
+    def held_group(self) -> int:
+        """The columns that share a scale in a layer, where a longer INT4 group repeats its own."""
+        group = self._span("k")
+        if self.format.kind != "int4":
+            return group
+        return PACKED_K if group >= self._size["k"] else math.gcd(group, PACKED_K)
+
+    def read(self, cut: "Cut", device: torch.device) -> dict[str, Tensor]:
+        """Its decoded tensors by role, each with one row for each of the cut's."""
+        rows, columns = cut.rows, cut.columns
+        stack = [] if cut.expert is None else [range(cut.expert, cut.expert + 1)]
+        boxes = [
+            Box(entry, stack + self._indices(role, rows, columns))
+            for role, entry in self._entries.items()
+        ]
+        raw, tensors = files.read(boxes, device), {}
+        for role, field in self.format.fields.items():
+            value = raw.pop(self._entries[role])
+            tensors[role] = field.decode(value[0] if stack else value)
+
+        def places(indices: range, span: int) -> Tensor:
+            at = torch.arange(indices.start, indices.stop, indices.step, device=device)
+            return at // span - indices.start // span
+
+        width = len(columns) if self.format.kind == FP8 else len(columns) // 2
+        result = {"values": tensors["values"][: len(rows), :width]}
+        blocks = places(range(rows.start, rows.start + len(rows)), self._span("n"))
+        groups = places(columns[:: self.held_group], self._span("k"))
+        for role in tensors.keys() & {"scales", "zero_points"}:
+            table = tensors[role] if self.format.fields[role].axes else tensors[role].view(1, 1)
+            result[role] = table[blocks[:, None], groups]
+        if "global_scale" in tensors:
+            result["global_scale"] = tensors["global_scale"].view(1).expand(len(rows))
+
+        if "size" in tensors and (size := tensors["size"].tolist()) != [*self._size.values()]:
+            key = self._entries["size"].key
+            raise ValueError(f"{key} holds {size}; it should hold {[*self._size.values()]}")
+        if "groups" in tensors:
+            in_order = torch.arange(columns.start, columns.stop, device=device) // self._span("k")
+            if (tensors["groups"] != in_order).any():
+                raise ValueError(
+                    f"{self._entries['groups'].key} shuffles the groups (desc_act or actorder), "
+                    "which MoE cannot read; use a checkpoint with static groups"
+                )
+        if self.scheme.symmetric and (result.pop("zero_points") != SYMMETRIC_ZERO).any():
+            raise ValueError(
+                f"{self._entries['zero_points'].key} holds zero points other than "
+                f"{SYMMETRIC_ZERO}, but sym is true; check sym and checkpoint_format"
+            )
+        return result
+
+
+class Cut(NamedTuple):
+    """Some of a stored matrix. `columns` starts at a multiple of its `held_group`."""
+
+    matrix: StoredMatrix
+    expert: int | None  # in a stacked matrix
+    rows: range
+    columns: range
+
+
+def _pack(matrix: StoredMatrix, tensors: dict[str, Tensor]) -> PackedWeights:
+    one = {role: tensor[None] for role, tensor in tensors.items()}
+    values, scales = one.pop("values"), one.pop("scales")
+    return pack_4bit(values, scales, matrix.format.kind, group_size=matrix.held_group, **one)
+
+
+def allocate(cuts: Sequence[Cut], count: int, device: torch.device) -> Quantized:
+    """Uninitialised weights for `count` experts, each like `cuts` one below the other."""
+    matrix, encoding = cuts[0].matrix, cuts[0].matrix.encoding
+    _, n, k = shape = count, sum(len(cut.rows) for cut in cuts), len(cuts[0].columns)
+    if encoding.kind == FP8:
+        height = encoding.height or 1
+        blocks = [(at, row // height) for at, cut in enumerate(cuts) for row in cut.rows]
+        return Fp8Weights(shape, block_height(blocks, height), encoding.group is not None, device)
+    groups = n, ceil_div(k, matrix.held_group)
+    tensors = {
+        "values": torch.empty(n, k // 2, dtype=torch.uint8, device="meta"),
+        "scales": torch.empty(groups, dtype=encoding.scale_dtype, device="meta"),
+    }
+    if encoding.zero_points:
+        tensors["zero_points"] = torch.empty(groups, dtype=torch.uint8, device="meta")
+    return PackedWeights(shape, _pack(matrix, tensors).encoding, device)
+
+
+def fill(weights: Quantized, expert: int, cuts: Sequence[Cut]) -> None:
+    """Read one expert of what `allocate` gave."""
+    row = 0
+    for cut in cuts:
+        _fill_rows(weights, expert, row, cut)
+        row += len(cut.rows)
+
+
+def _fill_rows(weights: Quantized, expert: int, row: int, cut: Cut) -> None:
+    tensors, count = cut.matrix.read(cut, weights.device), len(cut.rows)
+    if isinstance(weights, Fp8Weights):
+        scales = tensors["scales"][:: weights.height]
+        weights.values[expert].narrow(0, row, count).copy_(tensors["values"])
+        weights.scales[expert].narrow(0, row // weights.height, len(scales)).copy_(scales)
+        return
+    run = max(ceil_div(count, RUNS), MIN_RUN // tensors["values"].shape[1])
+    for start in range(0, count, run):
+        some = _pack(cut.matrix, {role: own[start : start + run] for role, own in tensors.items()})
+        for target, source in zip(weights.buffers(), some.buffers(), strict=True):
+            # The last axis of each buffer runs over the rows.
+            width = target.shape[2] // weights.shape[1]
+            target[expert].narrow(1, (row + start) * width, source.shape[2]).copy_(source[0])
+
+
+def dequantized(cut: Cut, device: torch.device) -> Tensor:
+    """In fp32."""
+    weights = allocate([cut], 1, device)
+    fill(weights, 0, [cut])
+    return weights.dequantize()[0]

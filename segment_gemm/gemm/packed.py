@@ -67,13 +67,14 @@ class PackedWeights(nn.Module):
             matrix.copy_(layout.matrix(opened(self), expert))
         return result
 
-    def put(self, expert: int, one: "PackedWeights") -> None:
-        """Overwrite one expert with the only expert of `one`, which may be on any device."""
-        checks.count("expert", expert, 0, self.shape[0] - 1)
-        if (one.encoding, one.shape) != (self.encoding, (1, *self.shape[1:])):
-            raise ValueError(f"{one} cannot be an expert of {self}")
-        self.words[expert].copy_(one.words[0])
-        self.scales[expert].copy_(one.scales[0])
+    def put(self, expert: int, one: "PackedWeights", *, row: int = 0) -> None:
+        """Overwrite an expert's rows from `row` with the only expert of `one`, from any device."""
+        (count, rows, k), (experts, n, depth) = one.shape, self.shape
+        checks.count("expert", expert, 0, experts - 1)
+        if (one.encoding, count, k) != (self.encoding, 1, depth) or not 0 <= row <= n - rows:
+            raise ValueError(f"{one} cannot go in an expert of {self} from row {row}")
+        self.words[expert].narrow(1, row * PACKED_WORDS, rows * PACKED_WORDS).copy_(one.words[0])
+        self.scales[expert].narrow(1, row, rows).copy_(one.scales[0])
 
     def part(self, experts: range, rows: Sequence[int], columns: range) -> "PackedWeights":
         """A copy of some of the weights. `columns` is a run that starts at the start of a group."""

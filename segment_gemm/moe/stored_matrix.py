@@ -211,10 +211,7 @@ def _fill_rows(weights: Quantized, expert: int, row: int, cut: Cut) -> None:
     run = max(ceil_div(count, RUNS), MIN_RUN // tensors["values"].shape[1])
     for start in range(0, count, run):
         some = _pack(cut.matrix, {role: own[start : start + run] for role, own in tensors.items()})
-        for target, source in zip(weights.buffers(), some.buffers(), strict=True):
-            # The last axis of each buffer runs over the rows.
-            width = target.shape[2] // weights.shape[1]
-            target[expert].narrow(1, (row + start) * width, source.shape[2]).copy_(source[0])
+        weights.put(expert, some, row=row + start)
 
 
 def dequantized(cut: Cut, device: torch.device) -> Tensor:

@@ -21,8 +21,25 @@ def test_switched_off_it_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", OFF], env=env, text=True) == "\n"
 
 
-def test_a_bad_value_is_refused_where_vllm_does_not_swallow_the_error(monkeypatch):
-    monkeypatch.setenv(plugin.switch.SWITCH, "yes")
+@pytest.mark.parametrize(
+    "value,parts",
+    [
+        ("0", ()),
+        ("1", ("lora", "moe")),
+        ("moe", ("moe",)),
+        ("moe4", ("moe4",)),
+        ("moe4, lora", ("lora", "moe4")),
+        ("moe,1,moe4", ("lora", "moe", "moe4")),
+    ],
+)
+def test_the_parts_that_a_value_asks_for(monkeypatch, value, parts):
+    monkeypatch.setenv(plugin.switch.SWITCH, value)
+    assert (plugin.switch.requested(), plugin.switch.is_on()) == (parts, bool(parts))
+
+
+@pytest.mark.parametrize("value", ["yes", "lora,moe8", "0,moe4", "moe,"])
+def test_a_bad_value_is_refused_where_vllm_does_not_swallow_the_error(monkeypatch, value):
+    monkeypatch.setenv(plugin.switch.SWITCH, value)
     assert plugin.platform() is None
-    with pytest.raises(ValueError, match="is 'yes'; it should be 1, lora, moe or 0"):
+    with pytest.raises(ValueError, match=f"is '{value}'; it should be 0, or any of 1, lora, moe"):
         plugin.register()

@@ -5,6 +5,8 @@ from typing import Any
 
 from vllm.platforms.cuda import CudaPlatform
 
+from .switch import refusal
+
 _STOCK_WORKER, _WORKER = "vllm.v1.worker.gpu_worker.Worker", f"{__package__}.worker.Worker"
 
 
@@ -20,8 +22,6 @@ class Platform(CudaPlatform):
         super().check_and_update_config(vllm_config)
         if not _active():
             return
-        from .startup import refusal
-
         parallel = vllm_config.parallel_config
         own = parallel.worker_cls
         if own in (_STOCK_WORKER, _WORKER):

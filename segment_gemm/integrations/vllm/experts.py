@@ -10,8 +10,11 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from segment_gemm import moe
+from segment_gemm.gemm.packed import PackedWeights
 
 from .batch import track_ranks
+from .formats import format_of
+from .switch import SWITCH
 
 BLOCK = 128
 BLOCK_FP8 = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
@@ -135,11 +138,20 @@ def _kernel_of(layer: Any) -> Any:
     return getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
 
 
-def why_not(layer: Any) -> str:
+def is_packed(layer: Any) -> bool:
+    return isinstance(getattr(layer, "w2_weight", None), PackedWeights)
+
+
+def why_not(layer: Any, parts: tuple[str, ...]) -> str:
     """Of vLLM's `RoutedExperts`."""
+    method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+    part = "moe4" if is_packed(layer) or format_of(method) else "moe"
+    if part not in parts:
+        return f"{SWITCH} leaves out {part}"
     if isinstance(kernel := _kernel_of(layer), Experts):
         return kernel.why_not()
-    method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+    if part == "moe4":
+        return layer._segment_gemm_why_not
     return (
         why_not_config(layer.moe_config) or f"it does not take these from {type(method).__name__}"
     )
@@ -154,16 +166,19 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
         choices.append(_adapters(kernel._lora_context))
     (count, hidden, inner), gate = layer.w2_weight.shape, GATES[config.activation.value]
     sizes = count, hidden, inner, config.experts_per_token, config.in_dtype
-    options = {
+    options: dict[str, Any] = {
         **gate._asdict(),
-        "weight_dtype": layer.w2_weight.dtype,
         "gated": config.activation.is_gated,
         "bias": kernel.w1_bias is not None,
         "expert_map": layer.expert_map is not None,
         "device": layer.w2_weight.device,
     }
+    held = layer.w13_weight, layer.w2_weight
+    stored = tuple(w.encoding if is_packed(layer) else w.dtype for w in held)
+    shared = sizes, stored, *options.values()
+    options |= {"packed": held} if is_packed(layer) else {"weight_dtype": layer.w2_weight.dtype}
     for lora in choices:
-        if (key := (sizes, *options.values(), lora is None)) not in warmed:
+        if (key := (shared, lora is None)) not in warmed:
             warmed.add(key)
             moe.warmup(*sizes, **options, lora=lora)
 

@@ -8,7 +8,8 @@ import vllm
 from vllm import envs
 from vllm.logger import init_logger
 
-from .switch import SWITCH, requested
+from .formats import FORMATS
+from .switch import SWITCH, refusal, requested
 
 logger = init_logger("vllm.segment_gemm")  # vLLM prints only the loggers under its own
 
@@ -39,14 +40,38 @@ HOOKS = {
         "apply_router_weight_on_input"
     ),
 }
+# And for the part moe4 alone.
+HOOKS_4BIT = {
+    f"{_MOE}.routed_experts:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
+    f"{_MOE}.routed_experts:RoutedExperts._expert_routing_tables": "self",
+    f"{_MOE}.config:biased_moe_quant_config": (
+        "w1_bias w2_bias gemm1_alpha gemm1_beta gemm1_clamp_limit"
+    ),
+    f"{_MOE}.oracle.base:make_moe_kernel": (
+        "moe_quant_config moe_config experts_cls routing_tables prepare_finalize_kwargs "
+        "experts_kwargs experts_log"
+    ),
+    **{
+        f"{method}.{name}": parameters
+        for method in FORMATS
+        for name, parameters in {
+            "maybe_roundup_sizes": (
+                "self hidden_size intermediate_size_per_partition act_dtype moe_parallel_config"
+            ),
+            "create_weights": (
+                "self layer num_experts hidden_size intermediate_size_per_partition params_dtype "
+                "extra_weight_attrs"
+            ),
+            "process_weights_after_loading": "self layer",
+            "get_fused_moe_quant_config": "self layer",
+            "apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
+        }.items()
+    },
+}
 
 
-def refusal(cause: str) -> RuntimeError:
-    return RuntimeError(f"segment_gemm cannot start: {cause}. Unset {SWITCH} to run without it.")
-
-
-def check_hooks() -> None:
-    for name, expected in HOOKS.items():
+def check_hooks(parts: tuple[str, ...]) -> None:
+    for name, expected in (HOOKS | HOOKS_4BIT if "moe4" in parts else HOOKS).items():
         try:
             found = " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters)
             fault = found != expected and f"takes ({found}), not ({expected})"
@@ -80,7 +105,7 @@ def register() -> None:
     if why := obstacle():
         logger.warning("segment_gemm takes over nothing: %s.", why)
         return
-    check_hooks()
+    check_hooks(requested())
     if platform.startswith("vllm."):
         raise refusal("vLLM did not load its platform plug-in; set the variable before vLLM starts")
     install(requested())
@@ -96,3 +121,7 @@ def install(parts: tuple[str, ...]) -> None:
         linear.install()
     if "moe" in parts:
         experts.install()
+    if "moe4" in parts:
+        from . import four_bit
+
+        four_bit.install()

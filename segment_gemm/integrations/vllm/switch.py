@@ -3,16 +3,29 @@
 import os
 
 SWITCH = "SEGMENT_GEMM_VLLM"
-PARTS = {"": (), "0": (), "1": ("lora", "moe"), "lora": ("lora",), "moe": ("moe",)}
+PARTS = ("lora", "moe", "moe4")
+DEFAULT_PARTS = ("lora", "moe")  # what 1 stands for: those that have been timed beside vLLM's own
+
+
+def refusal(cause: str) -> RuntimeError:
+    return RuntimeError(f"segment_gemm cannot start: {cause}. Unset {SWITCH} to run without it.")
+
+
+def _words() -> set[str]:
+    value = os.environ.get(SWITCH, "")
+    return set() if value in ("", "0") else {word.strip() for word in value.split(",")}
 
 
 def is_on() -> bool:
     """False for a value that `requested` refuses."""
-    return bool(PARTS.get(os.environ.get(SWITCH, "")))
+    return bool(words := _words()) and words <= {"1", *PARTS}
 
 
 def requested() -> tuple[str, ...]:
-    value = os.environ.get(SWITCH, "")
-    if value not in PARTS:
-        raise ValueError(f"{SWITCH} is {value!r}; it should be 1, lora, moe or 0")
-    return PARTS[value]
+    if (words := _words()) and not is_on():
+        raise ValueError(
+            f"{SWITCH} is {os.environ[SWITCH]!r}; it should be 0, or any of 1, {', '.join(PARTS)} "
+            "with commas between them"
+        )
+    words.update(DEFAULT_PARTS if "1" in words else ())
+    return tuple(part for part in PARTS if part in words)

@@ -24,11 +24,12 @@ def take_over(models: Sequence[nn.Module], parts: tuple[str, ...]) -> str:
     }
     taken, left = Counter[str](), Counter[tuple[str, str]]()
     ours, warmed = set[object](), set[object]()
-    switched_off = f"{SWITCH} is {' '.join(parts)}"
+    switched_off = f"{SWITCH} leaves out lora"
     for layer in modules:
         if isinstance(layer, RoutedExperts):
-            kind = "expert layers" + " with LoRA" * (layer in around)
-            if not (why := experts.why_not(layer) if "moe" in parts else switched_off):
+            kind = "4-bit " * experts.is_packed(layer) + "expert layers"
+            kind += " with LoRA" * (layer in around)
+            if not (why := experts.why_not(layer, parts)):
                 experts.take_over(layer, around.get(layer), warmed)
                 ours.add(around.get(layer))
         elif isinstance(layer, BaseLinearLayerWithLoRA):

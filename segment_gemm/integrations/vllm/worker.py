@@ -4,7 +4,8 @@ from typing import Any
 
 from vllm.v1.worker import gpu_worker
 
-from . import startup, takeover
+from . import experts, startup, takeover
+from .switch import SWITCH
 
 
 class Worker(gpu_worker.Worker):
@@ -12,3 +13,11 @@ class Worker(gpu_worker.Worker):
         super().load_model(*args, **kwargs)
         models = [each for each in (self.get_model(), self.get_draft_model()) if each is not None]
         startup.logger.info_once("%s", takeover.take_over(models, startup.active()))
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if any(map(experts.is_packed, self.get_model().modules())):
+            raise RuntimeError(
+                "segment_gemm has repacked this model's 4-bit experts, so its weights cannot be "
+                f"reloaded. Start vLLM without moe4 in {SWITCH}."
+            )
+        super().reload_weights(*args, **kwargs)

@@ -87,7 +87,7 @@ def test_vllms_own_metadata_is_kept_only_for_layers_that_it_still_runs(engine, m
     ours = engine.Linear("column")
     stock = engine.Linear("column", ("moe",))
     sharded = engine.Linear("column", fully_sharded_loras=True)
-    assert stock.line.endswith("vLLM: 1 linear layers with LoRA, as SEGMENT_GEMM_VLLM is moe.")
+    assert stock.line.endswith("1 linear layers with LoRA, as SEGMENT_GEMM_VLLM leaves out lora.")
     assert sharded.line.endswith("as fully_sharded_loras is set.")
     for case in (ours, stock, sharded):
         engine.select(case.layer, engine.TOKENS)

@@ -54,7 +54,16 @@ def test_hooks_that_differ_stop_start_up(startup, monkeypatch, change, message):
 
     change(monkeypatch, BaseLinearLayerWithLoRA)
     with pytest.raises(RuntimeError, match=message):
-        startup.check_hooks()
+        startup.check_hooks(startup.requested())
+
+
+def test_hooks_for_4_bit_experts_stop_only_the_part_that_needs_them(startup, monkeypatch):
+    from vllm.model_executor.layers.quantization.auto_awq import AutoAWQMoEMethod
+
+    monkeypatch.setattr(AutoAWQMoEMethod, "process_weights_after_loading", lambda self: None)
+    startup.check_hooks(("lora", "moe"))
+    with pytest.raises(RuntimeError, match=r"AWQMoEMethod.process_\w+ takes \(self\), not"):
+        startup.check_hooks(("moe4",))
 
 
 def test_the_compile_cache_tells_stock_and_each_part_apart(engine, monkeypatch):
@@ -66,10 +75,10 @@ def test_the_compile_cache_tells_stock_and_each_part_apart(engine, monkeypatch):
 
     monkeypatch.delitem(envs.environment_variables, f"{plugin.switch.SWITCH}_PARTS")
     keys = {key()}
-    for parts in (("lora",), ("moe",), engine.BOTH):
+    for parts in (("lora",), ("moe",), engine.BOTH, engine.PARTS):
         engine.startup.install.__wrapped__(parts)
         keys.add(key())
-    assert len(keys) == 4
+    assert len(keys) == 5
 
 
 def test_the_worker_takes_over_once_the_model_is_loaded(engine, monkeypatch):

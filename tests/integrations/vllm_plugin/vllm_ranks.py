@@ -37,9 +37,11 @@ from vllm.lora.utils import from_layer  # noqa: E402
 from vllm.model_executor.layers import linear  # noqa: E402
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
+from vllm_checkpoints import CHECKPOINTS, GptOss, Gptq, as_on_hopper  # noqa: E402
 
 from segment_gemm.integrations.vllm import startup, takeover  # noqa: E402
 from segment_gemm.integrations.vllm.batch import Batch  # noqa: E402
+from segment_gemm.integrations.vllm.switch import PARTS  # noqa: E402
 
 BOTH, HIDDEN, CAPACITY = ("lora", "moe"), 128, 32
 IDS, RANKS = [11, None, 7, 3], [8, 0, 3, 16]  # by slot
@@ -50,8 +52,9 @@ _names = (f"layer{i}" for i in itertools.count())
 @contextlib.contextmanager
 def joined(store, rank, world):
     vllm.utils.torch_utils.PIN_MEMORY = False
-    startup.check_hooks()
-    startup.install(BOTH)
+    startup.check_hooks(PARTS)
+    startup.install(PARTS)
+    as_on_hopper()
     settings = config.VllmConfig(device_config=config.DeviceConfig("cpu"))
     settings.parallel_config.tensor_parallel_size = world
     no_gpu = mock.patch.object(torch.accelerator, "empty_cache")
@@ -68,9 +71,9 @@ def randn(*shape):
     return torch.randn(shape) * shape[-1] ** -0.5
 
 
-def adapted(base, packed, **options):
+def adapted(base, packed, architecture="AModel", **options):
     settings = config.LoRAConfig(max_loras=len(IDS), lora_dtype=torch.float32, **options)
-    model = SimpleNamespace(architectures=["AModel"])
+    model = SimpleNamespace(architectures=[architecture])
     layer = from_layer(base, len(IDS), settings, [""] * packed, model)
     layer.set_mapping(Batch(CAPACITY, max_batches=8, device="cpu", lora_config=settings))
     return layer
@@ -166,13 +169,29 @@ def moe_layer(top_k=2, inner=32, **options):
         weights, ids = gating_output.softmax(-1).topk(topk)
         return weights, ids.int()
 
-    options |= {"custom_routing_function": route, "prefix": next(_names)}
+    options |= {"custom_routing_function": route, "prefix": f"{next(_names)}.experts"}
     with mock.patch.object(Host, "is_xpu", lambda _: True):  # or it refuses experts with no gate
         return FusedMoEFactory(4, top_k, HIDDEN, inner, **options)
 
 
-def check_experts(activation="silu", lora=None, bias=False, on_input=False, spread=False):
-    """`lora` is "2d", "3d" or "shared". `spread` gives each rank whole experts."""
+def load_plain(held, joined, ups, down, up_biases, down_bias):
+    parallel = held.moe_config.moe_parallel_config
+    own = torch.arange(4).chunk(parallel.ep_size)[parallel.ep_rank]
+    part = torch.arange(down.shape[2]).chunk(parallel.tp_size)[parallel.tp_rank]
+    held.w13_weight.copy_(joined([w[own][:, part] for w in ups]))
+    held.w2_weight.copy_(down[own][..., part])
+    if held.moe_config.has_bias:
+        held.w13_bias.copy_(joined([each[own][:, part] for each in up_biases]))
+        held.w2_bias.copy_(down_bias[own] * (parallel.tp_rank == 0))
+
+
+def check_experts(
+    activation="silu", lora=None, bias=False, on_input=False, spread=False, checkpoint=None
+):
+    """`lora` is "2d", "3d" or "shared". `spread` gives each rank whole experts.
+
+    `checkpoint` is one of `vllm_checkpoints`. Returns vLLM's `RoutedExperts`.
+    """
     settings, inner, top_k = config.get_current_vllm_config(), 32, 1 if on_input else 2
     settings.parallel_config.enable_expert_parallel = spread
     options = {"activation": activation, "has_bias": bias, "apply_router_weight_on_input": on_input}
@@ -180,28 +199,38 @@ def check_experts(activation="silu", lora=None, bias=False, on_input=False, spre
         options |= {"swiglu_alpha": 1.2, "swiglu_limit": 0.5, "swiglu_beta": 1.0}
     count = 1 if activation.endswith("no_mul") else 2  # projections in w13
     options["ckpt_names"] = "w1", "w2", "w3" if count == 2 else None
+    if checkpoint:
+        inner = checkpoint.inner
+        options |= {"quant_config": checkpoint.config(), **checkpoint.layer_options}
+        options["has_bias"] &= not isinstance(checkpoint, Gptq)  # its files have them unannounced
     layer = runner = moe_layer(top_k, inner, **options)
     held, parallel = runner.routed_experts, runner.moe_config.moe_parallel_config
     own = torch.arange(4).chunk(parallel.ep_size)[parallel.ep_rank]
-    part = torch.arange(inner).chunk(parallel.tp_size)[parallel.tp_rank]
 
     def joined(projections):
         """Rows in the order of w13."""
         return torch.stack(projections, 2 if activation == "swigluoai" else 1).flatten(1, 2)
 
-    ups, down = [randn(4, inner, HIDDEN) for _ in range(count)], randn(4, HIDDEN, inner)
-    up_biases, down_bias = [randn(4, inner) * bias for _ in ups], randn(4, HIDDEN) * bias
-    held.w13_weight.copy_(joined([w[own][:, part] for w in ups]))
-    held.w2_weight.copy_(down[own][..., part])
-    if bias:
-        held.w13_bias.copy_(joined([each[own][:, part] for each in up_biases]))
-        held.w2_bias.copy_(down_bias[own] * (parallel.tp_rank == 0))
+    shapes = [(inner, HIDDEN)] * count + [(HIDDEN, inner)]
+    *up_biases, down_bias = biases = [randn(4, n).bfloat16().float() * bias for n, _ in shapes]
+    if checkpoint:
+        tensors, (*ups, down) = zip(*(checkpoint.draw(*shape) for shape in shapes), strict=True)
+        for stored, each in zip(tensors, biases, strict=True):
+            stored |= {"bias": each} if bias else {}
+        checkpoint.load(runner, tensors)
+    else:
+        *ups, down = (randn(4, *shape) for shape in shapes)
+        load_plain(held, joined, ups, down, up_biases, down_bias)
     held.quant_method.process_weights_after_loading(held)
     if lora:
-        layer = adapted(runner, 1 if lora == "3d" else 2, enable_moe_shared_loras=lora == "shared")
-    line, merged = takeover.take_over([layer], BOTH), {None: (joined(ups), down)}
-    assert line.endswith(f"1 expert layers{' with LoRA' * bool(lora)}. It left to vLLM: nothing.")
+        model = "GptOssForCausalLM" if isinstance(checkpoint, GptOss) else "AModel"
+        shared = lora == "shared"
+        layer = adapted(runner, 1 if lora == "3d" else 2, model, enable_moe_shared_loras=shared)
+    line = takeover.take_over([layer], ("moe4",) if checkpoint else BOTH)
+    kind = "4-bit " * bool(checkpoint) + "expert layers" + " with LoRA" * bool(lora)
+    assert line.endswith(f"1 {kind}. It left to vLLM: nothing.")
 
+    merged = {None: (joined(ups), down)}
     for slot, rank in enumerate(RANKS if lora else []):
         if not rank:
             continue
@@ -233,6 +262,13 @@ def check_experts(activation="silu", lora=None, bias=False, on_input=False, spre
                 want[t] += late * (w2[e] @ h + down_bias[e])
         with set_forward_context(None, settings):
             assert_near(layer(x, logits), want)
+    return held
+
+
+def check_4bit(name, bias=False, **options):
+    if name == "gpt-oss":
+        bias, options["activation"] = True, "swigluoai"
+    return check_experts(bias=bias, checkpoint=CHECKPOINTS[name], **options)
 
 
 if __name__ == "__main__":
@@ -242,3 +278,5 @@ if __name__ == "__main__":
             check_linear(kind)
         for lora, spread in itertools.product((None, "2d", "3d", "shared"), (False, True)):
             check_experts(lora=lora, bias=True, spread=spread)
+        for name, spread in itertools.product(CHECKPOINTS, (False, True)):
+            check_4bit(name, lora="3d" if name == "gpt-oss" else "2d", spread=spread)

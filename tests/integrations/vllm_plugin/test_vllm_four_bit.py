@@ -1,0 +1,150 @@
+"""4-bit experts, from a checkpoint's tensors through vLLM's own loaders to fp32's result."""
+
+from operator import attrgetter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import segment_gemm as sg
+
+FORMATS = [
+    "gpt-oss",
+    "compressed mxfp4",
+    "compressed int4",
+    "compressed int4 with zero points",
+    "compressed int4 by rows",
+    "awq",
+    "gptq",
+    "gptq by rows",
+]
+
+
+@pytest.fixture
+def checkpoints(engine):
+    import vllm_checkpoints
+
+    torch.manual_seed(0)
+    return vllm_checkpoints
+
+
+def assert_left(engine, layer, reason, parts=("moe4",)):
+    method = layer.routed_experts.quant_method
+    assert type(method).__module__.startswith("vllm.")
+    assert method.experts_cls.__module__.startswith("vllm.")
+    line = engine.takeover.take_over([layer], parts)
+    assert (
+        line == f"segment_gemm took over: nothing. It left to vLLM: 1 expert layers, as {reason}."
+    )
+
+
+@pytest.mark.parametrize("adapters", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format(engine, checkpoints, name, adapters):
+    lora = ("3d" if name == "gpt-oss" else "2d") if adapters else None
+    held = engine.check_4bit(name, lora=lora)
+    kept = {own for own, _ in held.named_parameters() if not own.endswith("_shape")}
+    assert kept == ({"w13_bias", "w2_bias"} if name == "gpt-oss" else set())
+
+
+@pytest.mark.parametrize(
+    "name,options",
+    [
+        ("gptq", {"bias": True}),
+        ("compressed int4", {"bias": True, "activation": "swigluoai_uninterleave", "lora": "3d"}),
+        ("awq", {"activation": "relu2_no_mul", "lora": "2d"}),
+        ("compressed mxfp4", {"on_input": True, "lora": "shared"}),
+    ],
+)
+def test_other_gates_biases_and_adapters(engine, checkpoints, name, options):
+    engine.check_4bit(name, **options)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "awq"])
+def test_vllms_copies_are_freed_even_if_a_loader_holds_them(engine, checkpoints, name):
+    held = engine.moe_layer(
+        inner=128, quant_config=engine.CHECKPOINTS[name].config()
+    ).routed_experts
+    loaded = [parameter.zero_() for parameter in held.parameters()]
+    held.quant_method.process_weights_after_loading(held)
+    assert loaded and not any(parameter.untyped_storage().nbytes() for parameter in loaded)
+    assert held.w13_weight.shape == (4, 256, engine.HIDDEN), "with none of Marlin's padding"
+
+
+def test_each_encoding_is_compiled_once(engine, checkpoints, monkeypatch):
+    layers, calls = [], []
+    for group in (32, 64, 32):
+        layers.append(engine.moe_layer(inner=128, quant_config=checkpoints.Gptq(group).config()))
+        layers[-1].routed_experts.quant_method.process_weights_after_loading(
+            layers[-1].routed_experts
+        )
+    monkeypatch.setattr(sg.moe, "warmup", lambda *_, packed, **__: calls.append(packed))
+    engine.takeover.take_over(layers, ("moe4",))
+    assert [w2 for _, w2 in calls] == [layer.routed_experts.w2_weight for layer in layers[:2]]
+
+
+def test_without_its_part_they_stay_with_vllm(engine, checkpoints, monkeypatch):
+    from segment_gemm.integrations.vllm import four_bit
+
+    monkeypatch.setattr(four_bit.RoutedExperts, "_get_quant_method", four_bit._stock_method)
+    layer = engine.moe_layer(quant_config=checkpoints.Gptq().config())
+    assert_left(engine, layer, "SEGMENT_GEMM_VLLM leaves out moe4", engine.BOTH)
+
+
+@pytest.mark.parametrize(
+    "kind,stored,options,reason",
+    [
+        ("Gptq", {"bits": 8}, {}, "they have 8 bits"),
+        ("CompressedInt4", {"bits": 8}, {}, "they have 8 bits"),
+        ("Awq", {}, {}, "they have no zero points"),
+        ("Gptq", {}, {"swiglu_limit": 10.0}, "it has no clamped silu activation"),
+        (
+            "CompressedMxfp4",
+            {},
+            {"inner": 48},
+            "their sizes on each rank are not multiples of their groups of 32",
+        ),
+    ],
+)
+def test_experts_that_we_cannot_compute_stay_with_vllm(
+    engine, checkpoints, kind, stored, options, reason
+):
+    layer = engine.moe_layer(quant_config=getattr(checkpoints, kind)(**stored).config(), **options)
+    assert_left(engine, layer, reason)
+
+
+@pytest.mark.parametrize(
+    "path,value,reason",
+    [
+        ("kernel_config.moe_backend", "marlin", "moe_backend is marlin"),
+        ("offload_config.uva.cpu_offload_gb", 1, "cpu_offload_gb is set"),
+        ("offload_config.prefetch.offload_group_size", 2, "offload_group_size is set"),
+        ("load_config.load_format", "ipc_cache", "load_format=ipc_cache is set"),
+        ("weight_transfer_config", SimpleNamespace(), "weight_transfer_config is set"),
+        ("lora_config", SimpleNamespace(fully_sharded_loras=True), "fully_sharded_loras is set"),
+    ],
+)
+def test_settings_that_leave_them_with_vllm(engine, checkpoints, monkeypatch, path, value, reason):
+    settings, (owner, _, name) = engine.config.get_current_vllm_config(), path.rpartition(".")
+    monkeypatch.setattr(attrgetter(owner)(settings) if owner else settings, name, value)
+    assert_left(engine, engine.moe_layer(quant_config=checkpoints.Gptq().config()), reason)
+
+
+def test_what_is_found_after_repacking_stops_start_up(engine, checkpoints):
+    held = engine.check_4bit("gptq")
+    held.quant_method.moe_kernel.fused_experts.post_gemm2_hook = print
+    with pytest.raises(RuntimeError, match="repacked for it, and now the model works on each"):
+        engine.takeover.take_over([held], ("moe4",))
+
+
+def test_only_a_model_with_repacked_experts_refuses_a_reload(engine, checkpoints, monkeypatch):
+    from segment_gemm.integrations.vllm import worker
+
+    own, reloaded = object.__new__(worker.Worker), []
+    monkeypatch.setattr(worker.gpu_worker.Worker, "reload_weights", lambda _, w: reloaded.append(w))
+    own.get_model = engine.moe_layer
+    own.reload_weights("plain")
+    own.get_model = lambda: engine.check_4bit("gptq")
+    with pytest.raises(RuntimeError, match=r"cannot be reloaded\. Start vLLM without moe4"):
+        own.reload_weights("packed")
+    assert reloaded == ["plain"]

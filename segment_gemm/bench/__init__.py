@@ -1,6 +1,6 @@
 """The benchmark behind `segment-gemm bench`. A new job is one module and one entry in `JOBS`."""
 
-from segment_gemm.bench.jobs import gemm, linear, lora, masked, moe, moe_lora, weight_list
+from segment_gemm.bench.jobs import gemm, linear, lora, masked, moe, moe4, moe_lora, weight_list
 
 JOBS = {
     job.name: job
@@ -14,6 +14,7 @@ JOBS = {
         linear.JOB,
         moe.JOB,
         moe.FP8_JOB,
+        moe4.JOB,
         moe_lora.JOB,
     )
 }

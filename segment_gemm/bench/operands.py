@@ -1,11 +1,13 @@
-"""Random weights and activations, in bf16 or block-scaled FP8, and their product in fp32."""
+"""Weights and activations, in bf16, block-scaled FP8 or 4 bits, and their product in fp32."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 BLOCK = 128
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def with_scales(
@@ -49,6 +51,33 @@ def product(
     segments = in_fp32(x, x_scale).split(indptr.diff().tolist())
     pairs = zip(segments, each_in_fp32(w, w_scale), strict=True)
     return torch.cat([rows @ matrix.T for rows, matrix in pairs])
+
+
+class FourBit(NamedTuple):
+    """Weights [E, N, K] before any library has repacked them, in the terms of `pack_4bit`."""
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor | None
+    bias: Tensor | None
+
+    @property
+    def group(self) -> int:
+        return 2 * self.codes.shape[2] // self.scales.shape[2]
+
+    def each_in_fp32(self) -> Iterator[Tensor]:
+        for index, (pairs, scales) in enumerate(zip(self.codes, self.scales, strict=True)):
+            codes = torch.stack((pairs & 15, pairs >> 4), 2).view(*scales.shape, -1).int()
+            scales = scales.float()[:, :, None]
+            if self.format == "mxfp4":
+                values = scales.new_tensor([*E2M1, *(-value for value in E2M1)])[codes]
+                scales = (scales - 127).exp2()
+            else:
+                values = codes - (
+                    8 if self.zero_points is None else self.zero_points[index, ..., None]
+                )
+            yield (values * scales).flatten(1)
 
 
 class Padding:

@@ -120,7 +120,9 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
 
 def _comparison(rows: Sequence[Row]) -> str:
     headers = ["workload", "floor", OURS, "FlashInfer", "fastest peer"]
-    headers += ["vs FlashInfer", "vs fastest"]
+    # Our other ways to do the job are no peers, and get a column each.
+    own = sorted({name for row in rows for name in row.results if name.startswith(f"{OURS}-")})
+    headers += ["vs FlashInfer", "vs fastest", *map(_text, own)]
     body = []
     for regime in dict.fromkeys(row.regime for row in rows):
         group = [row for row in rows if row.regime == regime]
@@ -130,9 +132,10 @@ def _comparison(rows: Sequence[Row]) -> str:
             flashinfer = _us(times.get(row.fastest_peer(FLASHINFER) or ""))
             fastest = f"{_us(times[peer])} {_text(peer)}" if peer else "-"
             ratios = [_mean_speedup([row], prefix) for prefix in (FLASHINFER, "")]
-            body.append([_text(row.name), _us(row.floor_us), ours, flashinfer, fastest, *ratios])
+            line = [_text(row.name), _us(row.floor_us), ours, flashinfer, fastest, *ratios]
+            body.append(line + [_us(times.get(name)) for name in own])
         means = [f"**{_mean_speedup(group, prefix)}**" for prefix in (FLASHINFER, "")]
-        body.append([f"**{regime}, geometric mean**", "", "", "", "", *means])
+        body.append([f"**{regime}, geometric mean**", "", "", "", "", *means, *[""] * len(own)])
     if not any(row.fastest_peer(FLASHINFER) for row in rows):
         shown = ["FlashInfer" not in header for header in headers]
         headers, *body = (list(itertools.compress(line, shown)) for line in (headers, *body))

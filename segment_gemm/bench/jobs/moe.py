@@ -31,13 +31,14 @@ def layer_in_fp32(
     ids: Tensor,
     weights: Tensor,
     delta: Callable[[int, int, Tensor, Tensor], Tensor | int] = lambda *_: 0,
+    gate: Callable[[Tensor], Tensor] = peers.swiglu,
 ) -> Tensor:
     """`delta(projection, expert, tokens, their rows)` is added to each product."""
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert, (up, down) in enumerate(zip(w13, w2, strict=True)):
         tokens, places = torch.where(ids == expert)
         rows = x[tokens].float()
-        rows = peers.swiglu(rows @ up.float().T + delta(0, expert, tokens, rows))
+        rows = gate(rows @ up.float().T + delta(0, expert, tokens, rows))
         rows = rows @ down.float().T + delta(1, expert, tokens, rows)
         y[tokens] += rows * weights[tokens, places, None]
     return y
@@ -64,7 +65,7 @@ def problem(load: Moe, device: torch.device) -> Problem:
     return Problem(copies, layer_in_fp32(x, w13, w2, ids, weights))
 
 
-def ours(x: Tensor, *operands: Tensor, **options: Any) -> Ready:
+def ours(x: Tensor, *operands: Any, **options: Any) -> Ready:
     y = poisoned(x, *x.shape)
     return Ready(partial(fused_experts, x, *operands, out=y, **options), lambda: y)
 

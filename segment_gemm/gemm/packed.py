@@ -137,6 +137,17 @@ def opened(weights: PackedWeights) -> calls.Packed[Tensor]:
     return calls.Packed(weights.words, weights.scales, weights.encoding, weights.shape[2])
 
 
+def check_buffers(name: str, weights: calls.Packed[Tensor], device: torch.device) -> None:
+    """The kernels trust their shapes, which a cast or an assignment could have changed."""
+    if weights.name not in ENCODINGS:
+        raise ValueError(f"{name} has the unknown encoding {weights.name!r}")
+    checks.tensor(name, weights.words, 3, (torch.int16,), device)
+    checks.tensor(f"{name}.scales", weights.scales, 3, (torch.int32,), device)
+    (count, n, k), encoding = weights.shape, weights.encoding
+    checks.shape(f"{name}.words", weights.words, (count, encoding.steps(k), n * PACKED_WORDS))
+    checks.shape(f"{name}.scales", weights.scales, (count, 1 + encoding.scale_words(k), n))
+
+
 def _int4(codes: Tensor, scales: Tensor) -> layout.Unpacked:
     exact = scales.double()
     finite = exact.isfinite()

@@ -11,7 +11,7 @@ from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler import BACKENDS
 
-from .packed import PackedWeights
+from .packed import PackedWeights, check_buffers
 
 OFFSET_NAMES = {"indptr": "seg_indptr", "lens": "seg_lens", "ends": "offs"}
 
@@ -156,7 +156,7 @@ def check_operands(
 def check_packed(x: Tensor, weights: calls.Packed[Tensor], column_major: bool) -> tuple[int, int]:
     """Return the result's shape."""
     checks.tensor("x", x, 2, checks.FLOATS)
-    checks.packed("weights", weights, x.device)
+    check_buffers("weights", weights, x.device)
     if not column_major:
         raise ValueError("weight_column_major is False; 4-bit weights are [E, N, K], so pass True")
     checks.shape("x", x, (checks.count("the number of rows", x.shape[0]), weights.depth))

@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from segment_gemm import kernels
-from segment_gemm.gemm.packed import PackedWeights
+from segment_gemm.gemm.packed import PackedWeights, check_buffers
 from segment_gemm.reference import moe as reference
 from segment_gemm.reference.sorting import buckets_of
 from segment_gemm.runtime import calls, checks, ops
@@ -208,8 +208,8 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
     checks.tensor("x", x, 2, checks.FLOATS)
     (tokens, hidden), device = x.shape, x.device
     if isinstance(call, calls.PackedExperts):
-        checks.packed("w13", call.up_weights, device)
-        checks.packed("w2", call.down_weights, device)
+        check_buffers("w13", call.up_weights, device)
+        check_buffers("w2", call.down_weights, device)
     else:
         checks.tensor("w13", w13, 3, (x.dtype, *checks.FP8), device)
         checks.tensor("w2", w2, 3, checks.partners(call.w13.dtype), device)

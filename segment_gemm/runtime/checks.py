@@ -3,20 +3,17 @@
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segment_gemm.scheduler import formats
-from segment_gemm.scheduler.formats import ENCODINGS, PACKED_WORDS, SCALE_BLOCK, Format
+from segment_gemm.scheduler.formats import SCALE_BLOCK, Format
 from segment_gemm.scheduler.tiles import ceil_div
 
 from .sizes import Size
-
-if TYPE_CHECKING:
-    from .calls import Packed
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -31,6 +28,11 @@ MAX_SIZE = 2**30  # rows, segments, weights, K or N: the limit of a ragged TMA d
 MAX_LISTED = 4096  # tensors in a list
 
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def floating(name: str, dtype: object) -> None:
         raise TypeError(f"{name} is {dtype}; it should be one of {FLOATS}")
 
 
-def shape(name: str, value: "Tensor | Packed[Tensor]", wanted: tuple[int, ...]) -> None:
+def shape(name: str, value: Shaped, wanted: tuple[int, ...]) -> None:
     if value.shape != wanted:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it should be {wanted}")
 
@@ -216,17 +218,6 @@ def w_scale(
     if by_row_blocks:
         forms["1x128 blocks"] = (count, rows, ceil_div(columns, SCALE_BLOCK))
     _scale(name, scale, like, forms)
-
-
-def packed(name: str, weights: "Packed[Tensor]", device: torch.device) -> None:
-    """The kernels trust these shapes, which a cast or an assignment to a buffer could change."""
-    if weights.name not in ENCODINGS:
-        raise ValueError(f"{name} has the unknown encoding {weights.name!r}")
-    tensor(name, weights.words, 3, (torch.int16,), device)
-    tensor(f"{name}.scales", weights.scales, 3, (torch.int32,), device)
-    (number, n, k), encoding = weights.shape, weights.encoding
-    shape(f"{name}.words", weights.words, (number, encoding.steps(k), n * PACKED_WORDS))
-    shape(f"{name}.scales", weights.scales, (number, 1 + encoding.scale_words(k), n))
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:

@@ -3,8 +3,6 @@
 Written against vLLM 0.35.0, Humming 0.1.20 and triton_kernels 3.5.1.
 """
 
-# mypy: disable-error-code="import-not-found"
-
 import json
 from collections.abc import Callable
 from functools import partial

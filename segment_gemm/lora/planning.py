@@ -55,6 +55,15 @@ def plan(
     return out
 
 
+def plan_with_strengths(choices: Tensor, num_slots: int) -> Plan:
+    """For the pool, from what `token_slots_op` wrote. A row's strength multiplies its delta."""
+    rows = checks.count("the number of tokens", choices.shape[0], 0, MAX_ROWS)
+    size = plan_size(rows, num_slots)
+    buffer = choices.new_empty(size + rows)
+    buffer[size:] = choices[:, 1]
+    return plan(choices[:, 0], num_slots, out=Plan(rows, num_slots, buffer))
+
+
 def _check(call: calls.LoraPlan[Tensor]) -> Tensor:
     checks.metadata("token_slots", call.token_slots, 0, call.plan.device)
     return call.plan

@@ -122,5 +122,12 @@ def _programs(p: Projection, rows: int, device: Device, index: int | None) -> It
         yield delta.expand_op.program(call.delta().expand(partial), device, index)
         choices = product((None, partial), (call.affine, []))
         forms = [replace(call, h=given, affine=affine) for given, affine in choices]
+        # And its plans hold strengths.
+        longer = meta(torch.int32, plan_size(rows, slots) + rows)
+        forms += [replace(form, plan=longer) for form in forms if form.h is None]
+        yield delta.add_delta_op.program(replace(call.delta(), plan=longer), device, index)
+        table = meta(torch.int32, 2, 3)
+        choose = calls.TokenSlots(meta(torch.int32, rows, 2), table, 1, "auto")
+        yield planning.token_slots_op.program(choose, device, index)
     if p.linear:
         yield from (fused_linear.linear_op.program(form, device, index) for form in forms)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from segment_gemm.runtime import calls, checks
@@ -75,8 +76,15 @@ def for_tokens(lora: ExpertLora, token_slots: Tensor) -> ExpertLora:
     return ExpertLora(token_slots, w13_a, w13_b, w2_a, w2_b, ranks=own.ranks, scales=own.scales)
 
 
+def with_strengths(lora: ExpertLora, choices: Tensor) -> ExpertLora:
+    """For the pool, whose `choices` give each token a slot and a strength. `lora` is changed."""
+    opened(lora).token_slots = choices
+    return lora
+
+
 def check_token_slots(token_slots: Tensor, x: Tensor) -> None:
-    checks.tensor("token_slots", token_slots, 1, checks.INTEGERS, x.device)
+    has_strengths = token_slots.shape[1:] == (2,) and token_slots.dtype == torch.int32
+    checks.tensor("token_slots", token_slots, 1 + has_strengths, checks.INTEGERS, x.device)
     if token_slots.shape[0] < x.shape[0]:
         raise ValueError(
             f"token_slots has {token_slots.shape[0]} entries; it should have at least "

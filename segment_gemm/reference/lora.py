@@ -23,11 +23,14 @@ def plan(call: calls.LoraPlan[Tensor]) -> None:
 
 
 def token_slots(call: calls.TokenSlots[Tensor]) -> None:
-    """The names share out the rows if they can. Otherwise each has one, and the rest have none."""
-    names, tokens = int(call.table[0]), len(call.out)
-    runs = names if names > 0 and call.rows % names == 0 else call.rows
-    slots = call.table[1 : 1 + runs].repeat_interleave(tokens // runs)
-    call.out.fill_(-1)[: len(slots)] = slots
+    (names, has_lengths, _), tokens = call.table[0].tolist(), len(call.out)
+    entries, token = call.table[1 : 1 + max(names, 0)], torch.arange(tokens, device=call.out.device)
+    if has_lengths == 1:
+        name = torch.bucketize(token, entries[:, 2].contiguous(), right=True)
+    else:
+        name = token // (tokens // (names if names > 0 and call.rows % names == 0 else call.rows))
+    choices = torch.cat([entries[:, :2], entries.new_tensor([[-1, 0]])])
+    call.out.copy_(choices[name.clamp(max=len(entries))])
 
 
 def _row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:
@@ -49,8 +52,11 @@ def work(
 
 def _shrink(h: Tensor, call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> None:
     row_slots = _row_slots(call.plan, call.capacity, call.slots, len(call.x))
+    strengths = call.plan[layout(call.capacity, call.slots).strengths.start :].view(torch.float32)
     for slice_id, slot, rows, rank in work(row_slots, len(call.a), call.ranks, h.shape[2]):
         values = product(call.x[rows], call.a[slice_id][slot].flatten(0, -2)[:rank])
+        if len(strengths):
+            values *= strengths[rows, None]
         h[slice_id, rows] = torch.nn.functional.pad(values, (0, h.shape[2] - rank))
 
 

@@ -38,7 +38,7 @@ def activate(y: Tensor, name: str, layout: str, alpha: float, limit: float) -> T
 def _add_deltas(
     y: Tensor,
     rows: Tensor,
-    row_slots: Tensor,
+    tokens: Tensor,
     lora: calls.Adapters[Tensor],
     expert: int,
     interleaved: bool,
@@ -46,10 +46,13 @@ def _add_deltas(
     """To `y`, the fp32 product of one expert's `rows`."""
     count, (slots, _, max_rank, _) = len(lora.a), lora.a[0].shape
     slices = [y[:, i::count] for i in range(count)] if interleaved else y.chunk(count, 1)
-    row_slots = row_slots.where(row_slots < slots, -1)
+    row_slots = lora.slots[tokens].where(lora.slots[tokens] < slots, -1)
     for i, slot, own, rank in work(row_slots, count, lora.ranks, max_rank):
         a, b = (bank[slot, expert % bank.shape[1]] for bank in (lora.a[i], lora.b[i]))
-        delta = product(product(rows[own], a[:rank]).to(rows.dtype), b[:, :rank])
+        h = product(rows[own], a[:rank])
+        if lora.strength_bits is not None:
+            h *= lora.strength_bits[tokens[own], None].view(torch.float32)
+        delta = product(h.to(rows.dtype), b[:, :rank])
         if lora.scales is not None:
             delta *= lora.scales.expand(count, -1)[i, slot]
         slices[i][own] += delta
@@ -65,8 +68,7 @@ def _products(call: calls.Project[Tensor], experts: Tensor, interleaved: bool = 
         quantized = round_trip(rows) if call.format.scaled else rows
         result = product(quantized, matrix(w, expert), None, part(call.scale, expert))
         if lora is not None:
-            row_slots = lora.token_slots[pairs // call.topk_ids.shape[1]]
-            _add_deltas(result, rows, row_slots, lora, expert, interleaved)
+            _add_deltas(result, rows, pairs // call.topk_ids.shape[1], lora, expert, interleaved)
         y[pairs] = result
     return y
 

@@ -180,10 +180,18 @@ class LoraPlan(Call, Generic[T]):
 
 @dataclass
 class TokenSlots(Call, Generic[T]):
-    BATCHED = "out rows"
+    """Gives each token its request's adapter. Both tensors are dense, and int32.
 
-    out: T  # the slot of each token; every row has an equal run of them
-    table: T  # the number of names, and then each name's slot
+    The table's first row holds the number of names, and 1 if they have lengths. Each name then has
+    a row: its slot, the bits of its fp32 strength, and the end of its tokens. With no lengths, the
+    names share out the `rows` of the batch if they can; otherwise each has one row. Any tokens that
+    are left get slot -1.
+    """
+
+    BATCHED = "out table rows"
+
+    out: T  # [tokens, 2]: the first two columns of each token's name
+    table: T  # [1 + names or more, 3]
     rows: Count
     backend: str
 
@@ -320,11 +328,20 @@ class Gate(NamedTuple):
 class Adapters(Generic[T]):
     """LoRA on experts, with a pair of factors for each slice: (gate, up, down) or (w13, down)."""
 
-    token_slots: T
+    token_slots: T  # [tokens]; or from the pool, the `out` of `TokenSlots`
     a: list[T]  # [slots, E or 1, R, inputs]
     b: list[T]  # [slots, E or 1, outputs, R]
     ranks: T | None  # [slots], or [slices, slots]
     scales: T | None
+
+    @property
+    def slots(self) -> T:
+        """Of each token."""
+        return self.token_slots if self.token_slots.ndim == 1 else self.token_slots.select(1, 0)
+
+    @property
+    def strength_bits(self) -> T | None:
+        return None if self.token_slots.ndim == 1 else self.token_slots.select(1, 1)
 
     def tensors(self) -> list[T]:
         """As an operator takes them."""

@@ -52,6 +52,12 @@ class Operand:
         aligned = self.aligned and shift % 16 == 0
         return Operand(self.slot, self.dtype, (*shape,), (*strides,), aligned, self.offset + shift)
 
+    def select(self, axis: int, index: int) -> "Operand":
+        """One entry of `axis`, without that axis."""
+        one = self.narrow(axis, index, 1)
+        shape, strides = (each[:axis] + each[axis + 1 :] for each in (one.shape, one.strides))
+        return replace(one, shape=shape, strides=strides)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

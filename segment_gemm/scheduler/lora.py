@@ -10,6 +10,7 @@ from .tuning import H100
 
 HEIGHTS = (8, 16, 64)  # of row tiles; a plan has a table for each
 MAX_SLOTS = 4096
+MAX_NAMES = 2**16  # in one selection of a pool
 MAX_SPLITS = 8  # of K, in shrink
 
 
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     tables: dict[int, Span]  # by tile height
     order: Span  # the rows, sorted by slot
     slots: Span  # each row's slot
+    strengths: Span  # the bits of an fp32 for each row; only a pool's plans reach this far
 
 
 def _section_lengths(capacity: int, slots: int) -> list[int]:
@@ -41,7 +43,8 @@ def layout(capacity: int, slots: int) -> Layout:
     for height, length in zip(HEIGHTS, lengths, strict=True):
         tables[height] = Span(at, length)
         at += length
-    return Layout(tables, Span(at, capacity), Span(at + rows, capacity))
+    order, row_slots, strengths = (Span(at + nth * rows, capacity) for nth in range(3))
+    return Layout(tables, order, row_slots, strengths)
 
 
 class Problem(NamedTuple):

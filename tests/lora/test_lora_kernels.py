@@ -21,6 +21,7 @@ from support import (
 
 import segment_gemm as sg
 from segment_gemm.lora.delta import shrink_split
+from segment_gemm.lora.pool.selections import table_of
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import lora as scheduler
 
@@ -328,15 +329,19 @@ def test_nothing_compiles_after_warmup_and_scratch_follows_tokens_times_rank():
 
 @each_backend
 @pytest.mark.parametrize(
-    "table,rows,want",
+    "slots,lengths,rows,want",
     [
-        ([2, 5, 3, -1], 4, [5] * 600 + [3] * 600),
-        ([3, 5, 3, 0, -1], 4, [5] * 300 + [3] * 300 + [0] * 300 + [-1] * 300),
-        ([2, 5, 3], 5, [5, 3, -1, -1, -1]),
-        ([-1, -1, -1], 2, [-1] * 6),
+        ([5, 3], None, 4, [5] * 600 + [3] * 600),
+        ([5, 3, 0], None, 4, [5] * 300 + [3] * 300 + [0] * 300 + [-1] * 300),
+        ([5, 3], None, 5, [5, 3, -1, -1, -1]),
+        ([], None, 2, [-1] * 6),
+        ([5, 3, 7, 0, 2], [0, 600, 0, 1, 2], 1, [3] * 600 + [0, 2, 2, -1]),
+        ([5, 3], [2, 9], 3, [5, 5, 3]),
     ],
 )
-def test_a_selection_gives_each_token_its_slot(backend, table, rows, want):
-    out = ints([-7] * (len(want) + 1), torch.int32)
-    sg.lora.planning.token_slots_op(out[:-1], ints(table, torch.int32), rows, backend)
-    assert out.tolist() == [*want, -7]
+def test_a_selection_gives_each_token_its_slot(backend, slots, lengths, rows, want):
+    out, table = ints([[-7, -7]] * (len(want) + 1), torch.int32), ints([[1] * 3] * 9, torch.int32)
+    table[: 1 + len(slots)] = table_of(slots, [slot / 2 for slot in slots], lengths, DEVICE)
+    sg.lora.planning.token_slots_op(out[:-1], table, rows, backend)
+    assert out[:, 0].tolist() == [*want, -7]
+    assert out[:-1, 1].view(torch.float32).tolist() == [max(slot, 0) / 2 for slot in want]

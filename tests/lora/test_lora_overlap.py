@@ -189,7 +189,7 @@ def test_the_collector_may_close_a_dropped_stream_while_the_pool_is_locked(
     steps, thread = [], threading.Thread(target=serve, daemon=True)
     thread.start()
     thread.join(30)
-    assert steps == ["b"] and (table.values == -1).all()
+    assert steps == ["b"] and (table.values[0] == -1).all()
     tenants.pool.unload("a")
 
 

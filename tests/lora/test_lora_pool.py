@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import segment_gemm as sg
 from segment_gemm.lora import fused_linear
-from segment_gemm.lora.pool import batch, layers
+from segment_gemm.lora.pool import batch, forward, layers
 from segment_gemm.runtime import ops
 
 ALL = {"target_modules": "all-linear"}
@@ -220,7 +220,7 @@ def test_one_plan_for_a_forward_and_one_shrink_for_an_input(monkeypatch):
     model, pool = serving(
         base, {"all": tuned(base, **ALL), "q": tuned(base, target_modules=".*q_proj")}
     )
-    plans = counted(monkeypatch, batch, "plan")
+    plans = counted(monkeypatch, forward, "plan_with_strengths")
     shared, alone = (counted(monkeypatch, layers, name) for name in ("shrink_split", "add_delta"))
     for names, counts in ((["all", None], (1, 4, 4)), (["q"], (2, 4, 6)), ([None], (2, 4, 6))):
         with pool.use(names), torch.inference_mode():

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from segment_gemm.runtime.operands import VECTOR, Matrix, Operand, integers
+from segment_gemm.runtime.operands import VECTOR, Matrix, Operand, Vector, integers
 
 from .intrinsics import load_integers
 
@@ -25,6 +26,13 @@ def ranks_of(ranks: Operand | None, first_slice: int = 0) -> Ranks | None:
         return None
     words = integers(ranks.at_least(2).narrow(0, first_slice, 1))
     return Ranks(words, stride_slice=words.ptr.strides[0])
+
+
+def strengths_of(bits: Operand | None) -> Vector | None:
+    """From a vector of int32 that holds their bits."""
+    if bits is None:
+        return None
+    return Vector(replace(bits, dtype=torch.float32, aligned=False), bits.strides[0])
 
 
 def scales_of(scales: Operand | None) -> Matrix | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from segment_gemm.kernels.common import sorting
-from segment_gemm.kernels.common.adapters import ranks_of, scales_of
+from segment_gemm.kernels.common.adapters import ranks_of, scales_of, strengths_of
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, matrix
@@ -44,6 +44,11 @@ class PlanView(NamedTuple):
     @property
     def order(self) -> Operand:
         return self.buffer.narrow(0, *self.layout.order)
+
+    @property
+    def strengths(self) -> Operand | None:
+        span = self.layout.strengths
+        return self.buffer.narrow(0, *span) if self.buffer.shape[0] > span.start else None
 
     def table(self, height: int) -> Operand:
         return self.buffer.narrow(0, *self.layout.tables[height])
@@ -126,6 +131,7 @@ def launch_shrink(
             table=view.table(tile.m),
             order_ptr=view.order,
             ranks=ranks_of(call.ranks, slices.start),
+            strengths=strengths_of(view.strengths),
             T=rows,
             K=Hint(k),
             R=Hint(rank),

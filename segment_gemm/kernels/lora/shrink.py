@@ -31,6 +31,7 @@ class Shrink(NamedTuple):
     table: Any
     order_ptr: Any
     ranks: Any
+    strengths: Any  # a Vector of fp32 by token, which multiply h; or None
     T: Any
     K: Any
     R: Any
@@ -64,7 +65,7 @@ def shrink(
         rows, live = rows_of(work.order_ptr, entry, tile, work.T, BLOCK_M)
         shrink_rows(
             work,
-            Share(entry.weight, 0, rows, rows, live, column, tl.num_programs(0), split),
+            Share(entry.weight, 0, rows, rows, rows, live, column, tl.num_programs(0), split),
             BLOCK_N,
             BLOCK_K,
             SWAP_AB,
@@ -83,6 +84,7 @@ class Share(NamedTuple):
 
     slot: Any
     expert: Any
+    tokens: Any
     sources: Any  # rows of x
     targets: Any  # rows of h
     live: Any
@@ -125,6 +127,9 @@ def shrink_rows(
     for i in tl.static_range(len(a)):
         starts, firsts = starts + (total,), firsts + (_factor(work, share, i),)
         total += tl.cdiv(rank_of(work.ranks, i, slot, R), GRAIN) * GRAIN
+    if work.strengths is not None:
+        at = share.tokens.to(tl.int64) * work.strengths.stride
+        strengths = tl.load(work.strengths.ptr + at, share.live, 0.0)
     for base in range(share.column * BLOCK_N, total, share.columns * BLOCK_N):
         n = base + tl.arange(0, BLOCK_N).to(tl.int64)
         a_rows = firsts[0] + n * a[0].stride_n
@@ -150,6 +155,8 @@ def shrink_rows(
             PRECISION,
             EVICT_X_FIRST=EVICT_X_FIRST,
         )
+        if work.strengths is not None:
+            acc *= strengths[:, None]
         target = tl.max_contiguous(tl.multiple_of(target, GRAIN), GRAIN)
         rows = tl.cast(share.split, tl.int64) * work.planes * T + share.targets[:, None]
         h = acc.to(work.partial_ptr.dtype.element_ty)

@@ -80,9 +80,10 @@ def shrink(
         if (expert >= 0) & (slot >= 0):
             places = (place + 0 * m).to(tl.int64)
             sources = places if pairs.share is None else (tile // pairs.share + 0 * m).to(tl.int64)
+            tokens = tile // pairs.experts.width + 0 * m
             shrink_rows(
                 work,
-                Share(slot, expert, sources, places, m == 0, column, columns, 0 * tile),
+                Share(slot, expert, tokens, sources, places, m == 0, column, columns, 0 * tile),
                 BLOCK_N,
                 BLOCK_K,
                 SWAP_AB,
@@ -96,7 +97,8 @@ def shrink(
         if tile < count:
             places = (entry.start + (tile - entry.first) * BLOCK_M + m).to(tl.int64)
             own = tl.load(work.order_ptr + places, places < entry.end, pairs.experts.count)
-            slots = bucket_of(pairs.slots, own // pairs.experts.width)
+            tokens = own // pairs.experts.width
+            slots = bucket_of(pairs.slots, tokens)
             tl.store(slots_ptr + places, slots, (places < entry.end) & (column + lane == 0))
             sources = places if pairs.share is None else (own // pairs.share).to(tl.int64)
             slot, nth = next_slot(slots, -1), 0
@@ -107,6 +109,7 @@ def shrink(
                         Share(
                             slot,
                             entry.weight,
+                            tokens,
                             sources,
                             places,
                             slots == slot,

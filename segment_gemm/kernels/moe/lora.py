@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from segment_gemm.kernels.common import packing, sorting, tma
-from segment_gemm.kernels.common.adapters import ranks_of, scales_of
+from segment_gemm.kernels.common.adapters import ranks_of, scales_of, strengths_of
 from segment_gemm.kernels.lora import launch
 from segment_gemm.kernels.lora.shrink import Shrink
 from segment_gemm.runtime import calls
@@ -97,6 +97,7 @@ class Lora(NamedTuple):
                 table=self.table.ptr if self.table else None,
                 order_ptr=order,
                 ranks=ranks_of(own.ranks, slices.start),
+                strengths=strengths_of(own.strength_bits),
                 T=pairs,
                 K=Hint(k),
                 R=Hint(self.rank),
@@ -108,7 +109,7 @@ class Lora(NamedTuple):
                 (tiles * choice.lanes * choice.columns,),
                 work,
                 self.row_slots,
-                kernels.Pairs(keys, sorting.keys_of(own.token_slots, slots), places, share),
+                kernels.Pairs(keys, sorting.keys_of(own.slots, slots), places, share),
                 choice.columns,
                 choice.lanes,
                 **launch.shrink_constants(program, tile, a),

@@ -41,22 +41,10 @@ class LinearHook(TorchFunctionMode):
         return any(value is weight for weight in self._weights)
 
 
-def logits_dtype(module: nn.Module) -> torch.dtype | None:
-    """None unless a trial token shows that the router makes one linear product with its weight."""
-    weight = getattr(module, "weight", None)
-    if not isinstance(weight, Tensor) or weight.ndim != 2 or not weight.is_floating_point():
-        return None
-    token = weight.new_zeros(1, weight.shape[1])
-    try:
-        with torch.no_grad(), LinearHook(weight, lambda x, logits: logits) as trial:
-            module.forward(token)
-    except Exception:  # it needs more than tokens, as a hash router does, and may raise anything
-        return None
-    return trial.seen[0] if len(trial.seen) == 1 else None
-
-
 class ForwardPatch:
     """Stands in for a module's forward until `remove`."""
+
+    traceable = False  # otherwise it breaks a compiled graph
 
     def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
         self._path, self._module, self._hook, self._idle = path, module, hook, idle
@@ -70,7 +58,7 @@ class ForwardPatch:
             self._module.forward = self.original  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not self.traceable:
             return torch.compiler.disable(self.forward)(*args, **kwargs)
         return (self.original if self._idle() else self._adapted)(*args, **kwargs)
 
@@ -121,6 +109,8 @@ class AtProduct(ForwardPatch):
 
 class AtLogits(ForwardPatch):
     """Hooks the product inside a router, which returns only its decisions."""
+
+    traceable = True
 
     def _adapted(self, *args: Any, **kwargs: Any) -> Any:
         weight: Any = self._module.weight

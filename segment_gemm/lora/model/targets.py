@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from segment_gemm.moe import hf_experts
 from segment_gemm.runtime.checks import FLOATS
 
-from . import patches, sharding
+from . import routers, sharding
 
 GROUPS = ("linear", "experts", "embedding", "head")
 _TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "classification_head", "head")
@@ -191,7 +191,7 @@ def _in_mixture(target: Target, experts: Any) -> Target | None:
         return replace(target, groups=("experts",), experts=experts, dtype=dtype)
     if target.inputs:
         return replace(target, groups=(*target.groups, "experts"))
-    if (dtype := patches.logits_dtype(target.module)) is None:
+    if (dtype := routers.logits_dtype(target.module)) is None:
         return None
     weight: Any = target.module.weight
     outputs, inputs = weight.shape

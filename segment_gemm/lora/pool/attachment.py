@@ -1,6 +1,7 @@
 """Gives a model's layers their slots, and hooks them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -10,9 +11,11 @@ from segment_gemm.lora.model.patches import ForwardPatch, Unchanged
 from segment_gemm.scheduler.tiles import ceil_div
 
 from .batch import Batch
+from .embeddings import Embedding
 from .experts import Experts, Router
-from .layers import Embedding, Family, FusedForward, Head, Layer, Linear, can_fuse, families
+from .layers import Factors, Family, FusedForward, Head, Layer, Linear, can_fuse, families
 from .loader import Loader
+from .media import Prompts
 from .memory import Memory
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
@@ -27,6 +30,14 @@ class Attachment:
     layers: list[Layer]
     loader: Loader
     hooks: list[Any]  # each has remove()
+
+    @cached_property
+    def factors(self) -> list[Factors]:
+        return [each for layer in self.layers for each in layer.factors()]
+
+    @cached_property
+    def factor_rows(self) -> frozenset[int]:
+        return frozenset(each.row for each in self.factors)
 
 
 def has_layer(module: nn.Module) -> bool:
@@ -86,4 +97,6 @@ def make(
     for module in targeting.entries(model):
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
+    if hasattr(model, "generate") and any(each.layout is targeting.Layout.MEDIA for each in chosen):
+        hooks.append(Prompts(model, batch))
     return Attachment(memory, batch, layers, loader, hooks)

@@ -1,11 +1,8 @@
-"""Which adapter each token has: from one name per batch row to a plan for a layer's input."""
+"""Which adapter each token has: from the names of a selection to a plan for a layer's input."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate
 from math import prod
-from operator import mul
 from threading import get_ident
 from typing import Any
 
@@ -13,42 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from segment_gemm.lora.model.targets import Layout, Target
-from segment_gemm.lora.planning import Plan, plan, token_slots_op
+from segment_gemm.lora.planning import token_slots_op
 
-from .selections import BASE_MODEL, MAX_NAMES, Selection, Selections
+from . import media
+from .forward import UNEQUAL_MEDIA, Forward, Tokens, check_batch, unmatched
+from .selections import BASE_MODEL, Selection, Selections
 from .streams import SlotOrder, current_stream_id
-
-_UNEQUAL_MEDIA = "the rows are not known to hold equal amounts of images or audio"
-_MAIN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
-
-
-@dataclass(eq=False)
-class Tokens:
-    """The adapters of one input's tokens, made on the stream that uses them."""
-
-    slots: Tensor  # of each token; -1 for no adapter
-    num_slots: int
-
-    @cached_property
-    def plan(self) -> Plan:
-        """Made on first use: experts need none."""
-        return plan(self.slots, self.num_slots)
-
-
-@dataclass
-class Forward:
-    """What is known during one call of the model. Nothing in it outlives the call."""
-
-    selection: Selection
-    module: nn.Module | None = None  # the outermost one
-    rows: int | None = None
-    trusted: bool = False  # a Transformers model, whose inputs are known to be batch-first
-    input_ids: Tensor | None = None
-    depth: int = 0
-    shapes: list[torch.Size] = field(default_factory=list)  # of the inputs seen
-    by_shape: dict[tuple[Any, ...], Tokens] = field(default_factory=dict)
-    by_count: dict[tuple[Any, ...], Tokens] = field(default_factory=dict)
-    shrunk: dict[int, Any] = field(default_factory=dict)  # by family of projections
 
 
 class Batch:
@@ -59,14 +26,16 @@ class Batch:
 
     def __init__(self, slots: int, device: torch.device, placeholders: Sequence[int]) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self.selections = Selections(MAX_NAMES + 2, device)
+        self.selections = Selections(device)
         self.order = SlotOrder(slots, device)
-        self._num_slots, self._placeholders = slots, placeholders
+        self.num_slots, self._placeholders = slots, placeholders
+        self.tracing = _Tracing()
+        self.prompts: dict[int, Tensor] = {}  # of `generate`, by thread
         self._forwards: dict[int, Forward] = {}  # by thread
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has no pool that could select anything, so it is the base model."""
-        return Batch, (self._num_slots, self.device, self._placeholders)
+        return Batch, (self.num_slots, self.device, self._placeholders)
 
     @property
     def forward(self) -> Forward | None:
@@ -84,6 +53,7 @@ class Batch:
 
     def forget_forward(self, of: Selection | None = None) -> None:
         """This thread's, when a block opens or closes. An interrupted one never called `leave`."""
+        self.tracing.forward = None
         if (forward := self.forward) is not None and of in (None, forward.selection):
             self._forwards.pop(get_ident(), None)
 
@@ -93,7 +63,7 @@ class Batch:
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The pre-hook of the model and of its sub-models, which `generate` may call directly."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.enter)(module, args, kwargs)
+            return self.tracing.enter(module, args, kwargs)
         forward = self.forward
         if is_outermost := forward is None or forward.module is module:
             self.forget_forward()
@@ -102,36 +72,27 @@ class Batch:
         assert forward is not None
         forward.depth += 1
         if forward.selection is not BASE_MODEL or self.capturing():
-            named = (kwargs.get(name) for name in _MAIN_INPUTS)
-            every = *named, *args, *kwargs.values()
-            inputs = [t for t in every if isinstance(t, Tensor) and t.ndim and not t.is_nested]
-            forward.shapes += [t.shape for t in inputs]
+            forward.see(module, args, kwargs)
             if is_outermost:
-                self._start(forward, inputs[0] if inputs else None)
+                self.start(forward)
         return None
 
-    def _start(self, forward: Forward, main_input: Tensor | None) -> None:
+    def start(self, forward: Forward) -> None:
         selection = forward.selection
-        forward.trusted = hasattr(forward.module, "main_input_name")
-        if main_input is not None:
-            forward.rows = len(main_input)
-            forward.input_ids = None if main_input.is_floating_point() else main_input
-        if forward.rows and selection.names and forward.rows % selection.names:
-            raise ValueError(
-                f"the batch has {forward.rows} rows, but pool.use was given {selection.names} "
-                "names; it should get one name per row, with None for the base model"
-            )
+        check_batch(selection, forward.main_shape)
         early = selection.encoded_early.pop(get_ident(), None)
         if early is not None and not self._equal_media(forward.input_ids):
-            raise _unmatched(early, "inputs", selection.names, _UNEQUAL_MEDIA)
+            raise unmatched(early, "inputs", selection.names, UNEQUAL_MEDIA)
         if selection.before_forward is not None and not self.capturing():
             selection.before_forward(selection)
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """The matching hook, which also runs after an exception."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.leave)(module, args, output)
-        if (forward := self.forward) is not None:
+            return self.tracing.leave(module)
+        if (traced := self.tracing.forward) is not None and traced.module is module:
+            self.tracing.forward = None  # after a graph break, `enter` may have been the only trace
+        elif (forward := self.forward) is not None:
             forward.depth -= 1
             if not forward.depth:
                 self.forget_forward()
@@ -141,72 +102,100 @@ class Batch:
         """For an input whose tokens have `shape`; `swapped` if its first axes are transposed."""
         forward, stream = self.forward or Forward(self.selection), current_stream_id(self.device)
         key = (shape, target.layout.value, swapped, capturing, stream)
+        if (kept := forward.kept_positions(target, shape)) is not None:
+            if capturing or forward.selection.tokens is not None:
+                whole = self._shared(forward, forward.main_shape[1], 1, capturing)
+                return Tokens(whole.choices[kept], self.num_slots)
         if (found := forward.by_shape.get(key)) is not None:
             return found
-        selection = forward.selection
-        count, rows = prod(shape), forward.rows or (shape[0] if shape else 1)
-        if (rows == 1 and selection.names <= 1) or (selection.uniform and not capturing):
-            rows = 1
-        elif (doubt := self._doubt(forward, target, shape, rows, swapped, capturing)) is not None:
-            what = f"tokens of shape {tuple(shape)}"
-            raise _unmatched(target, what, selection.names or rows, doubt)
-        if (found := forward.by_count.get((count, rows, capturing, stream))) is None:
-            found = self._make_tokens(selection, count, rows, capturing)
-        forward.by_shape[key] = forward.by_count[count, rows, capturing, stream] = found
+        selection, doubt = forward.selection, forward.doubt(target, shape, swapped)
+        if target.layout is Layout.MEDIA and not (capturing or selection.uniform):
+            found = self._media_tokens(forward, target, shape)
+        if found is None:
+            rows = self.matched_rows(
+                selection, target, shape, forward.rows(shape), doubt, capturing
+            )
+            found = self._shared(forward, prod(shape), rows, capturing)
+        forward.by_shape[key] = found
         forward.shapes.append(shape)
         return found
 
-    def _make_tokens(self, selection: Selection, count: int, rows: int, capturing: bool) -> Tokens:
+    def matched_rows(
+        self,
+        selection: Selection,
+        target: Target,
+        shape: Sequence[int],
+        rows: int,
+        doubt: str,
+        capturing: bool,
+    ) -> int:
+        """How many rows the tokens are in. Raises if that, or their order, is in doubt."""
+        names = selection.names
+        if selection.uniform and not capturing:
+            return 1
+        if selection.tokens is not None:
+            if prod(shape) != selection.tokens:
+                doubt = f"lengths add up to {selection.tokens}"
+            elif not (capturing or target.layout is Layout.MEDIA):
+                return 1  # a single run has only one order
+        elif rows == 1 and names <= 1:
+            return 1
+        elif names and rows % names and not selection.uniform:
+            doubt = "the first axis is no multiple of that"
+        if doubt:
+            raise unmatched(target, f"tokens of shape {tuple(shape)}", names or rows, doubt)
+        return rows
+
+    def _shared(self, forward: Forward, count: int, rows: int, capturing: bool) -> Tokens:
+        key = count, rows, capturing, current_stream_id(self.device)
+        if (found := forward.by_count.get(key)) is None:
+            choices = self.choose(forward.selection, count, rows, capturing)
+            found = forward.by_count[key] = Tokens(choices, self.num_slots)
+        return found
+
+    def choose(self, selection: Selection, count: int, rows: int, capturing: bool) -> Tensor:
+        """The slot and strength of each of `count` tokens, which are in `rows` equal runs."""
         if capturing:  # from whatever the table holds when the graph is replayed
             table = self.selections.table_for_graphs()
-            return Tokens(
-                token_slots_op(table.new_empty(count), table, rows, "auto"), self._num_slots
-            )
-        self.order.before_reading(selection.adapters)
-        by_row = selection.table_on(self.device).narrow(0, 1, min(rows, selection.names))
-        slots = by_row[:, None].expand(-1, count // len(by_row)).contiguous().view(-1)
-        return Tokens(slots, self._num_slots)
+        elif selection.table is None:
+            return torch.full((count, 2), -1, dtype=torch.int32, device=self.device)
+        else:
+            self.order.before_reading(selection.adapters)
+            table = selection.table.to(self.device, non_blocking=True)
+            if selection.uniform:
+                return table[1:2, :2].repeat(count, 1)
+        return token_slots_op(table.new_empty(count, 2), table, rows, "auto")
 
-    def _doubt(
-        self,
-        forward: Forward,
-        target: Target,
-        shape: torch.Size,
-        rows: int,
-        swapped: bool,
-        capturing: bool,
-    ) -> str | None:
-        """Why the tokens may not be an equal run for each row, in the order of the rows."""
-        names = forward.selection.names or rows
-        if target.layout is Layout.SEQUENCE_FIRST or (swapped and shape[1] == rows):
-            return "it runs sequence-first"
-        if not shape or shape[0] % rows or rows % names:
-            return "the first axis is no multiple of that"
-        if target.layout is Layout.MEDIA:
-            if self.forward is None and not capturing:  # `generate` may encode images first
-                forward.selection.encoded_early[get_ident()] = target
-            elif capturing or not self._equal_media(forward.input_ids):
-                return _UNEQUAL_MEDIA
-        elif len(shape) > 1:
-            if target.shard is not None and shape[0] != rows:
-                return "it is sharded, and may have gathered the rows of other ranks"
-            batch = rows if forward.trusted else names
-            if shape[0] != batch and shape[1] == batch:
-                return "the batch may be on the second axis"
-        elif forward.rows and not any(shape[0] in accumulate(s, mul) for s in forward.shapes):
-            return "they are not all the tokens of the batch, as in a loop over experts"
-        return None
+    def _media_tokens(self, forward: Forward, target: Target, shape: torch.Size) -> Tokens | None:
+        selection = forward.selection
+        ids = forward.input_ids if forward is self.forward else self.prompts.get(get_ident())
+        is_early = ids is None and forward is not self.forward
+        if selection.tokens is None and (is_early or self._equal_media(ids)):
+            rows = selection.names if ids is None else len(ids)
+            if shape and shape[0] % rows == rows % selection.names == 0:
+                if is_early:  # the forward that gets the text will check it
+                    selection.encoded_early[get_ident()] = target
+                return self._shared(forward, prod(shape), rows, False)
+        if ids is None or (places := media.text_positions(ids, self._placeholders, shape)) is None:
+            return None
+        check_batch(selection, ids.shape)
+        text = self._shared(forward, ids.numel(), len(ids), False)
+        return Tokens(text.choices[places.to(self.device)], self.num_slots)
 
     def _equal_media(self, ids: Tensor | None) -> bool:
-        if ids is None or ids.ndim != 2:
-            return False
-        counts = torch.stack([(ids == token).sum(1) for token in self._placeholders], 1)
-        return bool(counts.any() and (counts == counts[0]).all())
+        return media.rows_hold_equal_amounts(ids, self._placeholders)
 
 
-def _unmatched(target: Target, what: str, rows: int, doubt: str) -> ValueError:
-    return ValueError(
-        f"{target.path or 'the layer'} got {what} that cannot be matched to {rows} rows: {doubt}. "
-        "Give every row the same adapter and run eagerly, or leave this layer out of the adapter "
-        "and of targets="
-    )
+class _Tracing(threading.local):
+    """The forward that torch.compile is tracing. It becomes a real object only at a graph break."""
+
+    forward: Forward | None = None
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.forward is None or self.forward.module is module:
+            self.forward = Forward(BASE_MODEL, module)
+        self.forward.see(module, args, kwargs)
+
+    def leave(self, module: nn.Module) -> None:
+        if self.forward is not None and self.forward.module is module:
+            self.forward = None

@@ -1,6 +1,6 @@
 """The pool's layers for a mixture of experts: the stacked experts, and their router."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,19 +8,11 @@ from torch import nn
 from segment_gemm.lora.model.patches import AtLogits
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.moe import hf_experts
-from segment_gemm.moe.expert_lora import ExpertLora
+from segment_gemm.moe.expert_lora import ExpertLora, with_strengths
 
 from .batch import Batch
-from .layers import Layer, Linear
-from .memory import Cell, Memory
-
-
-class Projection(NamedTuple):
-    """Where one projection of the experts keeps its adapters."""
-
-    a: Cell  # [experts, rank, inputs]
-    b: Cell  # [experts, outputs, rank]
-    row: int  # of the rank and scale tables
+from .layers import Factors, Layer, Linear
+from .memory import Memory
 
 
 class Experts(Layer):
@@ -37,12 +29,18 @@ class Experts(Layer):
             experts, outputs, inputs = weight.shape
             a = memory.reserve((experts, rank, inputs), dtype)
             b = memory.reserve((experts, outputs, rank), dtype)
-            self.projections.append(Projection(a, b, row))
+            self.projections.append(Factors(row, a, b))
 
     def bind(self, memory: Memory) -> None:
         rows = slice(self.row, self.row + len(self.projections))
         self.ranks, self.scales = memory.ranks[rows], memory.scales[rows]
         self._factors = [cell.tensor for each in self.projections for cell in (each.a, each.b)]
+        for tensor in (*self._factors, self.ranks, self.scales):
+            # As inputs of a compiled graph, they would otherwise be copied for each replay.
+            torch._dynamo.mark_static_address(tensor, guard=False)
+
+    def factors(self) -> list[Factors]:
+        return self.projections
 
     def hook(self) -> Any:
         return self.target.module.register_forward_pre_hook(self.before, with_kwargs=True)
@@ -50,11 +48,8 @@ class Experts(Layer):
     def before(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.before)(module, args, kwargs)
         batch, target = self.batch, self.target
-        capturing = batch.capturing()
-        if not capturing and self.rows.isdisjoint(batch.selection.active):
+        if self.idle():
             return None
         if (why := hf_experts.obstacle(module)) is not None:
             raise ValueError(f"{target.path} cannot take adapters: {why}")
@@ -69,9 +64,9 @@ class Experts(Layer):
         x = args[0] if args else kwargs["hidden_states"]
         if not x.numel():
             return None
-        tokens = batch.tokens(target, x.shape[:-1], False, capturing)
+        tokens = self.tokens_of(x)
         lora = ExpertLora(tokens.slots, *self._factors, ranks=self.ranks, scales=self.scales)
-        return args, {**kwargs, "lora": lora}
+        return args, {**kwargs, "lora": with_strengths(lora, tokens.choices)}
 
 
 class Router(Linear):

@@ -16,8 +16,10 @@ from segment_gemm.lora.model.targets import Target
 from segment_gemm.runtime import devices
 from segment_gemm.scheduler import linear as scheduler
 
-from .batch import Batch, Tokens
-from .memory import Memory
+from . import compiled
+from .batch import Batch
+from .forward import Tokens
+from .memory import Cell, Memory
 
 # Siblings that usually read one input, in the order in which they are called.
 _FAMILIES = (
@@ -36,6 +38,16 @@ _FAMILIES = (
 _PATCHES = {Reach.WRAPPED: InWrapper, Reach.PRODUCT: AtProduct}
 
 
+class Factors(NamedTuple):
+    """Where a layer keeps one pair of LoRA factors. The rank is the last axis of `b`."""
+
+    row: int  # of the rank and scale tables
+    a: Cell
+    b: Cell
+    rank_axis: int = -2  # of `a`
+    affine: Cell | None = None
+
+
 class Layer:
     """Reserves its memory when it is made, and takes views of it in `bind`."""
 
@@ -45,9 +57,18 @@ class Layer:
         self.batch = batch
         self.row = memory.reserve_row()
         self.rows = frozenset([self.row])  # it runs eagerly when one of them is in use
+        self.handle = compiled.new_handle(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the model must not run the adapters of the original."""
+        vars(self).update(state, handle=compiled.new_handle(self))
 
     def bind(self, memory: Memory) -> None:
         self.ranks, self.scales = memory.ranks[self.row], memory.scales[self.row]
+
+    def factors(self) -> list[Factors]:
+        """An adapter that uses any other row of the layer's can be neither scaled nor mixed."""
+        raise NotImplementedError
 
     def hook(self) -> Any:
         """Starts to act on the module. The result's `remove()` ends that."""
@@ -57,15 +78,20 @@ class Layer:
         return target.module.register_forward_hook(self, prepend=True, with_kwargs=True)
 
     def idle(self) -> bool:
+        """Whether it has nothing to add. A graph must be ready for any selection."""
+        if torch.compiler.is_compiling():
+            return False
         return self.rows.isdisjoint(self.batch.selection.active) and not self.batch.capturing()
 
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape[:-1]
 
-    def tokens_of(self, x: Tensor, capturing: bool) -> Tokens:
+    def tokens_of(self, x: Tensor) -> Tokens:
         shape = self.token_shape(x)
         swapped = len(shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
-        return self.batch.tokens(self.target, shape, swapped, capturing)
+        if torch.compiler.is_compiling():
+            return compiled.tokens(self, x, shape, swapped)
+        return self.batch.tokens(self.target, shape, swapped, self.batch.capturing())
 
     def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
         """Changes `y`, [tokens, outputs], in place. `x` is the module's own input."""
@@ -74,14 +100,15 @@ class Layer:
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Tensor | None:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.__call__)(module, args, kwargs, output)
         batch, target = self.batch, self.target
-        capturing = batch.capturing()
-        if not capturing and self.rows.isdisjoint(batch.selection.active):
+        if torch.compiler.is_compiling() and target.shard is not None:
+            return torch.compiler.disable(self.__call__)(module, args, kwargs, output)
+        if self.idle():
             return None
         x = args[0] if args else next(iter(kwargs.values()))
-        if type(x) is not Tensor or type(output) is not Tensor:
+        if (
+            type(x) is not Tensor or type(output) is not Tensor
+        ) and not torch.compiler.is_compiling():
             if sharding.is_dtensor(x) or sharding.is_dtensor(output):
                 return self._on_dtensors(x, output)
             x, output = sharding.local(x), sharding.local(output)
@@ -103,17 +130,23 @@ class Layer:
             )
         if not output.numel():
             return None
-        tokens = self.tokens_of(x, capturing)
+        tokens = self.tokens_of(x)
         if output.dtype == self.dtype:
             output = output.contiguous()
-            self.add(output.view(-1, target.outputs), x, tokens, capturing)
+            self._add(output.view(-1, target.outputs), x, tokens)
             return output
         # Autocast, or a quantised layer: rows with no adapter must not be rounded on the way.
         base = output.reshape(-1, target.outputs)
         y = base.to(self.dtype)
-        self.add(y, x, tokens, capturing)
+        self._add(y, x, tokens)
         changed = (tokens.slots >= 0) & self.adapted()[tokens.slots]
         return torch.where(changed[:, None], y.to(base.dtype), base).view(output.shape)
+
+    def _add(self, y: Tensor, x: Tensor, tokens: Tokens) -> None:
+        if torch.compiler.is_compiling():
+            compiled.add(self, y, x, tokens)
+        else:
+            self.add(y, x, tokens, self.batch.capturing())
 
     def _on_dtensors(self, x: Tensor, output: Tensor) -> Tensor | None:
         output = sharding.as_local_product(self.target.path, self.target.shard, x, output)
@@ -151,6 +184,9 @@ class Linear(Layer):
         self.a, self.b = [self.a_cell.tensor], [self.b_cell.tensor]
         self.affine = [self.affine_cell.tensor]
 
+    def factors(self) -> list[Factors]:
+        return [Factors(self.row, self.a_cell, self.b_cell, affine=self.affine_cell)]
+
     def flat(self, x: Tensor) -> Tensor:
         x = x.reshape(-1, self.target.inputs)
         return x if x.dtype == self.dtype else x.to(self.dtype)
@@ -163,6 +199,27 @@ class Linear(Layer):
             add_delta(y, x, self.a, self.b, tokens.plan, ranks=ranks, scales=scales, affine=affine)
         else:
             expand(y, h, self.b, tokens.plan, ranks=ranks, scales=scales, affine=affine)
+
+    def fused(self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens) -> Tensor:
+        """The base product with its delta, [tokens, outputs]."""
+        rows, capturing, h = self.flat(x), self.batch.capturing(), None
+        if self.family and not scheduler.is_always_concurrent(len(rows)):
+            h = self.family.shrunk(self, x, tokens, capturing)
+        # A graph must be ready for adapters with gains or biases.
+        affine = self.affine if capturing or self.batch.selection.affine else []
+        return fused_linear.run(
+            None,
+            rows,
+            weight,
+            bias,
+            h,
+            self.a,
+            self.b,
+            tokens.plan,
+            self.ranks,
+            self.scales,
+            affine,
+        )
 
 
 class Family:
@@ -237,26 +294,6 @@ class Head(Linear):
         return (self.ranks > 0) | (self.saved_ranks > 0)
 
 
-class Embedding(Layer):
-    def __init__(
-        self, target: Target, dtype: torch.dtype, memory: Memory, batch: Batch, rank: int
-    ) -> None:
-        super().__init__(target, dtype, memory, batch)
-        self.a_cell = memory.reserve((target.inputs, rank), dtype)  # A transposed: a row per token
-        self.b_cell = memory.reserve((target.outputs, rank), dtype)
-
-    def bind(self, memory: Memory) -> None:
-        super().bind(memory)
-        self.a, self.b = self.a_cell.tensor, [self.b_cell.tensor]
-
-    def token_shape(self, x: Tensor) -> torch.Size:
-        return x.shape
-
-    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
-        h = self.a[tokens.slots, x.reshape(-1)]  # slot -1 reads the last one, which is not used
-        expand(y, h[None], self.b, tokens.plan, ranks=self.ranks, scales=self.scales)
-
-
 def families(targets: Sequence[Target], dtypes: dict[str, torch.dtype]) -> list[list[Target]]:
     """Every target once: siblings that may share an input together, the others alone."""
     places = {name: (f, at) for f, names in enumerate(_FAMILIES) for at, name in enumerate(names)}
@@ -290,6 +327,8 @@ def can_fuse(layer: Layer) -> TypeGuard[Linear]:
 class FusedForward(ForwardPatch):
     """Stands in for the layer's hook. Unusual inputs get the module's forward, then the hook."""
 
+    traceable = True
+
     def __init__(self, layer: Linear) -> None:
         super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
         self._layer = layer
@@ -297,28 +336,12 @@ class FusedForward(ForwardPatch):
     def _adapted(self, input: Tensor) -> Tensor:
         module: Any = self._module
         layer, x, weight, bias = self._layer, input, module.weight, module.bias
-        batch, target = layer.batch, layer.target
         if not (self._is_plain(x, weight, bias) and x.numel()):
             return self._changed(x, self.original(x))
-        rows, capturing, h = x.numel() // target.inputs, batch.capturing(), None
-        tokens = layer.tokens_of(x, capturing)
-        if layer.family and not scheduler.is_always_concurrent(rows):
-            h = layer.family.shrunk(layer, x, tokens, capturing)
-        # A graph must be ready for adapters with gains or biases.
-        affine = layer.affine if capturing or batch.selection.affine else []
-        y = fused_linear.run(
-            None,
-            layer.flat(x),
-            weight,
-            bias,
-            h,
-            layer.a,
-            layer.b,
-            tokens.plan,
-            layer.ranks,
-            layer.scales,
-            affine,
-        )
+        if torch.compiler.is_compiling():
+            y = compiled.linear(layer, x, weight, bias, layer.tokens_of(x))
+        else:
+            y = layer.fused(x, weight, bias, layer.tokens_of(x))
         return y.view(*x.shape[:-1], -1)
 
     def _is_plain(self, x: Any, weight: Any, bias: Any) -> bool:
@@ -333,4 +356,5 @@ class FusedForward(ForwardPatch):
             and x.device == weight.device == layer.batch.device
             and x.shape[-1:] == (layer.target.inputs,)
             and not torch.is_autocast_enabled(x.device.type)
+            and not (torch.compiler.is_compiling() and torch.is_grad_enabled())
         )

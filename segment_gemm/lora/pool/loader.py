@@ -19,8 +19,9 @@ from segment_gemm.lora.peft.keys import Role
 from segment_gemm.moe import hf_experts
 
 from . import base
+from .embeddings import Embedding
 from .experts import Experts
-from .layers import Embedding, Head, Layer, Linear
+from .layers import Head, Layer, Linear
 from .memory import Contents
 
 MAX_RANK = 512

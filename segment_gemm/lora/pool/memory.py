@@ -61,6 +61,14 @@ class HostAdapter:
     def affine(self) -> bool:
         return any(bank.affine for bank, _, _ in self.stacks)
 
+    def matrices(self) -> dict[Cell, Tensor]:
+        """As in the contents that it was packed from, in host memory."""
+        return {
+            Cell(bank, index): matrix
+            for bank, indices, values in self.stacks
+            for index, matrix in zip(indices.tolist(), values, strict=True)
+        }
+
     @property
     def nbytes(self) -> int:
         return sum(values.nbytes for _, _, values in self.stacks)

@@ -7,11 +7,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tabulate import tabulate
-from torch import nn
+from torch import Tensor, nn
 
 from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model import targets as targeting
@@ -20,10 +20,11 @@ from segment_gemm.lora.planning import MAX_SLOTS
 from segment_gemm.runtime import checks
 
 from . import attachment as attaching
+from . import mixes, requests
 from .attachment import Attachment
 from .loader import MAX_RANK
-from .memory import Contents, HostAdapter, on_host
-from .selections import MAX_NAMES, Selection
+from .memory import Contents, HostAdapter
+from .selections import Selection, table_of
 from .watch import Watch
 
 _COMPARED_NAMES, _COMPARED_LENGTH = 64, 100  # to suggest a name in place of an unknown one
@@ -38,6 +39,12 @@ class _Adapter:
     # Only for an adapter that was computed from the base weights, to do so again if they change.
     contents: Contents | None = None
     watch: Watch | None = None
+    parts: "tuple[_Scaled, ...]" = ()  # only for a mix
+
+
+class _Scaled(NamedTuple):
+    adapter: _Adapter | None  # None is the base model
+    strength: float = 1.0
 
 
 def attach(
@@ -84,6 +91,8 @@ class Pool:
         self._attachment: Attachment | None = attachment
         self._max_rank = max_rank
         self._adapters: dict[str, _Adapter] = {}
+        self._mixes: dict[tuple[_Scaled, ...], _Adapter] = {}  # those that have a slot
+        self._retired: set[_Adapter] = set()  # out of date, but their slots may still be in use
         self._resident: OrderedDict[_Adapter, None] = OrderedDict()  # least recently used first
         self._free = list(reversed(range(attachment.memory.slots)))
         self._lock = attachment.batch.selections.lock
@@ -97,16 +106,20 @@ class Pool:
         subfolder: str | None = None,
         revision: str | None = None,
         pin: bool = False,
+        replace: bool = False,
     ) -> None:
         """Reads a PEFT adapter from a folder, a Hub id, or a state dict with its `config`.
 
         It takes a free slot, or waits in host memory until it is used. A failure raises
         ValueError and changes nothing.
+
+        With `replace`, it takes the place and the pin of any adapter of that name. Work that is
+        already queued, and `use` blocks that are already open, keep the old weights.
         """
         attached = self._attached("load")
         if not isinstance(name, str):
             raise TypeError(f"name is a {type(name).__name__}; it should be a string")
-        self._check_new(name)
+        self._check_new(name, replace)
         try:
             with _exact(attached), files.opened(source, config, subfolder, revision) as opened:
                 contents, alpha = attached.loader.read(opened), opened.config.alpha
@@ -125,21 +138,27 @@ class Pool:
             )
         with self._lock:
             self._attached("load")
-            self._check_new(name)
-            if pin or self._free:
+            self._check_new(name, replace)
+            self._free_retired()
+            old = self._adapters.get(name)
+            adapter.pinned = pin or (old is not None and old.pinned)
+            if old is not None and old.slot is not None and old not in self._in_use():
+                self._evict(old)  # so there is a slot, and nothing below is refused
+            if adapter.pinned or self._free:
                 self._bring_in([adapter])
-            adapter.pinned = pin
             self._adapters[name] = adapter
+            if old is not None:
+                self._retire(old)
 
     def unload(self, name: str) -> None:
         """Forgets an adapter, pinned or not. Raises ValueError while it is in use."""
         with self._lock:
             self._attached("unload")
             adapter = self._named(name)
-            if adapter in self._in_use():
+            in_use = self._in_use()
+            if adapter in in_use or any(_has_part(mix, adapter) for mix in in_use):
                 raise ValueError(f"adapter {name!r} is in use; unload it after the use block")
-            self._evict(adapter)
-            del self._adapters[name]
+            self._retire(self._adapters.pop(name))
 
     def pin(self, name: str) -> None:
         """Keeps an adapter in a slot until `unpin` or `unload`."""
@@ -156,24 +175,26 @@ class Pool:
             self._named(name).pinned = False
 
     @contextmanager
-    def use(self, names: Sequence[str | None]) -> Iterator[None]:
+    def use(
+        self, names: Sequence[requests.Entry], *, lengths: Sequence[int] | Tensor | None = None
+    ) -> Iterator[None]:
         """Runs row i of every batch with adapter `names[i]`, or with none for None.
 
-        A batch with k times as many rows, as with beams, uses each name for k rows in turn. The
-        selection belongs to the thread, task or generator that makes it, and others may overlap.
+        An entry may also be {name: strength, ...}, which adds that multiple of each one's delta. A
+        batch with k times as many rows, as with beams, uses each entry for k rows in turn. With
+        `lengths`, the batch is packed as [1, T] or [T, ...], and entry i has that many tokens.
+
+        The selection belongs to the thread, task or generator that makes it. Others may overlap it.
         """
-        if isinstance(names, str | bytes | set | frozenset | dict) or not hasattr(names, "__len__"):
-            raise TypeError(
-                f"names is a {type(names).__name__}; it should be a list with one name per row"
-            )
-        checks.count("the number of names", len(names), 1, MAX_NAMES)
+        entries = requests.strengths_of(names)
+        counts = requests.lengths_of(lengths, len(entries))
         with self._lock:
-            attached = self._attached("use")
-            rows = [None if name is None else self._named(name) for name in names]
+            attached, new_mixes = self._attached("use"), dict[Any, _Adapter]()
+            rows = [self._scaled(entry, new_mixes) for entry in entries]
             selections = attached.batch.selections
             block = selections.new_block()
-            self._bring_in([adapter for adapter in dict.fromkeys(rows) if adapter is not None])
-            selection = self._selection_of(rows, attached)
+            self._bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
+            selection = self._selection_of(rows, counts, attached)
             self._follow_base(selection)
             attached.batch.order.before_reading(selection.adapters)  # for a graph's replay
             attached.batch.forget_forward()
@@ -201,6 +222,8 @@ class Pool:
             self._attachment = None
             self._adapters.clear()
             self._resident.clear()
+            self._mixes.clear()
+            self._retired.clear()
 
     def __contains__(self, name: object) -> bool:
         return name in self._adapters
@@ -240,9 +263,11 @@ class Pool:
             )
         return self._attachment
 
-    def _check_new(self, name: str) -> None:
-        if name in self._adapters:
-            raise ValueError(f"adapter {name!r} is already loaded; unload it first")
+    def _check_new(self, name: str, replace: bool) -> None:
+        if name in self._adapters and not replace:
+            raise ValueError(
+                f"adapter {name!r} is already loaded; unload it first, or pass replace=True"
+            )
 
     def _named(self, name: str) -> _Adapter:
         if not isinstance(name, str):
@@ -254,6 +279,51 @@ class Pool:
                 f"no adapter {name!r:.200} is loaded; {hint}, and None is the base model"
             )
         return self._adapters[name]
+
+    def _scaled(self, strengths: dict[str, float], new: dict[Any, _Adapter]) -> _Scaled:
+        """One adapter for an entry of `use`. A mix that has no slot yet is added to `new`."""
+        assert self._attachment is not None
+        adapters = {name: self._named(name) for name in strengths}
+        names = sorted(name for name, strength in strengths.items() if strength)
+        parts = tuple(_Scaled(adapters[name], strengths[name]) for name in names)
+        if len(parts) == 1 and parts[0].strength == 1:
+            return parts[0]
+        for name in names:
+            if adapters[name].watch or not adapters[name].host.rows <= self._attachment.factor_rows:
+                raise ValueError(
+                    f"adapter {name!r} uses DoRA or replaces weights or biases, so it has no delta "
+                    "to scale or to mix; give it by name alone"
+                )
+        if not parts:
+            return _Scaled(None)
+        if len(parts) == 1 and not adapters[names[0]].host.affine:  # no strength reaches a bias
+            return parts[0]
+        if parts not in self._mixes and parts not in new:
+            new[parts] = self._mix(parts, names)
+        return _Scaled(self._mixes.get(parts) or new[parts])
+
+    def _mix(self, parts: tuple[_Scaled, ...], names: list[str]) -> _Adapter:
+        attached = self._attached("use")
+        hosts = [mixes.Part(part.adapter.host, part.strength) for part in parts if part.adapter]
+        try:
+            with _exact(attached):
+                contents = mixes.mixed(hosts, attached.factors, self._max_rank)
+        except ValueError as error:
+            raise ValueError(f"cannot mix the adapters {names}: {error}") from None
+        return _Adapter(attached.memory.pack(contents), max(contents.ranks.values()), parts=parts)
+
+    def _retire(self, adapter: _Adapter) -> None:
+        """It has lost its name. Its slot, and those of its mixes, are freed once out of use."""
+        adapter.pinned = False
+        stale = [parts for parts, mix in self._mixes.items() if _has_part(mix, adapter)]
+        self._retired.update([adapter, *map(self._mixes.pop, stale)])
+        self._free_retired()
+
+    def _free_retired(self) -> None:
+        if self._retired:
+            for adapter in self._retired - self._in_use():
+                self._evict(adapter)
+                self._retired.remove(adapter)
 
     def _in_use(self) -> set[_Adapter]:
         assert self._attachment is not None
@@ -268,6 +338,7 @@ class Pool:
     def _bring_in(self, wanted: Sequence[_Adapter]) -> None:
         """Gives each a slot, or raises before any slot changes."""
         assert self._attachment is not None
+        self._free_retired()
         memory = self._attachment.memory
         held = self._in_use().union(a for a in self._resident if a.pinned).difference(wanted)
         if len(wanted) + len(held) > memory.slots:
@@ -285,6 +356,8 @@ class Pool:
                 self._write(self._free[-1], adapter)
                 adapter.slot = self._free.pop()
                 self._resident[adapter] = None
+                if adapter.parts:
+                    self._mixes[adapter.parts] = adapter
             self._resident.move_to_end(adapter)
 
     def _evict(self, adapter: _Adapter) -> None:
@@ -293,21 +366,23 @@ class Pool:
             self._free.append(adapter.slot)
             adapter.slot = None
             del self._resident[adapter]
+            self._mixes.pop(adapter.parts, None)
 
-    def _selection_of(self, rows: list[_Adapter | None], attached: Attachment) -> Selection:
-        slots = [
-            -1 if adapter is None or adapter.slot is None else adapter.slot for adapter in rows
-        ]
-        adapters = {slot: adapter for slot, adapter in zip(slots, rows, strict=True) if adapter}
+    def _selection_of(
+        self, rows: list[_Scaled], lengths: list[int] | None, attached: Attachment
+    ) -> Selection:
+        slots = [-1 if each is None or each.slot is None else each.slot for each, _ in rows]
+        adapters = {slot: row.adapter for slot, row in zip(slots, rows, strict=True) if row.adapter}
         hosts = [adapter.host for adapter in adapters.values()]
         watched = any(adapter.watch for adapter in adapters.values())
         return Selection(
             names=len(slots),
-            uniform=len(set(slots)) == 1,
+            uniform=len(set(rows)) == 1,
+            tokens=None if lengths is None else sum(lengths),
             adapters=adapters,
             active=frozenset().union(*(host.rows for host in hosts)),
             affine=watched or any(host.affine for host in hosts),
-            table=on_host([len(slots), *slots], torch.int32, attached.memory.device),
+            table=table_of(slots, [row.strength for row in rows], lengths, attached.memory.device),
             before_forward=self._follow_base if watched else None,
         )
 
@@ -339,6 +414,10 @@ def _exact(attached: Attachment) -> Iterator[None]:
     """For computing an adapter's contents, whatever mode the caller is in."""
     with torch.no_grad(), torch.autocast(attached.memory.device.type, enabled=False):
         yield
+
+
+def _has_part(mix: _Adapter, adapter: _Adapter) -> bool:
+    return any(part.adapter is adapter for part in mix.parts)
 
 
 def _nearest(name: str, names: Iterable[str]) -> list[str]:

@@ -1,19 +1,23 @@
 """The selections that open `use` blocks have made, and the one that captured graphs see."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.scheduler.lora import MAX_NAMES
 
 from . import ownership
-from .streams import GraphTable, current_stream_id
+from .memory import on_host
+from .streams import GraphTable
 
-MAX_NAMES = 2**16
+TABLE_COLUMNS = 3
 _GRAPHS_OVERLAP = (
     "a CUDA graph was captured with this pool, and a replay cannot tell whose selection to read, "
     "so pool.use blocks may nest but not overlap; take turns with a lock, or put both requests in "
@@ -26,35 +30,41 @@ class Selection:
     """The adapters of one `use` block. The default is the base model."""
 
     names: int = 0  # how many were given
-    uniform: bool = True  # they are all the same
+    uniform: bool = True  # they are all the same, and of the same strength
+    tokens: int | None = None  # the sum of their lengths, if they have any
     adapters: dict[int, Any] = field(default_factory=dict)  # by slot
     active: frozenset[int] = frozenset()  # the rows of the rank table that they use
     affine: bool = False  # some adapter has gains or biases
-    # On the host: the number of names, and then each name's slot.
-    table: Tensor | None = None
+    table: Tensor | None = None  # on the host, as `calls.TokenSlots` takes it
     before_forward: Callable[["Selection"], None] | None = None
     # By thread: a layer on images or audio that ran before the text was seen.
     encoded_early: dict[int, Target] = field(default_factory=dict)
-    _by_stream: dict[int, Tensor] = field(default_factory=dict)
-
-    def table_on(self, device: torch.device) -> Tensor:
-        """Each stream gets a copy of its own, so that none has to wait for another."""
-        assert self.table is not None
-        if (stream := current_stream_id(device)) not in self._by_stream:
-            self._by_stream[stream] = self.table.to(device, non_blocking=True)
-        return self._by_stream[stream]
 
 
 BASE_MODEL = Selection()
+
+
+def table_of(
+    slots: Sequence[int],
+    strengths: Sequence[float],
+    lengths: Sequence[int] | None,
+    device: torch.device,
+) -> Tensor:
+    table = np.zeros((1 + len(slots), TABLE_COLUMNS), np.int32)
+    table[0, :2] = len(slots), lengths is not None
+    table[1:, 0], table[1:, 1] = slots, np.array(strengths, np.float32).view(np.int32)
+    if lengths is not None:
+        table[1:, 2] = list(accumulate(lengths))
+    return on_host(table.ravel().tolist(), torch.int32, device).view(table.shape)
 
 
 class Selections:
     """The garbage collector can close a dropped generator's block at any point of any thread, even
     one that holds `lock`. So that is re-entrant, and `close` changes nothing that is iterated."""
 
-    def __init__(self, table_size: int, device: torch.device) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.lock = threading.RLock()  # it guards the pool's adapters and slots too
-        self.for_graphs = GraphTable(table_size, device)
+        self.for_graphs = GraphTable((1 + MAX_NAMES, TABLE_COLUMNS), device)
         self._key = object()
         self._open: dict[ownership.Block, Selection] = {}  # oldest first
         self._shown: Selection | None = BASE_MODEL  # None while it is being changed

@@ -70,14 +70,14 @@ class SlotOrder:
 
 
 class GraphTable:
-    """The one selection that captured graphs read. Entries past a selection's own are -1.
+    """The one selection that captured graphs read. With none, it has -1 names.
 
     It is written on a stream of its own, so that writes land in the order in which they were made.
     Until a graph has been captured nothing reads it, and no other stream has to wait for it.
     """
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.values = torch.full((size,), -1, dtype=torch.int32, device=device)
+    def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
+        self.values = torch.full(shape, -1, dtype=torch.int32, device=device)
         self.captured = False
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         if self._stream is not None:
@@ -98,6 +98,7 @@ class GraphTable:
             caller.wait_stream(self._stream)
 
     def _write(self, table: Tensor | None) -> None:
-        self.values.fill_(-1)
-        if table is not None:
+        if table is None:
+            self.values[0].fill_(-1)
+        else:
             self.values[: len(table)].copy_(table, non_blocking=True)

@@ -2,9 +2,10 @@
 
 import bisect
 import difflib
+import threading
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from segment_gemm.lora.planning import MAX_SLOTS
 from segment_gemm.runtime import checks
 
 from . import attachment as attaching
-from . import mixes, requests
+from . import continuous, mixes, requests
 from .attachment import Attachment
 from .loader import MAX_RANK
 from .memory import Contents, HostAdapter
@@ -56,12 +57,15 @@ def attach(
     max_head_bytes: int = 2**31,
     shards: Mapping[str, sharding.Declaration] | None = None,
     fuse: bool = True,
+    max_saved_tokens: int = 64,
 ) -> "Pool":
     """Hooks a pool of LoRA adapters to `model`, and allocates all its slots.
 
     `targets` holds module names or the groups "linear" (the default), "experts", "embedding" and
     "head"; "all" is every group. Targeted heads also get room for a saved copy in every slot
-    (PEFT's `modules_to_save`), unless that takes more than `max_head_bytes` in all.
+    (PEFT's `modules_to_save`), unless that takes more than `max_head_bytes` in all. A targeted
+    embedding gets room for `max_saved_tokens` replaced rows in every slot. An adapter that replaces
+    more takes device memory of its own, which a CUDA graph captured earlier cannot read.
 
     Layers sharded by torch's or Transformers' tensor parallelism get slots for this rank's shard.
     `shards` describes hand-made ones: {module name: ("column" or "row", range held, total)}.
@@ -74,12 +78,14 @@ def attach(
     slots = checks.count("slots", slots, 1, MAX_SLOTS)
     max_rank = checks.count("max_rank", max_rank, 1, MAX_RANK)
     max_head_bytes = checks.count("max_head_bytes", max_head_bytes, 0, 2**62)
+    max_saved_tokens = checks.count("max_saved_tokens", max_saved_tokens, 1, 2**31)
     if any(map(attaching.has_layer, model.modules())):
         raise ValueError("the model already has a pool; use that one, or detach() it first")
     with torch.inference_mode(False):  # the slots are written later, in any mode
         every_target = targeting.find(model, sharding.declared(model, shards))
+        selectors = targeting.names(targets)
         attachment = attaching.make(
-            model, every_target, slots, max_rank, targeting.names(targets), max_head_bytes, fuse
+            model, every_target, slots, max_rank, selectors, max_head_bytes, max_saved_tokens, fuse
         )
     return Pool(attachment, max_rank)
 
@@ -96,6 +102,9 @@ class Pool:
         self._resident: OrderedDict[_Adapter, None] = OrderedDict()  # least recently used first
         self._free = list(reversed(range(attachment.memory.slots)))
         self._lock = attachment.batch.selections.lock
+        self._batch_turn = threading.Lock()  # held by the running `generate_batch`
+        self._awaited: set[_Adapter] = set()  # by any of its requests
+        self._stepping: set[_Adapter] = set()  # by its latest step; they keep their slots
 
     def load(
         self,
@@ -122,9 +131,9 @@ class Pool:
         self._check_new(name, replace)
         try:
             with _exact(attached), files.opened(source, config, subfolder, revision) as opened:
-                contents, alpha = attached.loader.read(opened), opened.config.alpha
+                (contents, host), alpha = attached.loader.read(opened), opened.config.alpha
                 rank = max((contents.ranks[row] for row in contents.scales), default=0)
-                adapter = _Adapter(attached.memory.pack(contents), rank)
+                adapter = _Adapter(host, rank)
                 if contents.from_base:
                     adapter.contents = contents.detached()
                     adapter.watch = Watch(list(contents.from_base), attached.memory.device)
@@ -146,6 +155,7 @@ class Pool:
                 self._evict(old)  # so there is a slot, and nothing below is refused
             if adapter.pinned or self._free:
                 self._bring_in([adapter])
+            host.staged.clear()
             self._adapters[name] = adapter
             if old is not None:
                 self._retire(old)
@@ -155,7 +165,7 @@ class Pool:
         with self._lock:
             self._attached("unload")
             adapter = self._named(name)
-            in_use = self._in_use()
+            in_use = self._in_use() | self._awaited
             if adapter in in_use or any(_has_part(mix, adapter) for mix in in_use):
                 raise ValueError(f"adapter {name!r} is in use; unload it after the use block")
             self._retire(self._adapters.pop(name))
@@ -189,32 +199,43 @@ class Pool:
         entries = requests.strengths_of(names)
         counts = requests.lengths_of(lengths, len(entries))
         with self._lock:
-            attached, new_mixes = self._attached("use"), dict[Any, _Adapter]()
-            rows = [self._scaled(entry, new_mixes) for entry in entries]
-            selections = attached.batch.selections
-            block = selections.new_block()
-            self._bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
-            selection = self._selection_of(rows, counts, attached)
-            self._follow_base(selection)
-            attached.batch.order.before_reading(selection.adapters)  # for a graph's replay
-            attached.batch.forget_forward()
-            try:
-                selections.open(block, selection)
-            except BaseException:
-                selections.close(block)
-                raise
+            close = self._open(self._rows(entries), counts)
         try:
             yield
         finally:
-            attached.batch.forget_forward(of=selection)
-            selections.close(block)
+            close()
+
+    def generate_batch(
+        self, inputs: Sequence[Sequence[int]], names: Sequence[requests.Entry], **options: Any
+    ) -> dict[str, Any]:
+        """Transformers' `model.generate_batch(inputs, **options)`, with `names[i]` for prompt i.
+
+        Entries are as in `use`, and may name more adapters than there are slots. Every request
+        runs with the weights that its adapters had when the call began. Calls take turns.
+        """
+        attached = self._attached("generate_batch")
+        model = attached.loader._model
+        prompts = continuous.prompts_of(model, inputs)
+        entries = requests.strengths_of(names) if prompts or names else []
+        slots = continuous.Slots(
+            attached.memory.slots, self._lock, self._taken, self._hold, self._using, _Scaled(None)
+        )
+        with self._batch_turn:
+            try:
+                with self._lock:
+                    rows = self._rows(entries)
+                    self._awaited = {row.adapter for row in rows if row.adapter}
+                return continuous.generate(model, prompts, rows, slots, options)
+            finally:
+                with self._lock:
+                    self._awaited, self._stepping = set(), set()
 
     def detach(self) -> None:
         """Removes the hooks and frees the slots. Graphs captured with the pool must not be run."""
         with self._lock:
             if self._attachment is None:
                 return
-            if any(selection.names for selection in self._attachment.batch.in_use()):
+            if self._awaited or any(each.names for each in self._attachment.batch.in_use()):
                 raise ValueError("the pool is in use; detach it after the use block")
             for hook in self._attached("detach").hooks:
                 hook.remove()
@@ -280,6 +301,50 @@ class Pool:
             )
         return self._adapters[name]
 
+    def _rows(self, entries: list[dict[str, float]]) -> list[_Scaled]:
+        self._attached("use")
+        new_mixes: dict[Any, _Adapter] = {}
+        return [self._scaled(entry, new_mixes) for entry in entries]
+
+    def _open(self, rows: list[_Scaled], counts: list[int] | None) -> Callable[[], None]:
+        """Opens a block, under the lock, and returns the function that closes it."""
+        attached = self._attached("use")
+        selections = attached.batch.selections
+        block = selections.new_block()
+        self._bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
+        selection = self._selection_of(rows, counts, attached)
+        self._follow_base(selection)
+        attached.batch.order.before_reading(selection.adapters)  # for a graph's replay
+        attached.batch.forget_forward()
+        try:
+            selections.open(block, selection)
+        except BaseException:
+            selections.close(block)
+            raise
+
+        def close() -> None:
+            attached.batch.forget_forward(of=selection)
+            selections.close(block)
+
+        return close
+
+    @contextmanager
+    def _using(self, rows: list[_Scaled], counts: list[int] | None) -> Iterator[None]:
+        with self._lock:
+            close = self._open(rows, counts)
+        try:
+            yield
+        finally:
+            close()
+
+    def _taken(self) -> set[_Adapter]:
+        """The adapters whose slots `generate_batch` cannot have."""
+        return self._selected().union(each for each in self._resident if each.pinned)
+
+    def _hold(self, adapters: list[_Adapter]) -> None:
+        self._stepping = set(adapters)
+        self._bring_in(adapters)
+
     def _scaled(self, strengths: dict[str, float], new: dict[Any, _Adapter]) -> _Scaled:
         """One adapter for an entry of `use`. A mix that has no slot yet is added to `new`."""
         assert self._attachment is not None
@@ -326,6 +391,9 @@ class Pool:
                 self._retired.remove(adapter)
 
     def _in_use(self) -> set[_Adapter]:
+        return self._selected() | self._stepping
+
+    def _selected(self) -> set[_Adapter]:
         assert self._attachment is not None
         selections = self._attachment.batch.in_use()
         return {adapter for selection in selections for adapter in selection.adapters.values()}

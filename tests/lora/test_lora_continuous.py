@@ -212,7 +212,7 @@ def test_it_waits_a_while_for_a_slot_that_was_taken_meanwhile(released, monkeypa
         served.serve(inputs, ["a", "b"])
     else:
         monkeypatch.setattr(continuous, "SLOT_WAIT_S", 0.05)
-        with pytest.raises(ValueError, match="for 0.05 seconds, all 1 slots"):
+        with pytest.raises(ValueError, match=r"for 0\.05 seconds, all 1 slots"):
             served.run(inputs, ["a", "b"])
 
 

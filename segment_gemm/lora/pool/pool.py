@@ -87,13 +87,14 @@ def attach(
         attachment = attaching.make(
             model, every_target, slots, max_rank, selectors, max_head_bytes, max_saved_tokens, fuse
         )
-    return Pool(attachment, max_rank)
+    return Pool(model, attachment, max_rank)
 
 
 class Pool:
     """Named LoRA adapters for one model. Made by `attach`."""
 
-    def __init__(self, attachment: Attachment, max_rank: int) -> None:
+    def __init__(self, model: nn.Module, attachment: Attachment, max_rank: int) -> None:
+        self._model: nn.Module | None = model
         self._attachment: Attachment | None = attachment
         self._max_rank = max_rank
         self._adapters: dict[str, _Adapter] = {}
@@ -213,8 +214,7 @@ class Pool:
         Entries are as in `use`, and may name more adapters than there are slots. Every request
         runs with the weights that its adapters had when the call began. Calls take turns.
         """
-        attached = self._attached("generate_batch")
-        model = attached.loader._model
+        attached, model = self._attached("generate_batch"), self._model
         prompts = continuous.prompts_of(model, inputs)
         entries = requests.strengths_of(names) if prompts or names else []
         slots = continuous.Slots(
@@ -240,7 +240,7 @@ class Pool:
             for hook in self._attached("detach").hooks:
                 hook.remove()
             self._attachment.batch.order.before_freeing()
-            self._attachment = None
+            self._attachment = self._model = None
             self._adapters.clear()
             self._resident.clear()
             self._mixes.clear()

@@ -31,6 +31,8 @@ def token_slots(call: calls.TokenSlots[Tensor]) -> None:
         name = token // (tokens // (names if names > 0 and call.rows % names == 0 else call.rows))
     choices = torch.cat([entries[:, :2], entries.new_tensor([[-1, 0]])])
     call.out.copy_(choices[name.clamp(max=len(entries))])
+    if has_lengths == 1 and tokens < entries[-1, 2]:
+        call.out[:, 1].view(torch.float32).fill_(torch.nan)
 
 
 def _row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:

@@ -185,7 +185,8 @@ class TokenSlots(Call, Generic[T]):
     The table's first row holds the number of names, and 1 if they have lengths. Each name then has
     a row: its slot, the bits of its fp32 strength, and the end of its tokens. With no lengths, the
     names share out the `rows` of the batch if they can; otherwise each has one row. Any tokens that
-    are left get slot -1.
+    are left get slot -1. If there are fewer tokens than the lengths add up to, whose they are is
+    unknown, and every strength is NaN.
     """
 
     BATCHED = "out table rows"

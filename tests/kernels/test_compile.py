@@ -176,7 +176,14 @@ def compile_linear():
 
 
 def test_linear_compiles():
-    kernels = ["add_splits", "base_product", "rescale", "specialized_gemm", "sum_base"]
+    kernels = [
+        "add_splits",
+        "base_product",
+        "rescale",
+        "select_slots",
+        "specialized_gemm",
+        "sum_base",
+    ]
     assert machine_code.in_compiler(compile_linear) == str(kernels)
 
 
@@ -214,6 +221,8 @@ def compile_adapters(ranks, scales):
     layer = layer._replace(lora=meta_lora(layer, 16, listed=True, ranks=ranks, scales=scales))
     for tokens in (64, 8192):
         call = moe_precompile.call_of(layer, tokens, torch.float32)
+        if ranks:  # with the pool's strengths
+            call.lora[0] = call.lora[0].new_empty(tokens, 2)
         programs.append(experts.fused.program(call, H100))
     return [any("wgmma" in ptx for ptx in machine_code.check(p, "adapters")) for p in programs]
 

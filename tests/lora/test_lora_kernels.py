@@ -344,4 +344,23 @@ def test_a_selection_gives_each_token_its_slot(backend, slots, lengths, rows, wa
     table[: 1 + len(slots)] = table_of(slots, [slot / 2 for slot in slots], lengths, DEVICE)
     sg.lora.planning.token_slots_op(out[:-1], table, rows, backend)
     assert out[:, 0].tolist() == [*want, -7]
-    assert out[:-1, 1].view(torch.float32).tolist() == [max(slot, 0) / 2 for slot in want]
+    too_few = sum(lengths or ()) > len(want)
+    strengths = [torch.nan if too_few else max(slot, 0) / 2 for slot in want]
+    assert out[:-1, 1].view(torch.float32).tolist() == pytest.approx(strengths, nan_ok=True)
+
+
+@each_backend
+@pytest.mark.parametrize("rows", [5, 3000 if GPU else 40])
+@pytest.mark.parametrize("fused", [False, True])
+def test_each_row_has_its_own_strength(backend, rows, fused):
+    x, weight = randn(rows, 64), randn(256, 64, scale=0.1)
+    a, b = randn(3, 16, 64, scale=0.1), randn(3, 256, 16, scale=0.3)
+    slots, strengths = ints(range(rows), torch.int32) % 4 - 1, randn(rows, dtype=torch.float32)
+    choices = torch.stack([slots, strengths.view(torch.int32)], 1)
+    plan = sg.lora.planning.plan_with_strengths(choices, 3)
+    if fused:
+        got = sg.lora.linear(x, weight, a, b, plan, out=poisoned(rows, 256), backend=backend)
+    else:
+        got = sg.lora.add_delta(x @ weight.T, x, a, b, plan, backend=backend)
+    deltas = (b[slots].float() @ (a[slots].float() @ x.float()[..., None]))[..., 0]
+    assert_rows(got, x.float() @ weight.float().T + deltas * (strengths * (slots >= 0))[:, None], 3)

@@ -28,6 +28,7 @@ from torch.nn import functional
 
 import segment_gemm as sg
 from segment_gemm.moe import precompile
+from segment_gemm.moe.expert_lora import with_strengths
 from segment_gemm.moe.experts import fused, run_experts
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import moe as scheduler
@@ -539,3 +540,20 @@ def test_no_host_sync_and_the_same_bits_twice(tokens):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(first, each) for each in again)
+
+
+@each_backend
+@pytest.mark.parametrize("tokens,slots", [(FEW, 3), (MANY, 3), (MANY, 1)])
+def test_each_token_has_its_own_strength(backend, tokens, slots):
+    case, strengths = case_of(tokens, slots=slots), randn(tokens, dtype=torch.float32)
+    choices = torch.stack([case.token_slots.int(), strengths.view(torch.int32)], 1)
+    got = sg.moe.fused_experts(*case.args, lora=with_strengths(case.lora, choices), backend=backend)
+    # The same, with a slot and a scale for each token.
+    own, used = (
+        case.token_slots.clamp(0, slots - 1),
+        (case.token_slots + 1).clamp(0) % (slots + 1) > 0,
+    )
+    case.a, case.b = ([factor[own] for factor in factors] for factors in (case.a, case.b))
+    case.scales = case.scales[:, own] * strengths * used
+    case.token_slots = ints(range(tokens))
+    assert_rows(got, expected(case), ROUNDINGS)

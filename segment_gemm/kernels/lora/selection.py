@@ -11,6 +11,7 @@ from segment_gemm.scheduler.lora import MAX_NAMES
 from segment_gemm.scheduler.tiles import ceil_div
 
 BLOCK = 512
+NAN_BITS = tl.constexpr(0x7FC00000)
 SEARCH_STEPS, FIRST_STEP = tl.constexpr(MAX_NAMES.bit_length()), tl.constexpr(MAX_NAMES)
 
 
@@ -27,7 +28,9 @@ def select_slots(
     pdl_wait_and_launch(PDL)
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     names = tl.minimum(tl.load(table_ptr), entries - 1)
-    if tl.load(table_ptr + 1) == 1:  # search for the number of names that end by this token
+    has_lengths = tl.load(table_ptr + 1) == 1
+    too_few = tokens < tl.load(table_ptr + 3 * names + 2, has_lengths, 0)
+    if has_lengths:  # search for the number of names that end by this token
         name, step = 0 * token, FIRST_STEP + 0 * names
         for _ in range(SEARCH_STEPS):
             trial, step = name + step, step // 2
@@ -38,7 +41,8 @@ def select_slots(
         name = token // (tokens // tl.where(shared_out, names, rows))
     outs, entry = out_ptr + 2 * token.to(tl.int64), table_ptr + 3 * (1 + name.to(tl.int64))
     tl.store(outs, tl.load(entry, name < names, -1), token < tokens)
-    tl.store(outs + 1, tl.load(entry + 1, name < names, 0), token < tokens)
+    strength = tl.load(entry + 1, name < names, 0)
+    tl.store(outs + 1, tl.where(too_few, NAN_BITS, strength), token < tokens)
 
 
 def token_slots(program: Program, call: calls.TokenSlots[Operand]) -> None:

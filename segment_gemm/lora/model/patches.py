@@ -114,7 +114,8 @@ class AtLogits(ForwardPatch):
 
     def _adapted(self, *args: Any, **kwargs: Any) -> Any:
         weight: Any = self._module.weight
-        with LinearHook(weight, self._changed) as products:
+        products = LinearHook(weight, self._changed)
+        with products:  # under torch.compile, `as` would give None
             decisions = self.original(*args, **kwargs)
         if len(products.seen) != 1:
             raise ValueError(

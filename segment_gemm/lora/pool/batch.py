@@ -1,6 +1,5 @@
 """Which adapter each token has: from the names of a selection to a plan for a layer's input."""
 
-import threading
 from collections.abc import Sequence
 from math import prod
 from threading import get_ident
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 
 from segment_gemm.lora.model.targets import Layout, Target
 from segment_gemm.lora.planning import token_slots_op
@@ -29,7 +29,7 @@ class Batch:
         self.selections = Selections(device)
         self.order = SlotOrder(slots, device)
         self.num_slots, self._placeholders = slots, placeholders
-        self.tracing = _Tracing()
+        self.traced: Forward | None = None  # exists only inside torch.compile's tracer
         self.prompts: dict[int, Tensor] = {}  # of `generate`, by thread
         self._forwards: dict[int, Forward] = {}  # by thread
 
@@ -53,7 +53,6 @@ class Batch:
 
     def forget_forward(self, of: Selection | None = None) -> None:
         """This thread's, when a block opens or closes. An interrupted one never called `leave`."""
-        self.tracing.forward = None
         if (forward := self.forward) is not None and of in (None, forward.selection):
             self._forwards.pop(get_ident(), None)
 
@@ -63,7 +62,7 @@ class Batch:
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The pre-hook of the model and of its sub-models, which `generate` may call directly."""
         if torch.compiler.is_compiling():
-            return self.tracing.enter(module, args, kwargs)
+            return
         forward = self.forward
         if is_outermost := forward is None or forward.module is module:
             self.forget_forward()
@@ -75,7 +74,6 @@ class Batch:
             forward.see(module, args, kwargs)
             if is_outermost:
                 self.start(forward)
-        return None
 
     def start(self, forward: Forward) -> None:
         selection = forward.selection
@@ -89,23 +87,20 @@ class Batch:
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """The matching hook, which also runs after an exception."""
         if torch.compiler.is_compiling():
-            return self.tracing.leave(module)
-        if (traced := self.tracing.forward) is not None and traced.module is module:
-            self.tracing.forward = None  # after a graph break, `enter` may have been the only trace
-        elif (forward := self.forward) is not None:
+            return
+        if (forward := self.forward) is not None:
             forward.depth -= 1
             if not forward.depth:
                 self.forget_forward()
-        return None
 
-    def tokens(self, target: Target, shape: torch.Size, swapped: bool, capturing: bool) -> Tokens:
+    def tokens(self, forward: Forward, target: Target, shape: torch.Size, swapped: bool) -> Tokens:
         """For an input whose tokens have `shape`; `swapped` if its first axes are transposed."""
-        forward, stream = self.forward or Forward(self.selection), current_stream_id(self.device)
+        capturing, stream = self.capturing(), current_stream_id(self.device)
         key = (shape, target.layout.value, swapped, capturing, stream)
         if (kept := forward.kept_positions(target, shape)) is not None:
             if capturing or forward.selection.tokens is not None:
                 whole = self._shared(forward, forward.main_shape[1], 1, capturing)
-                return Tokens(whole.choices[kept], self.num_slots)
+                return Tokens(whole.choices[kept].clone(), self.num_slots)
         if (found := forward.by_shape.get(key)) is not None:
             return found
         selection, doubt = forward.selection, forward.doubt(target, shape, swapped)
@@ -168,8 +163,8 @@ class Batch:
 
     def _media_tokens(self, forward: Forward, target: Target, shape: torch.Size) -> Tokens | None:
         selection = forward.selection
-        ids = forward.input_ids if forward is self.forward else self.prompts.get(get_ident())
-        is_early = ids is None and forward is not self.forward
+        ids = self.prompts.get(get_ident()) if forward.module is None else forward.input_ids
+        is_early = ids is None and forward.module is None
         if selection.tokens is None and (is_early or self._equal_media(ids)):
             rows = selection.names if ids is None else len(ids)
             if shape and shape[0] % rows == rows % selection.names == 0:
@@ -186,16 +181,8 @@ class Batch:
         return media.rows_hold_equal_amounts(ids, self._placeholders)
 
 
-class _Tracing(threading.local):
-    """The forward that torch.compile is tracing. It becomes a real object only at a graph break."""
-
-    forward: Forward | None = None
-
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.forward is None or self.forward.module is module:
-            self.forward = Forward(BASE_MODEL, module)
-        self.forward.see(module, args, kwargs)
-
-    def leave(self, module: nn.Module) -> None:
-        if self.forward is not None and self.forward.module is module:
-            self.forward = None
+# torch.compile would trace the hooks of the module that it is given as frames of their own. They
+# and all that they call run eagerly instead, so the operators in its graphs find a forward.
+for _hook in (Batch.enter, Batch.leave):
+    _skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(_hook.__code__, eval_frame._FrameExecStrategy(_skip, _skip))

@@ -5,17 +5,20 @@ the slots as the eager hooks do. So neither is an input of the graph, and no cha
 reason to compile again.
 """
 
+import functools
 import itertools
 import weakref
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from segment_gemm.lora.planning import Plan
 from segment_gemm.runtime import autograd
 
+from .batch import Batch
 from .forward import Forward, Tokens, Traced
 from .selections import BASE_MODEL
 
@@ -29,17 +32,48 @@ def new_handle(layer: Any) -> int:
     return handle
 
 
+class Entry:
+    """Stands in for the forward of a model or a sub-model, so that a trace sees its arguments."""
+
+    def __init__(self, module: nn.Module, batch: Batch) -> None:
+        self._module, self._overridden = module, "forward" in vars(module)
+        self._original = module.forward
+        # Transformers reads the signature of `forward`.
+        self._forward = functools.partial(_call, batch, module, self._original)
+        module.forward = functools.update_wrapper(self._forward, self._original)  # type: ignore[method-assign]
+
+    def remove(self) -> None:
+        if vars(self._module).get("forward") is self._forward:
+            del self._module.forward
+            if self._overridden:
+                self._module.forward = self._original  # type: ignore[method-assign]
+
+
+def _call(batch: Batch, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    outer = batch.traced
+    batch.traced = outer or Forward(BASE_MODEL, module)
+    batch.traced.see(module, args, kwargs)
+    try:  # a graph break in here sends this whole frame to eager, so `traced` never leaves a trace
+        return forward(*args, **kwargs)
+    finally:
+        batch.traced = outer
+
+
 def tokens(layer: Any, x: Tensor, shape: torch.Size, swapped: bool) -> Tokens:
     """`Batch.tokens`, while tracing. Layers that see the whole batch share one result."""
-    forward = layer.batch.tracing.forward or Forward(BASE_MODEL)
+    forward = layer.batch.traced or Forward(BASE_MODEL)
     if (kept := forward.kept_positions(layer.target, shape)) is not None:
         whole = _shared(layer, x, forward, forward.main_shape[:2])
         return Tokens(whole.choices[kept], layer.batch.num_slots)
     doubt = forward.doubt(layer.target, shape, swapped)
     forward.shapes.append(shape)
-    if doubt or "head" in layer.target.groups:
-        return _chosen(layer, x, forward, shape, doubt, shared=False)
-    return _shared(layer, x, forward, shape)
+    if forward.module is not None and not doubt and "head" not in layer.target.groups:
+        return _shared(layer, x, forward, shape)
+    choose = torch.ops.segment_gemm.pool_choose_for_layer.default
+    choices = choose(x.detach(), layer.handle, [*shape], [*forward.main_shape], swapped, doubt)
+    return Tokens(choices, layer.batch.num_slots)
 
 
 def _shared(layer: Any, x: Tensor, forward: Forward, shape: tuple[int, ...]) -> Tokens:
@@ -47,33 +81,41 @@ def _shared(layer: Any, x: Tensor, forward: Forward, shape: tuple[int, ...]) -> 
     for each in forward.traced:
         if each.count == count and each.rows == rows:
             return each.tokens
-    found = _chosen(layer, x, forward, shape, "", shared=True)
-    forward.traced.append(Traced(count, rows, found))
-    return found
-
-
-def _chosen(
-    layer: Any, x: Tensor, forward: Forward, shape: tuple[int, ...], doubt: str, shared: bool
-) -> Tokens:
     choose = torch.ops.segment_gemm.pool_choose.default
-    choices = choose(x.detach(), layer.handle, list(shape), list(forward.main_shape), doubt, shared)
-    return Tokens(choices, layer.batch.num_slots)
+    choices = choose(x.detach(), layer.handle, [*shape], [*forward.main_shape])
+    forward.traced.append(Traced(count, rows, Tokens(choices, layer.batch.num_slots)))
+    return forward.traced[-1].tokens
 
 
 def _choose(
-    x: Tensor, handle: int, shape: list[int], main_shape: list[int], doubt: str, shared: bool
+    x: Tensor, handle: int, shape: list[int], main_shape: list[int], doubt: str = ""
 ) -> Tensor:
     """`x` only keeps the compiler from taking the result for a constant."""
-    layer = _layers[handle]
-    batch = layer.batch
+    target, batch = _layers[handle].target, _layers[handle].batch
     forward, capturing = Forward(batch.selection, main_shape=tuple(main_shape)), batch.capturing()
-    selection = BASE_MODEL if layer.idle() and not shared else forward.selection
-    if batch.forward is None and selection is not BASE_MODEL:
+    if batch.forward is None:
         batch.start(forward)
     rows = forward.rows(tuple(shape))
-    rows = batch.matched_rows(selection, layer.target, shape, rows, doubt, capturing)
-    choices: Tensor = batch.choose(selection, prod(shape), rows, capturing)
+    rows = batch.matched_rows(forward.selection, target, shape, rows, doubt, capturing)
+    choices: Tensor = batch.choose(forward.selection, prod(shape), rows, capturing)
     return choices
+
+
+def _choose_for_layer(
+    x: Tensor, handle: int, shape: list[int], main_shape: list[int], swapped: bool, doubt: str
+) -> Tensor:
+    """For tokens that may not match the rows, which matters only if the layer has an adapter."""
+    layer = _layers[handle]
+    batch: Batch = layer.batch
+    if layer.idle():
+        return batch.choose(BASE_MODEL, prod(shape), 1, capturing=False)
+    if batch.forward is None:
+        return _choose(x, handle, shape, main_shape, doubt)
+    # A CUDA graph's memory must not be kept in the forward, nor the forward's be read by a graph.
+    forward = replace(batch.forward, by_shape={}, by_count={})
+    if batch.capturing() and isinstance(forward.logits_to_keep, Tensor):
+        forward.logits_to_keep = 0
+    return batch.tokens(forward, layer.target, torch.Size(shape), swapped).choices
 
 
 def add(layer: Any, y: Tensor, x: Tensor, chosen: Tokens) -> None:
@@ -123,11 +165,17 @@ def _define(name: str, schema: str, run: Any, fake: Any) -> None:
     torch.library.register_fake(f"segment_gemm::{name}", fake, lib=_library)
 
 
+def _fake_choices(x: Tensor, handle: int, shape: list[int], *_: Any) -> Tensor:
+    return x.new_empty((prod(shape), 2), dtype=torch.int32)
+
+
+_CHOOSE = "Tensor x, SymInt handle, SymInt[] shape, SymInt[] main_shape"
+_define("pool_choose", f"({_CHOOSE}) -> Tensor", _choose, _fake_choices)
 _define(
-    "pool_choose",
-    "(Tensor x, SymInt handle, SymInt[] shape, SymInt[] main, str doubt, bool shared) -> Tensor",
-    _choose,
-    lambda x, handle, shape, *_: x.new_empty((prod(shape), 2), dtype=torch.int32),
+    "pool_choose_for_layer",
+    f"({_CHOOSE}, bool swapped, str doubt) -> Tensor",
+    _choose_for_layer,
+    _fake_choices,
 )
 _define(
     "pool_add",

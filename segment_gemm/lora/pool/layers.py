@@ -18,7 +18,7 @@ from segment_gemm.scheduler import linear as scheduler
 
 from . import compiled
 from .batch import Batch
-from .forward import Tokens
+from .forward import Forward, Tokens
 from .memory import Cell, Memory
 
 # Siblings that usually read one input, in the order in which they are called.
@@ -91,7 +91,8 @@ class Layer:
         swapped = len(shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
         if torch.compiler.is_compiling():
             return compiled.tokens(self, x, shape, swapped)
-        return self.batch.tokens(self.target, shape, swapped, self.batch.capturing())
+        forward = self.batch.forward or Forward(self.batch.selection)
+        return self.batch.tokens(forward, self.target, shape, swapped)
 
     def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
         """Changes `y`, [tokens, outputs], in place. `x` is the module's own input."""

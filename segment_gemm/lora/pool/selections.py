@@ -50,6 +50,8 @@ def table_of(
     lengths: Sequence[int] | None,
     device: torch.device,
 ) -> Tensor:
+    if lengths is not None and len({*zip(slots, strengths, strict=True)}) == 1:
+        slots, strengths, lengths = slots[:1], strengths[:1], None  # it then suits any layer
     table = np.zeros((1 + len(slots), TABLE_COLUMNS), np.int32)
     table[0, :2] = len(slots), lengths is not None
     table[1:, 0], table[1:, 1] = slots, np.array(strengths, np.float32).view(np.int32)

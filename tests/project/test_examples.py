@@ -116,6 +116,23 @@ def test_lora_serving_notices_adapters_that_do_nothing(chat_model, capsys):
     assert "2 of 6 rows equal" in capsys.readouterr().out
 
 
+def test_mixed_adapters_differ_and_equal_the_merged_models(chat_model, capsys):
+    assert example("mixed_adapters")["main"]([chat_model, "--backend", "aot_eager"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert all("8 of 8 answers equal" in line for line in lines[-2:])
+    assert len({line[32:] for line in lines[-7:-3]}) == 4
+
+
+def test_mixed_adapters_notices_strengths_that_are_ignored(chat_model, monkeypatch, capsys):
+    def at_full_strength(names):
+        return [dict.fromkeys([e] if isinstance(e, str) else e or [], 1.0) for e in names]
+
+    monkeypatch.setattr("segment_gemm.lora.pool.requests.strengths_of", at_full_strength)
+    assert example("mixed_adapters")["main"]([chat_model, "--backend", "eager"]) == 1
+    printed = capsys.readouterr().out
+    assert "WRONG: compiled decode" in printed and "WRONG: generate_batch" in printed
+
+
 def test_moe_layer_equals_transformers_both_ways(capsys):
     assert example("moe_layer")["main"]() == 0
     assert capsys.readouterr().out.count("largest difference") == 2

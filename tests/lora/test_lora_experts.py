@@ -9,6 +9,7 @@ from moe_models import FAMILIES, build, on_ours
 from support import captured, randn
 
 import segment_gemm as sg
+from segment_gemm.moe import hf_experts
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 EXPERTS = "base_model.model.model.layers.0.mlp.experts"
@@ -166,6 +167,67 @@ def test_keys_for_each_expert(family, block, names):
     assert_loads_as(oracle, base, weights, config)
     with pytest.raises(ValueError, match="max_rank=10"):
         served(base, max_rank=8)[1].load("a", weights, config=config)
+
+
+@pytest.mark.parametrize(
+    ("family", "shared", "names"),
+    [
+        ("qwen3_moe", "outer", {"gate": "w1", "up": "w3", "down": "w2"}),
+        ("mixtral", "none", {"up": "up_proj", "down": "down_proj"}),
+        ("olmoe", "outer matrix", {"whole": "gate_up_proj", "down": "down_proj"}),
+        ("gpt_oss", "outer", {"gate": "w1", "up": "w3", "down": "w2"}),
+        ("nemotron_h", "outer", {"whole": "w1", "down": "w2"}),
+        ("qwen3_moe", "none", {"whole": "base_layer", "down": ""}),
+    ],
+)
+@torch.no_grad()
+def test_factors_with_an_axis_of_experts(family, shared, names):
+    oracle, weights = copy.deepcopy(base := build(family)), {}
+    path, experts = next((p, m) for p, m in oracle.named_modules() if p.endswith(".experts"))
+    up, down = hf_experts.weights(experts)
+    halves = up.chunk(2, 1) if experts.is_concatenated else (up[:, 0::2], up[:, 1::2])
+    parts = {"gate": halves[0], "up": halves[1], "whole": up, "down": down}
+    outer = {"none": (4,), "outer": (1,), "outer matrix": ()}[shared]
+    for part, name in names.items():
+        _, outputs, inputs = parts[part].shape
+        of_a, of_b = ((4,), outer) if part == "down" else (outer, (4,))
+        a = randn(*of_a, 3, inputs, dtype=torch.float32, scale=0.2)
+        b = randn(*of_b, outputs, 3, dtype=torch.float32, scale=0.2)
+        parts[part] += 2 * b @ a
+        key = f"{path}.{name}".rstrip(".")
+        weights |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
+    if not experts.has_gate:
+        weights |= {f"{path}.w3.lora_{side}.weight": torch.empty(0) for side in "AB"}
+    assert_loads_as(oracle, base, weights, {"r": 3, "lora_alpha": 6})
+
+
+@pytest.mark.parametrize("axis", [(), (2,)])
+def test_factors_for_another_number_of_experts_are_refused(axis):
+    shapes = {"A": (*axis, 4, 32), "B": (*axis, 24, 4)}
+    weights = {f"{EXPERTS}.w1.lora_{side}.weight": torch.ones(s) for side, s in shapes.items()}
+    with pytest.raises(ValueError, match="after an axis of 4 experts, or of 1"):
+        served(build())[1].load("a", weights, config={"lora_alpha": 4})
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "router"),
+    [
+        ("minimax_m2", {"num_local_experts": 4}, {"target_parameters": [*BOTH, "gate.weight"]}),
+        (
+            "gemma4_text",
+            {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+            | {"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0}
+            | {"global_head_dim": 16},
+            {"target_modules": ["router.proj"]},
+        ),
+    ],
+)
+def test_experts_under_a_numbered_layer_and_a_router_with_a_bias_argument(
+    family, options, router, monkeypatch
+):
+    monkeypatch.setitem(FAMILIES, family, {"head_dim": 16})
+    oracle = on_experts(base := build(family, **options), **router)
+    assert_loads_as(oracle, base, state(oracle), config_of(oracle))
 
 
 @pytest.fixture(scope="module")

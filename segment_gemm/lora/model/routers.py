@@ -1,5 +1,9 @@
 """Finds out by trial whether a router's logits are one linear product, which LoRA can change."""
 
+import contextlib
+import inspect
+import itertools
+
 import torch
 from torch import Tensor, nn
 
@@ -11,10 +15,19 @@ def logits_dtype(module: nn.Module) -> torch.dtype | None:
     weight = getattr(module, "weight", None)
     if not isinstance(weight, Tensor) or weight.ndim != 2 or not weight.is_floating_point():
         return None
-    token = weight.new_zeros(1, weight.shape[1])
-    try:
-        with torch.no_grad(), LinearHook(weight, lambda x, logits: logits) as trial:
-            module.forward(token)
-    except Exception:  # it needs more than tokens, as a hash router does, and may raise anything
-        return None
-    return trial.seen[0] if len(trial.seen) == 1 else None
+    experts, hidden = weight.shape
+    tokens = weight.new_zeros(1, hidden), weight.new_zeros(1, 1, hidden)
+    # A further argument may be a bias for each expert, the token's id or another hidden state.
+    others = weight.new_zeros(experts), weight.new_zeros(1, 1, dtype=torch.int64), tokens[0]
+    for token, other in itertools.product(tokens, others):
+        trial = LinearHook(weight, lambda x, logits: logits)
+        with contextlib.suppress(Exception), torch.no_grad(), trial:  # a wrong guess may raise any
+            module.forward(token, **dict.fromkeys(_further_arguments(module), other))
+            return trial.seen[0] if len(trial.seen) == 1 else None
+    return None
+
+
+def _further_arguments(module: nn.Module) -> list[str]:
+    _, *rest = inspect.signature(module.forward).parameters.values()
+    named = (each for each in rest if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return [each.name for each in named if each.default is each.empty]

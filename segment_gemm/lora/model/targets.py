@@ -69,6 +69,11 @@ class Target:
         return "head" in self.groups and not (self.row_parallel or by_hand or self.unserved)
 
     @property
+    def scores_tokens(self) -> bool:
+        """Whether it is an unsharded output embedding, whose weight has a row for each token."""
+        return self.groups == ("head",) and self.shard is None and not hasattr(self.module, "nf")
+
+    @property
     def whole(self) -> tuple[int, ...]:
         """The outputs and inputs of the layer before it was sharded."""
         shape = (self.outputs, self.inputs)

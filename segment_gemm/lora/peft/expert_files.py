@@ -1,8 +1,8 @@
-"""Reads an adapter's tensors for one module of stacked experts, in any of PEFT's layouts."""
+"""Reads an adapter's tensors for one module of stacked experts, in any of the known layouts."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,14 +17,24 @@ from .files import Source
 from .keys import Key, Role
 
 _UP, _DOWN = 0, 1
-_PER_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)")
 _PARTS = {
     **dict.fromkeys(("gate_proj", "w1"), "gate"),
     **dict.fromkeys(("up_proj", "w3"), "up"),
     **dict.fromkeys(("down_proj", "w2"), "down"),
+    **dict.fromkeys(("gate_up_proj", "w13"), "gate_up"),
 }
 _VERSION = re.compile(r"(\d+)\.(\d+)\.(\d+)(.*)")
 _SWAPPED_RELEASE = (0, 19, 0)  # the one that swapped the factors of transposed experts
+
+
+class ExpertKey(NamedTuple):
+    """A key, read as a path to stacked experts and then perhaps to a projection."""
+
+    name: str
+    key: Key
+    owner: str  # the path of the experts
+    projection: str | None = None
+    expert: int | None = None  # None is for all of them
 
 
 class _Pair(NamedTuple):
@@ -45,10 +55,10 @@ class _Stacked:
 
 
 class _Slice(NamedTuple):
-    """One pair for some rows of one expert."""
+    """One pair for some rows of one expert or of all. A factor that all share is broadcast."""
 
     pair: _Pair
-    expert: int
+    experts: slice
     rows: slice
     first: int  # of the ranks: the gate and the up projection each have their own
 
@@ -61,15 +71,20 @@ class Factors(NamedTuple):
     scale: float
 
 
-def module_path(path: str) -> str:
-    """The path of the experts, for one that may go on to one expert's projection."""
-    return match[1] if (match := _PER_EXPERT.fullmatch(path)) else path
+def readings(name: str, key: Key) -> Iterator[ExpertKey]:
+    """Only the model can tell which is right: `layers.0.experts` looks like `experts.0.w1`."""
+    yield ExpertKey(name, key, key.path)
+    above, _, projection = key.path.rpartition(".")
+    yield ExpertKey(name, key, above, projection)
+    owner, _, number = above.rpartition(".")
+    if number.isdecimal():
+        yield ExpertKey(name, key, owner, projection, int(number))
 
 
 class ExpertFile:
     """Checks the shapes when it is made; `factors` then reads the data."""
 
-    def __init__(self, source: Source, target: Target, found: list[tuple[str, Key]]) -> None:
+    def __init__(self, source: Source, target: Target, found: list[ExpertKey]) -> None:
         self._source, self._site = source, target
         self._module: Any = target.module
         self._shapes = [weight.shape for weight in hf_experts.weights(target.module)]
@@ -80,7 +95,7 @@ class ExpertFile:
             raise ValueError(f"DoRA on the experts {target.path} is not served; {MERGE}")
 
         groups: dict[tuple[str, int], dict[Role, str]] = defaultdict(dict)
-        for name, key in found:
+        for name, key, *_ in found:
             if key.role not in (Role.A, Role.B):
                 raise ValueError(f"{name} is on an expert, where only lora_A and lora_B are served")
             group = groups[key.path, name.count(".base_layer.")]
@@ -89,11 +104,12 @@ class ExpertFile:
         for (path, _), group in groups.items():
             for role in {Role.A, Role.B}.difference(group):
                 raise ValueError(f"{path} has no {role.value}; save the adapter again")
-        paths = {path for path, _ in groups}
-        if all(module_path(path) != path for path in paths):
-            self._find_slices(groups)
+        paths = {each.key.path: each for each in found}
+        if all(each.projection is not None for each in found):
+            self._find_slices([(paths[path], group) for (path, _), group in sorted(groups.items())])
         elif len(paths) == 1:
-            self._find_stacked(paths.pop(), {depth: group for (_, depth), group in groups.items()})
+            by_depth = {depth: group for (_, depth), group in groups.items()}
+            self._find_stacked(found[0].owner, by_depth)
         else:
             raise ValueError(
                 f"{target.path} has keys in two layouts; pass one adapter's tensors only"
@@ -103,9 +119,9 @@ class ExpertFile:
     def rank(self) -> int:
         return max(map(self._rank, (_UP, _DOWN)))
 
-    def factors(self, read: Callable[[str], Tensor]) -> dict[int, Factors]:
+    def factors(self) -> dict[int, Factors]:
         """By projection."""
-        result = {}
+        result, read = {}, self._source.floats
         for which, whole in self._stacked.items():
             pair, experts = whole.pair, self._shapes[which][0]
             a = read(pair.a).unflatten(0, (experts, pair.rank))
@@ -117,14 +133,14 @@ class ExpertFile:
             result[which] = Factors(a, b, pair.scale)
         for which, slices in self._slices.items():
             (experts, outputs, inputs), rank = self._shapes[which], self._rank(which)
-            a = torch.zeros(experts, rank, inputs, dtype=torch.float32, device="cpu")
+            a = read(slices[0].pair.a).new_zeros(experts, rank, inputs, dtype=torch.float32)
             b = a.new_zeros(experts, outputs, rank)
             # A slot has one scale, so B makes up the difference where alpha_pattern gives several.
             scale = max((each.pair.scale for each in slices), key=abs)
-            for pair, expert, rows, first in slices:
+            for pair, some, rows, first in slices:
                 ranks = slice(first, first + pair.rank)
-                a[expert, ranks] = read(pair.a)
-                b[expert, rows, ranks] = read(pair.b) * (pair.scale / scale if scale else 1)
+                a[some, ranks] = read(pair.a)
+                b[some, rows, ranks] = read(pair.b).float() * (pair.scale / scale if scale else 1)
             result[which] = Factors(a, b, scale)
         return result
 
@@ -147,8 +163,14 @@ class ExpertFile:
                 f"target_parameters, {list(config.parameters)}; check that it is this adapter's"
             )
         for depth, name in enumerate(reversed(targeted)):
-            which = names.index(name)
-            self._stacked[which] = self._whole(by_depth[depth], f"{path}.{name}", which)
+            which, group = names.index(name), by_depth[depth]
+            if any(len(self._source.shapes[key]) == 3 for key in group.values()):
+                pair = self._pair(group, f"{path}.{name}", *self._shapes[which])
+                self._slices[which].append(_Slice(pair, slice(None), slice(None), 0))
+            else:
+                self._stacked[which] = self._whole(group, f"{path}.{name}", which)
+        if not self._stacked:
+            return
 
         known = {whole.swapped for whole in self._stacked.values()} - {None}
         if len(known) > 1:
@@ -184,21 +206,22 @@ class ExpertFile:
         pair = _Pair(a, b, rank, config.scale(path, rank))
         return _Stacked(pair, None if inputs == outputs else shapes == swapped)
 
-    def _find_slices(self, groups: dict[tuple[str, int], dict[Role, str]]) -> None:
-        module, shapes = self._module, self._source.shapes
-        experts, hidden, inner = self._shapes[_DOWN]
+    def _find_slices(self, groups: list[tuple[ExpertKey, dict[Role, str]]]) -> None:
+        module, (experts, _, inner) = self._module, self._shapes[_DOWN]
         parts = {"up": slice(None), "down": slice(None)}
         if module.has_gate and module.is_concatenated:
-            parts |= {"gate": slice(inner), "up": slice(inner, None)}
+            parts |= {"gate": slice(inner), "up": slice(inner, None), "gate_up": slice(None)}
         elif module.has_gate:
-            parts |= {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+            parts |= {"gate": slice(0, None, 2), "up": slice(1, None, 2), "gate_up": slice(None)}
+        names = _PARTS if module.has_gate else _PARTS | {"w1": "up"}
 
-        used: dict[tuple[int, int], int] = defaultdict(int)
+        used = {which: [0] * experts for which in (_UP, _DOWN)}  # ranks, by expert
         seen = set()
-        for (path, _), group in sorted(groups.items()):
-            _, number, name = path.rsplit(".", 2)
-            expert, part = int(number), _PARTS.get(name, "")
-            if expert >= experts or part not in parts:
+        for (_, (path, *_), _, projection, expert), group in groups:
+            if all(0 in self._source.shapes[key] for key in group.values()):
+                continue  # it stands in for a projection that these experts do not have
+            part = names.get(projection or "", "")
+            if (expert or 0) >= experts or part not in parts:
                 raise ValueError(
                     f"{path} is not a projection ({', '.join(parts)}) of one of the {experts} "
                     f"experts in {self._site.path}; check the base model"
@@ -206,20 +229,33 @@ class ExpertFile:
             if (expert, part) in seen:
                 raise ValueError(f"{path} is saved twice; pass one adapter's tensors only")
             seen.add((expert, part))
-            which, inputs, outputs = (
-                (_DOWN, inner, hidden) if part == "down" else (_UP, hidden, inner)
+            which, rows = _DOWN if part == "down" else _UP, parts[part]
+            _, outputs, inputs = self._shapes[which]
+            count = experts if expert is None else None
+            pair = self._pair(group, path, count, len(range(outputs)[rows]), inputs)
+            some = slice(None) if expert is None else slice(expert, expert + 1)
+            first = max(used[which][some])
+            self._slices[which].append(_Slice(pair, some, rows, first))
+            used[which][some] = [first + pair.rank] * (count or 1)
+
+    def _pair(
+        self, group: dict[Role, str], path: str, experts: int | None, outputs: int, inputs: int
+    ) -> _Pair:
+        """One expert's matrices, or with `experts`, a matrix for each or one that they share."""
+        a, b, config = group[Role.A], group[Role.B], self._source.config
+        shapes = self._source.shapes[a], self._source.shapes[b]
+        rank = max(shapes[0][-2], 1) if len(shapes[0]) > 1 else 1
+        wanted, axes = ((rank, inputs), (outputs, rank)), {shape[:-2] for shape in shapes}
+        # Two plain matrices for all experts could also be PEFT's, with the experts side by side.
+        fits = axes == {()} if experts is None else {()} != axes <= {(), (1,), (experts,)}
+        if not fits or tuple(shape[-2:] for shape in shapes) != wanted:
+            first = "" if experts is None else f" after an axis of {experts} experts, or of 1"
+            raise ValueError(
+                f"{a} and its lora_B have shapes {shapes}; they should be {wanted}{first}: check "
+                "the base model"
             )
-            a, b = group[Role.A], group[Role.B]
-            rank = max(shapes[a][0], 1) if shapes[a] else 1
-            if (shapes[a], shapes[b]) != (wanted := ((rank, inputs), (outputs, rank))):
-                raise ValueError(
-                    f"{a} and its lora_B have shapes {shapes[a], shapes[b]}; they should be "
-                    f"{wanted}: check the base model"
-                )
-            self._source.config.check_rank(path, rank)
-            pair = _Pair(a, b, rank, self._source.config.scale(path, rank))
-            self._slices[which].append(_Slice(pair, expert, parts[part], used[which, expert]))
-            used[which, expert] += rank
+        config.check_rank(path, rank)
+        return _Pair(a, b, rank, config.scale(path, rank))
 
 
 def _swapped_by(config: Config, transposed: bool, path: str) -> bool:

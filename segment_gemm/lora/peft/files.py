@@ -34,6 +34,25 @@ class Source:
     read: Callable[[str], Tensor]
     sliceable: Callable[[str], Any]  # reads only what it is then indexed with
 
+    def expect(self, name: str, shape: tuple[int, ...], why: str) -> None:
+        if self.shapes[name] != shape:
+            raise ValueError(f"{name} has shape {self.shapes[name]}; it should be {shape} {why}")
+
+    def floats(self, name: str) -> Tensor:
+        """On its own device and in its own dtype, with its values unchecked."""
+        value = self.read(name)
+        if not value.is_floating_point() or value.itemsize < 2:
+            raise ValueError(
+                f"{name} has dtype {value.dtype}; it should be a float of 16 bits or more"
+            )
+        return value
+
+    def finite(self, name: str) -> Tensor:
+        """The same with its values checked, which waits for its device."""
+        if not (value := self.floats(name)).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity; use an earlier checkpoint")
+        return value
+
     def cut(self, parts: Mapping[str, Part]) -> "Source":
         """One that reads only these parts of these tensors. `shapes` stay whole."""
 

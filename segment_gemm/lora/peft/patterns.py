@@ -36,7 +36,7 @@ class Patterns:
 
     def candidates(self, path: str) -> list[float]:
         """As `matching`, but quick for the thousands of dotted names that some configs list."""
-        if self._regexes:
+        if self._regexes or not self._values:
             return list(self.matching(path))
         parts = path.split(".")
         ends = (".".join(parts[start:]) for start in range(len(parts)))
@@ -44,6 +44,8 @@ class Patterns:
 
     def matching(self, path: str) -> Iterator[float]:
         """The values of the keys that match, in the file's order."""
+        if not self._values:
+            return
         lengths = {len(path), *(len(path) - at - 1 for at, each in enumerate(path) if each == ".")}
         for key, value in self._values.items():
             if key in self._regexes:

@@ -10,13 +10,15 @@ from segment_gemm.lora.model import targets as targeting
 from segment_gemm.lora.model.patches import ForwardPatch, Unchanged
 from segment_gemm.scheduler.tiles import ceil_div
 
+from . import compiled
 from .batch import Batch
-from .embeddings import Embedding
+from .embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
 from .experts import Experts, Router
 from .layers import Factors, Family, FusedForward, Head, Layer, Linear, can_fuse, families
 from .loader import Loader
 from .media import Prompts
 from .memory import Memory
+from .room import Room
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
 
@@ -52,6 +54,7 @@ def make(
     max_rank: int,
     targets: list[str],
     max_head_bytes: int,
+    max_saved_tokens: int,
     fuse: bool,
 ) -> Attachment:
     chosen = targeting.select(every_target, targets)
@@ -74,9 +77,12 @@ def make(
             part = Experts if target.module is target.experts else Router
             return part(target, dtypes[target.path], memory, batch, rank)
         if isinstance(target.module, nn.Embedding):
-            return Embedding(target, dtypes[target.path], memory, batch, rank)
-        kind = Head if heads_fit and target.path in heads else Linear
-        return kind(target, dtypes[target.path], memory, batch, rank)
+            return Embedding(target, dtypes[target.path], memory, batch, rank, max_saved_tokens)
+        is_saved = heads_fit and target.path in heads
+        if target.path in heads and target.scores_tokens:
+            output = SavedOutputEmbedding if is_saved else OutputEmbedding
+            return output(target, dtypes[target.path], memory, batch, rank, max_saved_tokens)
+        return (Head if is_saved else Linear)(target, dtypes[target.path], memory, batch, rank)
 
     groups = [[layer_for(target) for target in group] for group in families(chosen, dtypes)]
     layers: list[Layer] = [layer for group in groups for layer in group]
@@ -89,12 +95,12 @@ def make(
             for member in members:
                 member.family = family
 
-    loader = Loader(
-        model, every_target, layers, targets, max_rank, None if heads_fit else head_bytes
-    )
+    room = Room(model, every_target, layers, targets, None if heads_fit else head_bytes)
+    loader = Loader(room, memory, max_rank)
     hooks = [FusedForward(layer) if fuse and can_fuse(layer) else layer.hook() for layer in layers]
     hooks += [Unchanged(each.module) for each in chosen if "forward" not in vars(each.module)]
     for module in targeting.entries(model):
+        hooks.insert(0, compiled.Entry(module, batch))  # it is on top, so it is removed first
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
     if hasattr(model, "generate") and any(each.layout is targeting.Layout.MEDIA for each in chosen):

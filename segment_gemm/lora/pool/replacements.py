@@ -1,0 +1,224 @@
+"""Finds the heads, biases and rows of embeddings that an adapter replaces with other values."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from segment_gemm.lora.model import sharding
+from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.peft.config import MERGE
+from segment_gemm.lora.peft.entries import Entry
+from segment_gemm.lora.peft.files import Source
+from segment_gemm.lora.peft.keys import Key, Role
+from segment_gemm.runtime.checks import FLOATS
+
+from . import base
+from .embeddings import OutputEmbedding
+from .layers import Head
+from .room import Room
+from .token_rows import Rows
+
+
+@dataclass
+class Replacement:
+    """For one module."""
+
+    weight: Tensor | None = None  # of a head that is replaced whole
+    bias: Tensor | None = None
+    rows: Rows | None = None
+
+
+class _Copy(NamedTuple):
+    name: str
+    key: Key
+    value: Tensor
+
+
+class _Tokens(NamedTuple):
+    name: str
+    ids: list[int]
+
+
+def find(
+    source: Source, entries: Mapping[nn.Module, Entry], room: Room
+) -> dict[nn.Module, Replacement]:
+    """Raises for what cannot be replaced for some rows of a batch only."""
+    copies, tokens = _changed_copies(source, entries, room), _trainable(source, entries, room)
+    changes = [(m, c.name, c.key.attribute) for m, own in copies.items() for c in own.values()]
+    changes += [(module, own.name, "weight") for module, own in tokens.items()]
+    targets = [_replaceable(room, *change) for change in changes]
+    if missing := [target for target in targets if target.module not in room.layers]:
+        heads = all("head" in target.groups for target in missing)
+        room.ask_for(missing, "head" if heads else None)
+
+    found: dict[nn.Module, Replacement] = defaultdict(Replacement)
+    for module, own in copies.items():
+        if "bias" in own:
+            found[module].bias = own["bias"].value
+        if "weight" in own and isinstance(room.layers[module], Head):
+            found[module].weight = own["weight"].value
+        elif "weight" in own:
+            found[module].rows = _differing_rows(room, module, own["weight"])
+    for module, each in tokens.items():
+        _add_tokens(found[module], source, room, room.targets[module], each)
+    return dict(found)
+
+
+def _changed_copies(
+    source: Source, entries: Mapping[nn.Module, Entry], room: Room
+) -> dict[nn.Module, dict[str, _Copy]]:
+    """By module and attribute."""
+    changed: dict[nn.Module, dict[str, _Copy]] = defaultdict(dict)
+    for module, entry in entries.items():
+        for name, key in entry.copies:
+            saved, own = source.read(name), base.own(module, key.attribute)
+            if own is not None and _same(saved, own.to(saved.device)):
+                continue
+            target = _replaceable(room, module, name, key.attribute)
+            if target.shard is None and saved.shape != source.shapes[name]:
+                raise ValueError(
+                    f"{name} differs from the model's own, of which FSDP leaves this rank only a "
+                    f"part to compare; {sharding.MERGE_FIRST}"
+                )
+            copy = _Copy(name, key, source.finite(name))
+            first = changed[module].setdefault(key.attribute, copy)
+            if first is not copy and not torch.equal(first.value.to(saved), saved):
+                raise ValueError(f"{name} is saved twice; pass one adapter's tensors only")
+
+    # PEFT writes a copy into the base model's own weight, unless it is of a module to save.
+    for module, copy in [(m, own["weight"]) for m, own in changed.items() if "weight" in own]:
+        shared = isinstance(module, nn.Embedding) and not source.config.unties(copy.key.path)
+        for other in room.modules.tied_to(module) if shared or copy.key.role is Role.BASE else ():
+            if not _has_own_weight(entries.get(other)):
+                changed[other].setdefault("weight", copy)
+    return changed
+
+
+def _has_own_weight(entry: Entry | None) -> bool:
+    copies = entry.copies if entry else ()
+    return any(key.role is Role.SAVED and key.attribute == "weight" for _, key in copies)
+
+
+def _trainable(
+    source: Source, entries: Mapping[nn.Module, Entry], room: Room
+) -> dict[nn.Module, _Tokens]:
+    """An embedding's tokens also reach the layers tied to it, unless one of those has others."""
+    config, found = source.config, {}
+    saved = {module: entry.tokens for module, entry in entries.items() if entry.tokens}
+    for module, name in saved.items():
+        if (ids := config.tokens_of(entries[module].path)) is not None:
+            found[module] = _Tokens(name, ids)
+    for module, own in list(found.items()):
+        tied = room.modules.tied_to(module) if isinstance(module, nn.Embedding) else []
+        if all(found.get(other, own).ids == own.ids for other in tied):
+            for other in tied:
+                if not _has_own_weight(entries.get(other)):
+                    found.setdefault(other, own._replace(name=saved.get(other, own.name)))
+    for module in saved.keys() - found.keys():
+        raise ValueError(
+            f"{saved[module]} holds rows for tokens that trainable_token_indices does not list; "
+            "check that the config is this adapter's"
+        )
+    for end, ids in config.tokens.items():
+        if ids and not any(each.ids == ids for each in found.values()):
+            raise ValueError(
+                f"trainable_token_indices lists tokens of {end or 'the embedding'}, but no tensor "
+                "holds their rows; save the adapter again"
+            )
+    return {module: own for module, own in found.items() if own.ids}
+
+
+def _replaceable(room: Room, module: nn.Module, name: str, attribute: str) -> Target:
+    target = room.targets.get(module)
+    if target is not None and target.unserved is not None:
+        raise ValueError(f"{name} differs from the model's own, but {target.unserved}")
+    if target is not None and target.aliased:
+        raise ValueError(
+            f"{name} changes {target.path}, which the model holds in several places, and PEFT "
+            "changes only some; run it with PEFT"
+        )
+    if target is not None and target.experts is None:
+        if attribute == "bias":
+            if target.row_parallel and target.shard and target.shard.reach is sharding.Reach.HOOK:
+                raise ValueError(
+                    f"{name} differs from this rank's, and the ranks' biases are summed with "
+                    f"their outputs, so the whole one is unknown; {sharding.MERGE_FIRST}"
+                )
+            return target
+        if attribute == "weight" and isinstance(module, nn.Embedding):
+            if module.max_norm is not None:
+                raise ValueError(f"{name} is for an embedding with max_norm; {MERGE}")
+            return target
+        if attribute == "weight" and "head" in target.groups:
+            if not target.replaceable:
+                raise ValueError(
+                    f"it replaces {target.path}, a row-parallel or hand-made sharded head; "
+                    f"{sharding.MERGE_FIRST}"
+                )
+            return target
+    raise ValueError(
+        f"{name} differs from the model's own, and only heads, token embeddings and the biases of "
+        f"linear layers can be replaced for some rows; check the base model, or {MERGE}"
+    )
+
+
+def _differing_rows(room: Room, module: nn.Module, copy: _Copy) -> Rows:
+    """For an embedding, or for a head that has no room for a whole copy but changes little."""
+    target, saved, own = room.targets[module], copy.value, base.own(module, "weight")
+    if own is not None and own.dtype in FLOATS and own.shape == saved.shape:
+        own = own.to(saved.device)
+        differ = (saved.to(own.dtype) != own).any(1) & (saved != own.to(saved.dtype)).any(1)
+    else:  # quantised
+        differ = saved.new_ones(len(saved), dtype=torch.bool)
+    ids = differ.nonzero().flatten()
+    is_little = isinstance(room.layers[module], OutputEmbedding) and 2 * len(ids) <= len(saved)
+    if isinstance(module, nn.Embedding) or is_little:
+        return Rows(ids.cpu(), saved[ids])
+    if room.head_bytes_needed is None:
+        room.ask_for([target], "head")
+    raise ValueError(
+        f"it replaces {target.path}, which takes a copy in every slot; attach with "
+        f"max_head_bytes={room.head_bytes_needed}, or with fewer slots"
+    )
+
+
+def _add_tokens(
+    found: Replacement, source: Source, room: Room, target: Target, tokens: _Tokens
+) -> None:
+    """They go on top of a saved weight."""
+    vocabulary, width = target.inputs, target.outputs
+    if not isinstance(target.module, nn.Embedding):
+        vocabulary, width = width, vocabulary
+        if not isinstance(room.layers[target.module], OutputEmbedding):
+            raise ValueError(
+                f"it trains tokens of {target.path}, which is sharded or is no output embedding; "
+                f"{MERGE}"
+            )
+    source.expect(tokens.name, (len(tokens.ids), width), "for its trainable_token_indices")
+    if outside := [each for each in tokens.ids if not 0 <= each < vocabulary]:
+        raise ValueError(
+            f"it trains token {outside[0]}, but {target.path} has {vocabulary} tokens; resize the "
+            "model's vocabulary before attaching"
+        )
+    ids, values = torch.tensor(tokens.ids, device="cpu"), source.floats(tokens.name)
+    if found.weight is not None:
+        weight = found.weight.float()
+        found.weight = weight.index_copy(0, ids.to(weight.device), values.to(weight))
+        return
+    if found.rows is not None:
+        kept = ~torch.isin(found.rows.ids, ids)
+        others = found.rows.values[kept].to(values.device)
+        ids, values = torch.cat([found.rows.ids[kept], ids]), torch.cat([others, values])
+    ids, order = ids.sort()
+    found.rows = Rows(ids, values[order.to(values.device, non_blocking=True)])
+
+
+def _same(saved: Tensor, own: Tensor) -> bool:
+    """Equal, but for one having been rounded to the other's dtype."""
+    if saved.is_floating_point() != own.is_floating_point():
+        return False
+    return torch.equal(saved.to(own.dtype), own) or torch.equal(saved, own.to(saved.dtype))

@@ -24,7 +24,7 @@ PAGE_SIZE = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "
 @pytest.fixture(autouse=True)
 def no_collection(monkeypatch):
     """Transformers collects after every call, which takes longer than these calls do."""
-    monkeypatch.setattr(gc, "collect", lambda: 0)
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
 class Served:
@@ -155,8 +155,8 @@ def test_preempted_requests_keep_their_adapters(served, host_gib, monkeypatch):
         empty = torch.empty
         monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
     offloads = calls(monkeypatch, offloading_manager.OffloadingManager, "offload_requests")
-    inputs = [prompt[:PAGE] for prompt in prompts(len(ENTRIES), shortest=PAGE)]
-    batching = {"num_blocks": 7, "safety_margin": 0.0, "cpu_offload_space": host_gib}
+    inputs = prompts(1, shortest=PAGE + 2) * len(ENTRIES)
+    batching = {"num_blocks": 6, "safety_margin": 0.0, "cpu_offload_space": host_gib}
     served.serve(inputs, ENTRIES, batching=batching)
     assert any(offloads)
 

@@ -3,6 +3,7 @@
 import sys
 
 from . import gemm, lora, moe, parallel
+from .gemm.contiguous import contiguous_gemm
 from .gemm.grouped import grouped_gemm
 from .gemm.masked import masked_gemm
 from .gemm.offsets import grouped_mm, pad_segments
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "PackedWeights",
     "SegmentGEMMWrapper",
+    "contiguous_gemm",
     "explain",
     "gemm",
     "grouped_gemm",

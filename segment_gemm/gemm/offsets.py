@@ -1,4 +1,4 @@
-"""Calls that take the segments as offsets alone: torch's `grouped_mm`, and the padding mapping."""
+"""The padding mapping: segments laid out again, each from a multiple of a tile's height."""
 
 import torch
 from torch import Tensor
@@ -7,39 +7,9 @@ from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 
-from .wrapper import bank_shape, check_operands, listed, segment_gemm
+from .torch_forms import grouped_mm
 
-
-def grouped_mm(
-    mat_a: Tensor, mat_b: Tensor, *, offs: Tensor, out_dtype: torch.dtype | None = None
-) -> Tensor:
-    """y[offs[i - 1]:offs[i]] = mat_a[offs[i - 1]:offs[i]] @ mat_b[i], as torch's grouped_mm.
-
-    `mat_a` is [rows, K], `mat_b` [E, K, N] with any strides, and `offs` [E] holds the groups'
-    ends. Rows past the last end are zero.
-    """
-    out, weights = None, listed(mat_b, "mat_b")
-    if out_dtype is not None:
-        checks.floating("out_dtype", out_dtype)
-        shape = check_operands(mat_a, weights, False, ("mat_a", "mat_b"))
-        out = mat_a.new_empty(shape, dtype=out_dtype)
-    indices = x_scale = w_scale = None
-    count, column_major, fill, check = bank_shape(weights)[0], False, True, False
-    return segment_gemm(
-        out,
-        mat_a,
-        weights,
-        offs,
-        indices,
-        x_scale,
-        w_scale,
-        "ends",
-        count,
-        column_major,
-        fill,
-        "auto",
-        check,
-    )
+__all__ = ["grouped_mm", "pad_segments"]  # programs and pickles may import both from here
 
 
 def pad_segments(seg_indptr: Tensor, multiple: int, num_rows: int) -> tuple[Tensor, Tensor]:

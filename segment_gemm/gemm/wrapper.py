@@ -187,15 +187,20 @@ def _check(call: calls.SegmentGemm[Tensor]) -> Tensor:
     return checks.output(call.out, x, shape)
 
 
+def staged_offsets(name: str, offsets: Tensor, lengths: bool, x: Tensor) -> Tensor:
+    """Validated on the host against the rows of `x`, and then on its device."""
+    checks.not_capturing(f"{name} on the CPU", x)
+    checks.offsets(name, offsets.numpy(force=True), lengths, x.shape[0])
+    return checks.to_device(offsets, x.device)
+
+
 def _stage(call: calls.SegmentGemm[Tensor]) -> calls.SegmentGemm[Tensor]:
     x, offsets, indices = call.x, call.offsets, call.indices
     if call.check:
         checks.not_capturing("check=True", x)
     if call.check or offsets.is_cpu:
         name, offsets = OFFSET_NAMES[call.form], offsets[: call.num_offsets]
-        checks.not_capturing(f"{name} on the CPU", x)
-        checks.offsets(name, offsets.numpy(force=True), call.form == "lens", x.shape[0])
-        offsets = checks.to_device(offsets, x.device)
+        offsets = staged_offsets(name, offsets, call.form == "lens", x)
     if indices is not None and (call.check or indices.is_cpu):
         indices, last = indices[: call.count], bank_shape(call.weights)[0] - 1
         checks.not_capturing("weight_indices on the CPU", x)

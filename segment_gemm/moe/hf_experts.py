@@ -27,6 +27,11 @@ def weights(module: Any) -> tuple[Tensor, Tensor]:
     return (up.mT, down.mT) if module.is_transposed else (up, down)
 
 
+def has_norm(module: Any) -> bool:
+    """Whether each expert's result goes through a norm before it is weighted."""
+    return getattr(module, "has_post_expert_norm", False)
+
+
 def scale_names(module: Any) -> tuple[str, str]:
     return f"{up_name(module)}_scale_inv", f"{DOWN}_scale_inv"
 

@@ -35,6 +35,7 @@ def round_trip(x: Tensor) -> Tensor:
 def scaled_product(x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None) -> Tensor:
     """x @ w.T in fp32 for one weight, a block of K at a time so that it is never widened whole."""
     n, total = len(w), x.new_zeros((len(x), len(w)), dtype=torch.float32)
+    x_scale, w_scale = (None if scale is None else scale.float() for scale in (x_scale, w_scale))
     if w_scale is not None and w_scale.ndim and len(w_scale) != n:
         w_scale = w_scale.repeat_interleave(SCALE_BLOCK, 0)[:n]
     for step, start in enumerate(range(0, x.shape[1], SCALE_BLOCK)):

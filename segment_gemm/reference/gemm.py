@@ -79,6 +79,17 @@ def masked_gemm(call: calls.MaskedGemm[Tensor]) -> None:
             call.out[rows] = product(call.x[rows], call.weights[weight], x_scale, w_scale)
 
 
+def contiguous_gemm(call: calls.ContiguousGemm[Tensor]) -> None:
+    indices, lengths = call.m_indices[: len(call.x)].unique_consecutive(return_counts=True)
+    segment_gemm(call.segments(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), indices))
+
+
+def ragged_k(call: calls.RaggedK[Tensor]) -> None:
+    edges = indptr_of(call.offs, "ends", len(call.out), len(call.a)).tolist()
+    for out, (start, end) in zip(call.out, itertools.pairwise(edges), strict=True):
+        out.copy_(product(call.a[start:end].T, call.b[start:end].T))
+
+
 def grouped_results(call: calls.GroupedGemm[Tensor]) -> list[Tensor]:
     """Each problem's result, as a view of the output."""
     return [

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 NO_BACKWARD = (
-    "segment_gemm is for inference and has no backward pass; detach its result, or train with "
-    "the plain PyTorch layer"
+    "this call of segment_gemm is for inference and has no backward pass; detach its result, or "
+    "train on grouped_mm or the Transformers back end, without FP8 and without a LoRA pool"
 )
 
 

@@ -122,6 +122,63 @@ class MaskedGemm(Call, Generic[T]):
 
 
 @dataclass
+class ContiguousGemm(Call, Generic[T]):
+    BATCHED = "out x m_indices x_scale"
+
+    out: T
+    x: T
+    weights: T
+    m_indices: T
+    x_scale: T | None
+    w_scale: T | None
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.weights.dtype)
+
+    @property
+    def max_runs(self) -> int:
+        """Of equal indices: every expert, with padding before, between and after them."""
+        return 2 * self.weights.shape[0] + 1
+
+    def segments(self, indptr: T, indices: T) -> SegmentGemm[T]:
+        """The same product, given its runs."""
+        return SegmentGemm(
+            out=self.out,
+            x=self.x,
+            weights=[self.weights],
+            offsets=indptr,
+            indices=indices,
+            x_scale=self.x_scale,
+            w_scale=self.w_scale,
+            form="indptr",
+            count=indices.shape[0],
+            column_major=True,
+            fill=False,
+            backend=self.backend,
+            check=False,
+        )
+
+
+@dataclass
+class RaggedK(Call, Generic[T]):
+    """out[group] = a[its rows].T @ b[its rows]"""
+
+    BATCHED = "a b"
+
+    out: T  # [G, M, N]
+    a: T  # [K, M]
+    b: T  # [K, N]
+    offs: T  # the groups' ends
+    backend: str
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.b.dtype)
+
+
+@dataclass
 class GroupedGemm(Call, Generic[T]):
     out: T  # flat; it holds each problem's result, contiguous, from its entry in `starts`
     xs: list[T]

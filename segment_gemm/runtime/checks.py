@@ -23,6 +23,7 @@ FORMATS = {
     torch.float32: formats.FP32,
     **dict.fromkeys(FP8, formats.FP8),
 }
+SCALES = (torch.float32, torch.float8_e8m0fnu)  # of FP8 operands; the second is DeepGEMM's ue8m0
 INTEGERS = (torch.int32, torch.int64)
 MAX_SIZE = 2**30  # rows, segments, weights, K or N: the limit of a ragged TMA descriptor
 MAX_LISTED = 4096  # tensors in a list
@@ -184,7 +185,7 @@ def _scale(name: str, scale: Tensor | None, of: Tensor, forms: dict[str, tuple[i
         return
     if of.dtype not in FP8:
         raise ValueError(f"{name} is for FP8 operands, and these are {of.dtype}; it should be None")
-    tensor(name, scale, getattr(scale, "ndim", 0), (torch.float32,), of.device)
+    tensor(name, scale, getattr(scale, "ndim", 0), SCALES, of.device)
     if not any(scale.shape == shape for shape in forms.values()):
         accepted = ", ".join(f"{shape} for {meaning}" for meaning, shape in forms.items())
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; it should be one of: {accepted}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from .formats import FP8, FP32, Format
 from .menus import GLUON_TILE, Problem, Regime, menu_for, variants, why_not_tma
 from .paths import Device
-from .tiles import Tile, ceil_div, expected_tiles, fit
+from .tiles import Tile, ceil_div, expected_tiles, fit, power_of_two
 from .tuning import H100
 
 
@@ -182,7 +182,7 @@ def choose(problem: Problem, device: Device, path: str) -> Choice:
         for regime in regimes(problem, device)
         if regime in menu
         for tile in variants(menu[regime], problem, device)
-        if tile.takes(problem.segments)
+        if tile.takes(problem.segments + problem.spare)
     )
     reason = regime.value
     if problem.thin and not problem.format.packed and regime is Regime.ROWS_64:
@@ -206,6 +206,25 @@ def packed_tile(problem: Problem, device: Device) -> Tile:
     """For 4-bit weights, whose rows the caller has a way to find."""
     menu = menu_for(problem, device, "sm80")
     return next(menu[regime] for regime in regimes(problem, device) if regime in menu)
+
+
+def ragged_k_tile(problem: Problem, device: Device, path: str) -> Tile:
+    """For the gradient of `problem`'s weights. The tile's m runs over K, and its k over the rows.
+
+    With short segments the stores take as long as the products, so two CTAs share an SM, and one
+    multiplies while the other stores.
+    """
+    if problem.format == FP32:
+        return Tile("pointer", 64, 64, 32, stages=3)
+    m, n = power_of_two(64, problem.k, 128), power_of_two(64, problem.n, 128)
+    if why_not_tma(problem, path):
+        return Tile("pointer", m, n, 32, stages=3, warps=8)
+    long = problem.rows >= H100.ragged_k_mean_rows * problem.segments
+    wide = Tile("tma", 128, 256, 64, stages=4, warps=8)
+    tiles = problem.segments * ceil_div(problem.k, wide.m) * ceil_div(problem.n, wide.n)
+    if long and m == wide.m and problem.n > n and tiles >= device.sms:
+        return wide
+    return Tile("tma", m, n, 64, stages=3)
 
 
 def short_tile_rows(tile: Tile, k: int, format: Format) -> int:

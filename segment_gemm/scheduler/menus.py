@@ -30,6 +30,7 @@ class Problem:
     listed: bool = False  # the weights are in separate allocations
     masked: bool = False  # each weight has room for the same number of rows, and a count
     gathered: bool = False  # the rows of x are scattered
+    spare: int = 0  # further segments, which hold padding or nothing
 
     @property
     def thin(self) -> bool:

@@ -61,6 +61,9 @@ class Tuning:
     thin_n_long_k: int = 2048
     direct_segments_per_row: int = 4  # with more, a CTA for each segment is mostly wasted
 
+    # The weights' gradient. This is an estimate that no sweep has tested.
+    ragged_k_mean_rows: int = 1024  # from here one wide tile on an SM beats two that take turns
+
     # LoRA.
     l2_resident_bytes: int = 20 * MIB  # an H100's L2 is 50 MB, in two halves that copy each other
     lora_decode_rows: int = 128  # up to here a batch is taken to be single tokens

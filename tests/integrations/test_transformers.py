@@ -195,10 +195,44 @@ def test_weights_that_peft_swaps_in_are_read():
     assert_close(logits(model, ids), want)
 
 
-def test_backward_raises():
-    loss = on_ours(build())(tokens(1)).logits.sum()
-    with pytest.raises(RuntimeError, match="no backward"):
-        loss.backward()
+def assert_same_gradients(got, want):
+    pairs = zip(got.named_parameters(), want.parameters(), strict=True)
+    trained = [(name, own, right) for (name, own), right in pairs if right.grad is not None]
+    assert trained
+    for name, own, right in trained:
+        assert (own.grad - right.grad).norm() <= 5 * ATOL * right.grad.norm() + 1e-7, name
+
+
+@each_family
+def test_gradients_are_eagers(family):
+    model, ids = on_ours(base := build(family)), tokens(2)
+    for each in (model, base):
+        each(ids, labels=ids, use_cache=False).loss.backward()
+    assert_same_gradients(model, base)
+
+
+@pytest.mark.parametrize("parameters", [[], ["gate_up_proj", "down_proj"]])
+def test_a_lora_is_trained_through_it_compiled(parameters):
+    torch.compiler.reset()
+    oracle, ids = tuned(build(num_hidden_layers=1), target_parameters=parameters), tokens(2)
+    model = on_ours(oracle)
+    call = model if parameters else torch.compile(model, fullgraph=True, backend="aot_eager")
+    for each in (call, oracle):
+        each(input_ids=ids, use_cache=False).logits.square().mean().backward()
+    assert_same_gradients(model, oracle)
+
+
+def test_gradients_with_a_norm_and_slots_of_other_ranks():
+    sg.register_transformers()
+    eager = Normed(SimpleNamespace(hidden_act="gelu", _experts_implementation="eager"))
+    eager.has_post_expert_norm, (x, ids, weights) = True, routed()
+    ours, foreign = copy.deepcopy(eager), torch.rand_like(weights) < 0.4
+    ours.config._experts_implementation = "segment_gemm"
+    eager(x, ids, weights.masked_fill(foreign, 0)).square().sum().backward()
+    ours(
+        x, ids.masked_fill(foreign, 4), weights.masked_fill(foreign, torch.nan)
+    ).square().sum().backward()
+    assert_same_gradients(ours, eager)
 
 
 def test_fp8_experts_are_refused():

@@ -139,6 +139,27 @@ def test_padding_compiles():
     assert int(machine_code.in_compiler(compile_padding)) == 2 * len(GPUS)
 
 
+def compile_ragged_k_and_runs(capability):
+    gpu, bf16, codes = GPUS[capability], torch.bfloat16, []
+    for rows, dtype in ((512, bf16), (65536, bf16), (512, torch.float32)):
+        a, ends = dense(0, dtype, rows, 2048), dense(0, torch.int32, 8)
+        call = calls.RaggedK(dense(0, dtype, 8, 2048, 2048), a, a, ends, "auto")
+        codes += machine_code.check(recorded(gpu, kernels.gemm.ragged_k, call), f"{rows} rows")
+    by_tma = ["cp.async.bulk.tensor" in ptx and "wgmma" in ptx for ptx in codes]
+    if capability == 90:
+        x, w = dense(0, torch.float8_e4m3fn, 8192, 512), dense(0, torch.float8_e4m3fn, 8, 512, 512)
+        indices, scale = dense(0, torch.int32, 8192), dense(0, torch.float8_e8m0fnu, 8192, 4)
+        call = calls.ContiguousGemm(dense(0, bf16, 8192, 512), x, w, indices, scale, None, "auto")
+        machine_code.check(recorded(gpu, kernels.gemm.contiguous_gemm, call), "contiguous")
+    return by_tma
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_weights_gradient_and_the_contiguous_layout_compile(capability):
+    by_tma = [capability == 90, capability == 90, False]
+    assert machine_code.in_compiler(compile_ragged_k_and_runs, capability) == str(by_tma)
+
+
 def compile_lora(capability):
     gpu, seen = GPUS[capability], set()
     shapes = [((512, 128), 64, torch.bfloat16, True)]

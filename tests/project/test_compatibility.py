@@ -1,5 +1,6 @@
 """A program written against a release keeps working. `test_examples.py` runs the examples."""
 
+import inspect
 import json
 import pickle
 import pkgutil
@@ -20,6 +21,9 @@ def test_a_released_call_takes_the_same_arguments(path):
     assert callable(value)
     if then is not None:
         now = public_surface.parameters(value)
+        if path.endswith(":grouped_mm"):  # its keywords may now be positional too, as torch's are
+            inspect.signature(value).bind(mat_a=0, mat_b=0, offs=0, out_dtype=None)
+            now, then = now[:2], then[:2]
         assert [each for each in now if each in then] == then
         added = [each for each in now if each not in then]
         assert all(each.startswith("KEYWORD_ONLY") and "=" in each for each in added)

@@ -64,7 +64,7 @@ def test_overlap_is_seen_in_a_repeated_call():
     "call,error,message",
     [
         (lambda: sg.SegmentGEMMWrapper(backend="cutlass"), ValueError, "backend is 'cutlass'"),
-        (lambda: sg.grouped_mm(randn(4, 8), randn(8, 8), offs=ints([4])), ValueError, "mat_b has"),
+        (lambda: sg.grouped_mm(randn(4, 8), randn(7, 8), offs=ints([4])), ValueError, "mat_b has"),
         (lambda: sg.grouped_mm(randn(4, 8), randn(1, 8, 8), offs=ints([1, 4])), ValueError, "offs"),
         (lambda: sg.pad_segments(ints([0, 4]), 0, 4), ValueError, "multiple is 0"),
         (lambda: sg.pad_segments(torch.tensor([0, 5]), 2, 4), ValueError, r"seg_indptr\[1\] is 5"),

@@ -11,6 +11,7 @@ from segment_gemm.moe.expert_lora import ExpertLora, opened
 from segment_gemm.moe.experts import run_experts
 from segment_gemm.runtime.checks import FLOATS
 
+from . import training
 from .gates import gate_of
 from .scales import scales_of
 
@@ -40,6 +41,8 @@ def experts_forward(
         dtype = hidden_states.dtype if lora is None else opened(lora).a[0].dtype
     elif dtype not in FLOATS:
         raise ValueError(hf_experts.unsupported(dtype))
+    elif lora is None and training.needs_gradients(module, hidden_states, top_k_weights):
+        return training.experts_forward(module, hidden_states, top_k_index, top_k_weights)
     gate, biased = gate_of(module), module.has_bias
     output = run_experts(
         hidden_states.to(dtype),
@@ -56,7 +59,7 @@ def experts_forward(
         alpha=gate.alpha,
         limit=gate.limit,
         lora=lora,
-        after_down=module._apply_post_expert_norm if _has_norm(module) else None,
+        after_down=module._apply_post_expert_norm if hf_experts.has_norm(module) else None,
     )
     return output.to(hidden_states.dtype)
 
@@ -65,7 +68,7 @@ def describe(module: Any) -> str | None:
     """None if its scales are of a kind that the forward refuses."""
     activation, normed, fp8 = (
         gate_of(module).activation,
-        _has_norm(module),
+        hf_experts.has_norm(module),
         hf_experts.is_fp8(module),
     )
     try:
@@ -79,7 +82,3 @@ def describe(module: Any) -> str | None:
         how = f"{'unfused' if normed else 'fused'} {activation}"
     notes = {how: True, "own norm": normed, "fp8": fp8}
     return ", ".join(note for note in notes if notes[note])
-
-
-def _has_norm(module: Any) -> bool:
-    return getattr(module, "has_post_expert_norm", False)

@@ -1,5 +1,6 @@
 """FP8 scales as the main loops read them, and the kernel that quantises."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from .intrinsics import pdl_wait_and_launch
 
 BLOCK = tl.constexpr(SCALE_BLOCK)
 BLOCK_SHIFT = tl.constexpr(SCALE_BLOCK.bit_length() - 1)
+WIDENED_AT_ONCE = 1024
 
 
 class Scales(NamedTuple):
@@ -50,8 +52,41 @@ def in_row_blocks(scale: Operand | None, weights: Operand) -> bool:
     return scale.shape[1] == weights.shape[1] > 1 and scale.shape[2] > 1
 
 
-def scales_of(x: Operand | None, w: Operand | None, weights: Operand) -> Scales:
+@triton.jit
+def widen_ue8m0(
+    out_ptr: tl.tensor,
+    scales: Bank,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A byte is an fp32's exponent. But 0 stands for 2^-127 and not zero, and 255 for NaN."""
+    pdl_wait_and_launch(PDL)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    source = scales.ptr + at // columns // rows * scales.stride_weight
+    source += at // columns % rows * scales.stride_n + at % columns * scales.stride_k
+    byte = tl.load(source, at < count, 0).to(tl.int32)
+    bits = byte << 23 | tl.where((byte == 0) | (byte == 255), 1 << 22, 0)
+    tl.store(out_ptr + at, bits.to(tl.float32, bitcast=True), at < count)
+
+
+def _in_fp32(program: Program, scale: Operand | None) -> Operand | None:
+    """The Gluon kernel copies scales asynchronously, which takes at least 4 bytes at a time."""
+    if scale is None or scale.dtype == torch.float32:
+        return scale
+    wide = program.scratch(torch.float32, *scale.shape)
+    stored = replace(scale, dtype=torch.uint8, aligned=False).at_least(3)
+    count, source = math.prod(stored.shape), Bank(stored, *stored.strides)
+    grid = (ceil_div(count, WIDENED_AT_ONCE),)
+    program.launch(widen_ue8m0, grid, wide, source, *stored.shape[1:], count, BLOCK=WIDENED_AT_ONCE)
+    return wide
+
+
+def scales_of(program: Program, x: Operand | None, w: Operand | None, weights: Operand) -> Scales:
     """`w` is [E], or 3-D and indexed like `weights`, [E, N, K]."""
+    x, w = _in_fp32(program, x), _in_fp32(program, w)
 
     def pointer(scale: Operand | None) -> Operand:
         absent = Operand(weights.slot, torch.float32, (0,), (1,))

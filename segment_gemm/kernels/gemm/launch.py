@@ -13,7 +13,7 @@ from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.scheduler.menus import Problem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size
 
-from . import packed, rowwise, sm80, sm90
+from . import packed, rowwise, runs, sm80, sm90
 
 
 def _launch(program: Program, product: Product, segments: Segments, tile: Tile, ctas: int) -> None:
@@ -61,7 +61,7 @@ def segment_gemm(
     if w_scale and w_scale.ndim == 3 and not call.column_major:
         w_scale = w_scale.transposed()
     tile = tile or scheduler.tile_for(problem, program.device, program.path)
-    scales = scales_of(call.x_scale, w_scale, w) if call.format.scaled else None
+    scales = scales_of(program, call.x_scale, w_scale, w) if call.format.scaled else None
     listed = pointers.listed(program, _weights(call)) if problem.listed else None
     segments = describe(
         call.offsets, call.form, call.count, problem.rows, call.indices, w.shape[0], call.fill
@@ -72,6 +72,14 @@ def segment_gemm(
         packed.launch(program, call, segments, tile, ctas)
     else:
         _launch(program, Product(call.out, call.x, w, scales, listed), segments, tile, ctas)
+
+
+def contiguous_gemm(program: Program, call: calls.ContiguousGemm[Operand]) -> None:
+    if not all(call.out.shape):
+        return
+    by_segment, experts = runs.as_segments(program, call), call.weights.shape[0]
+    problem = replace(problem_of(by_segment), segments=experts, spare=by_segment.count - experts)
+    segment_gemm(program, by_segment, scheduler.tile_for(problem, program.device, program.path))
 
 
 def _as_rows(stack: Operand) -> Operand | None:
@@ -107,7 +115,9 @@ def masked_gemm(program: Program, call: calls.MaskedGemm[Operand]) -> None:
             masked_gemm(program, _one_weight(call, i))
         return
     expected = height if call.expected < 0 else min(max(call.expected, 1), height)
-    scales = scales_of(call.x_scale, call.w_scale, call.weights) if call.format.scaled else None
+    scales = (
+        scales_of(program, call.x_scale, call.w_scale, call.weights) if call.format.scaled else None
+    )
     product = Product(out, x, call.weights, scales)
     problem = replace(product.problem(count), rows=count * expected, masked=True)
     tile = scheduler.tile_for(problem, program.device, program.path)

@@ -67,7 +67,9 @@ def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> St
         quantize = calls.QuantizeFp8(
             x_scale, x, source, rows=1, columns=block, backend=call.backend
         )
-        step = step._replace(x=x, scales=scales_of(x_scale, call.scale, step.w), quantize=quantize)
+        step = step._replace(
+            x=x, scales=scales_of(program, x_scale, call.scale, step.w), quantize=quantize
+        )
         step = step._replace(row_blocks=in_row_blocks(call.scale, step.w))
     return step
 

@@ -169,12 +169,12 @@ def test_a_context_manager_may_wrap_use(tenants):
     assert tenants.step() is None
 
 
-@pytest.mark.parametrize("during", ["_bring_in", "show"])
+@pytest.mark.parametrize("during", ["bring_in", "show"])
 def test_the_collector_may_close_a_dropped_stream_while_the_pool_is_locked(
     tenants, monkeypatch, during
 ):
     table = tenants.pool._attachment.batch.selections.for_graphs
-    owner = tenants.pool if during == "_bring_in" else table
+    owner = tenants.pool._attachment.residency if during == "bring_in" else table
     original = getattr(owner, during)
 
     def serve():

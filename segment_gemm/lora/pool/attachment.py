@@ -18,6 +18,7 @@ from .layers import Factors, Family, FusedForward, Head, Layer, Linear, can_fuse
 from .loader import Loader
 from .media import Prompts
 from .memory import Memory
+from .residency import Residency
 from .room import Room
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
@@ -32,6 +33,10 @@ class Attachment:
     layers: list[Layer]
     loader: Loader
     hooks: list[Any]  # each has remove()
+
+    @cached_property
+    def residency(self) -> Residency:
+        return Residency(self.memory, self.batch)
 
     @cached_property
     def factors(self) -> list[Factors]:

@@ -21,6 +21,7 @@ class Tokens:
 
     def __init__(self, choices: Tensor, num_slots: int, plan: Plan | None = None) -> None:
         self.choices = choices  # as `calls.TokenSlots` writes them
+        self.compiled = plan is not None  # they are a compiled graph's, and made for one call
         self._num_slots, self._plan = num_slots, plan
 
     @property

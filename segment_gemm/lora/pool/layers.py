@@ -243,7 +243,7 @@ class Family:
         """The layer's slice of a shared shrink, or None if there is nobody to share with."""
         forward = layer.batch.forward
         version = None if x.is_inference() else x._version
-        if forward is None or (version is None and not self._read_only):
+        if forward is None or tokens.compiled or (version is None and not self._read_only):
             return None
         at = layer.row - self._row
         cached: _Shrunk | None = forward.shrunk.pop(self._row, None)

@@ -1,14 +1,13 @@
-"""The pool: named adapters, the slots that they take turns in, and the hooks on a model."""
+"""The pool: its named adapters, and the calls that load and select them."""
 
 import bisect
 import difflib
 import threading
 import warnings
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -24,28 +23,11 @@ from . import attachment as attaching
 from . import continuous, mixes, requests
 from .attachment import Attachment
 from .loader import MAX_RANK
-from .memory import Contents, HostAdapter
+from .residency import Adapter, Scaled
 from .selections import Selection, table_of
 from .watch import Watch
 
 _COMPARED_NAMES, _COMPARED_LENGTH = 64, 100  # to suggest a name in place of an unknown one
-
-
-@dataclass(eq=False)
-class _Adapter:
-    host: HostAdapter
-    rank: int
-    slot: int | None = None
-    pinned: bool = False
-    # Only for an adapter that was computed from the base weights, to do so again if they change.
-    contents: Contents | None = None
-    watch: Watch | None = None
-    parts: "tuple[_Scaled, ...]" = ()  # only for a mix
-
-
-class _Scaled(NamedTuple):
-    adapter: _Adapter | None  # None is the base model
-    strength: float = 1.0
 
 
 def attach(
@@ -97,15 +79,10 @@ class Pool:
         self._model: nn.Module | None = model
         self._attachment: Attachment | None = attachment
         self._max_rank = max_rank
-        self._adapters: dict[str, _Adapter] = {}
-        self._mixes: dict[tuple[_Scaled, ...], _Adapter] = {}  # those that have a slot
-        self._retired: set[_Adapter] = set()  # out of date, but their slots may still be in use
-        self._resident: OrderedDict[_Adapter, None] = OrderedDict()  # least recently used first
-        self._free = list(reversed(range(attachment.memory.slots)))
+        self._adapters: dict[str, Adapter] = {}
         self._lock = attachment.batch.selections.lock
         self._batch_turn = threading.Lock()  # held by the running `generate_batch`
-        self._awaited: set[_Adapter] = set()  # by any of its requests
-        self._stepping: set[_Adapter] = set()  # by its latest step; they keep their slots
+        self._awaited: set[Adapter] = set()  # by any of its requests
 
     def load(
         self,
@@ -134,7 +111,7 @@ class Pool:
             with _exact(attached), files.opened(source, config, subfolder, revision) as opened:
                 (contents, host), alpha = attached.loader.read(opened), opened.config.alpha
                 rank = max((contents.ranks[row] for row in contents.scales), default=0)
-                adapter = _Adapter(host, rank)
+                adapter = Adapter(host, rank)
                 if contents.from_base:
                     adapter.contents = contents.detached()
                     adapter.watch = Watch(list(contents.from_base), attached.memory.device)
@@ -149,34 +126,25 @@ class Pool:
         with self._lock:
             self._attached("load")
             self._check_new(name, replace)
-            self._free_retired()
             old = self._adapters.get(name)
             adapter.pinned = pin or (old is not None and old.pinned)
-            if old is not None and old.slot is not None and old not in self._in_use():
-                self._evict(old)  # so there is a slot, and nothing below is refused
-            if adapter.pinned or self._free:
-                self._bring_in([adapter])
+            attached.residency.admit(adapter, old)
             host.staged.clear()
             self._adapters[name] = adapter
-            if old is not None:
-                self._retire(old)
 
     def unload(self, name: str) -> None:
         """Forgets an adapter, pinned or not. Raises ValueError while it is in use."""
         with self._lock:
-            self._attached("unload")
-            adapter = self._named(name)
-            in_use = self._in_use() | self._awaited
-            if adapter in in_use or any(_has_part(mix, adapter) for mix in in_use):
+            residency, adapter = self._attached("unload").residency, self._named(name)
+            if any(each.involves(adapter) for each in residency.in_use() | self._awaited):
                 raise ValueError(f"adapter {name!r} is in use; unload it after the use block")
-            self._retire(self._adapters.pop(name))
+            residency.retire(self._adapters.pop(name))
 
     def pin(self, name: str) -> None:
         """Keeps an adapter in a slot until `unpin` or `unload`."""
         with self._lock:
-            self._attached("pin")
-            adapter = self._named(name)
-            self._bring_in([adapter])
+            residency, adapter = self._attached("pin").residency, self._named(name)
+            residency.bring_in([adapter])
             adapter.pinned = True
 
     def unpin(self, name: str) -> None:
@@ -217,8 +185,9 @@ class Pool:
         attached, model = self._attached("generate_batch"), self._model
         prompts = continuous.prompts_of(model, inputs)
         entries = requests.strengths_of(names) if prompts or names else []
+        taken, hold = attached.residency.taken, attached.residency.hold
         slots = continuous.Slots(
-            attached.memory.slots, self._lock, self._taken, self._hold, self._using, _Scaled(None)
+            attached.memory.slots, self._lock, taken, hold, self._using, Scaled(None)
         )
         with self._batch_turn:
             try:
@@ -228,7 +197,8 @@ class Pool:
                 return continuous.generate(model, prompts, rows, slots, options)
             finally:
                 with self._lock:
-                    self._awaited, self._stepping = set(), set()
+                    self._awaited = set()
+                    hold([])
 
     def detach(self) -> None:
         """Removes the hooks and frees the slots. Graphs captured with the pool must not be run."""
@@ -242,9 +212,6 @@ class Pool:
             self._attachment.batch.order.before_freeing()
             self._attachment = self._model = None
             self._adapters.clear()
-            self._resident.clear()
-            self._mixes.clear()
-            self._retired.clear()
 
     def __contains__(self, name: object) -> bool:
         return name in self._adapters
@@ -256,7 +223,7 @@ class Pool:
         kinds = Counter(layer.target.path.rpartition(".")[2] or "the model" for layer in layers)
         lines = [
             f"LoRA pool on {memory.device}: {memory.slots} slots of rank {self._max_rank}, "
-            f"{len(self._resident)} taken, {_size(memory.nbytes)}",
+            f"{self._attachment.residency.count} taken, {_size(memory.nbytes)}",
             f"{len(layers)} layers: " + ", ".join(f"{n} x {kind}" for kind, n in kinds.items()),
         ]
         table = [
@@ -290,7 +257,7 @@ class Pool:
                 f"adapter {name!r} is already loaded; unload it first, or pass replace=True"
             )
 
-    def _named(self, name: str) -> _Adapter:
+    def _named(self, name: str) -> Adapter:
         if not isinstance(name, str):
             raise TypeError(f"an adapter's name is {name!r:.80}; it should be a string")
         if name not in self._adapters:
@@ -301,17 +268,17 @@ class Pool:
             )
         return self._adapters[name]
 
-    def _rows(self, entries: list[dict[str, float]]) -> list[_Scaled]:
+    def _rows(self, entries: list[dict[str, float]]) -> list[Scaled]:
         self._attached("use")
-        new_mixes: dict[Any, _Adapter] = {}
+        new_mixes: dict[Any, Adapter] = {}
         return [self._scaled(entry, new_mixes) for entry in entries]
 
-    def _open(self, rows: list[_Scaled], counts: list[int] | None) -> Callable[[], None]:
+    def _open(self, rows: list[Scaled], counts: list[int] | None) -> Callable[[], None]:
         """Opens a block, under the lock, and returns the function that closes it."""
         attached = self._attached("use")
         selections = attached.batch.selections
         block = selections.new_block()
-        self._bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
+        attached.residency.bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
         selection = self._selection_of(rows, counts, attached)
         self._follow_base(selection)
         attached.batch.order.before_reading(selection.adapters)  # for a graph's replay
@@ -329,7 +296,7 @@ class Pool:
         return close
 
     @contextmanager
-    def _using(self, rows: list[_Scaled], counts: list[int] | None) -> Iterator[None]:
+    def _using(self, rows: list[Scaled], counts: list[int] | None) -> Iterator[None]:
         with self._lock:
             close = self._open(rows, counts)
         try:
@@ -337,20 +304,12 @@ class Pool:
         finally:
             close()
 
-    def _taken(self) -> set[_Adapter]:
-        """The adapters whose slots `generate_batch` cannot have."""
-        return self._selected().union(each for each in self._resident if each.pinned)
-
-    def _hold(self, adapters: list[_Adapter]) -> None:
-        self._stepping = set(adapters)
-        self._bring_in(adapters)
-
-    def _scaled(self, strengths: dict[str, float], new: dict[Any, _Adapter]) -> _Scaled:
+    def _scaled(self, strengths: dict[str, float], new: dict[Any, Adapter]) -> Scaled:
         """One adapter for an entry of `use`. A mix that has no slot yet is added to `new`."""
         assert self._attachment is not None
         adapters = {name: self._named(name) for name in strengths}
         names = sorted(name for name, strength in strengths.items() if strength)
-        parts = tuple(_Scaled(adapters[name], strengths[name]) for name in names)
+        parts = tuple(Scaled(adapters[name], strengths[name]) for name in names)
         if len(parts) == 1 and parts[0].strength == 1:
             return parts[0]
         for name in names:
@@ -360,14 +319,15 @@ class Pool:
                     "to scale or to mix; give it by name alone"
                 )
         if not parts:
-            return _Scaled(None)
+            return Scaled(None)
         if len(parts) == 1 and not adapters[names[0]].host.affine:  # no strength reaches a bias
             return parts[0]
-        if parts not in self._mixes and parts not in new:
+        resident = self._attachment.residency.mixes
+        if parts not in resident and parts not in new:
             new[parts] = self._mix(parts, names)
-        return _Scaled(self._mixes.get(parts) or new[parts])
+        return Scaled(resident.get(parts) or new[parts])
 
-    def _mix(self, parts: tuple[_Scaled, ...], names: list[str]) -> _Adapter:
+    def _mix(self, parts: tuple[Scaled, ...], names: list[str]) -> Adapter:
         attached = self._attached("use")
         hosts = [mixes.Part(part.adapter.host, part.strength) for part in parts if part.adapter]
         try:
@@ -375,69 +335,10 @@ class Pool:
                 contents = mixes.mixed(hosts, attached.factors, self._max_rank)
         except ValueError as error:
             raise ValueError(f"cannot mix the adapters {names}: {error}") from None
-        return _Adapter(attached.memory.pack(contents), max(contents.ranks.values()), parts=parts)
-
-    def _retire(self, adapter: _Adapter) -> None:
-        """It has lost its name. Its slot, and those of its mixes, are freed once out of use."""
-        adapter.pinned = False
-        stale = [parts for parts, mix in self._mixes.items() if _has_part(mix, adapter)]
-        self._retired.update([adapter, *map(self._mixes.pop, stale)])
-        self._free_retired()
-
-    def _free_retired(self) -> None:
-        if self._retired:
-            for adapter in self._retired - self._in_use():
-                self._evict(adapter)
-                self._retired.remove(adapter)
-
-    def _in_use(self) -> set[_Adapter]:
-        return self._selected() | self._stepping
-
-    def _selected(self) -> set[_Adapter]:
-        assert self._attachment is not None
-        selections = self._attachment.batch.in_use()
-        return {adapter for selection in selections for adapter in selection.adapters.values()}
-
-    def _write(self, slot: int, adapter: _Adapter) -> None:
-        assert self._attachment is not None
-        with self._attachment.batch.order.writing(slot):
-            self._attachment.memory.write(slot, adapter.host)
-
-    def _bring_in(self, wanted: Sequence[_Adapter]) -> None:
-        """Gives each a slot, or raises before any slot changes."""
-        assert self._attachment is not None
-        self._free_retired()
-        memory = self._attachment.memory
-        held = self._in_use().union(a for a in self._resident if a.pinned).difference(wanted)
-        if len(wanted) + len(held) > memory.slots:
-            others = f", and {len(held)} more are pinned or in use" if held else ""
-            raise ValueError(
-                f"{len(wanted)} adapters need a slot at once{others}, but the pool has "
-                f"{memory.slots} slots; split the batch, unpin adapters, or attach with "
-                f"slots={len(wanted) + len(held)}"
-            )
-        held.update(wanted)
-        for adapter in wanted:
-            if adapter.slot is None:
-                if not self._free:
-                    self._evict(next(other for other in self._resident if other not in held))
-                self._write(self._free[-1], adapter)
-                adapter.slot = self._free.pop()
-                self._resident[adapter] = None
-                if adapter.parts:
-                    self._mixes[adapter.parts] = adapter
-            self._resident.move_to_end(adapter)
-
-    def _evict(self, adapter: _Adapter) -> None:
-        """No selection names its slot any more, so the memory can stay as it is."""
-        if adapter.slot is not None:
-            self._free.append(adapter.slot)
-            adapter.slot = None
-            del self._resident[adapter]
-            self._mixes.pop(adapter.parts, None)
+        return Adapter(attached.memory.pack(contents), max(contents.ranks.values()), parts=parts)
 
     def _selection_of(
-        self, rows: list[_Scaled], lengths: list[int] | None, attached: Attachment
+        self, rows: list[Scaled], lengths: list[int] | None, attached: Attachment
     ) -> Selection:
         slots = [-1 if each is None or each.slot is None else each.slot for each, _ in rows]
         adapters = {slot: row.adapter for slot, row in zip(slots, rows, strict=True) if row.adapter}
@@ -468,7 +369,7 @@ class Pool:
                     for fill in contents.from_base.values():
                         fill(contents)
                     adapter.host, adapter.watch = attached.memory.pack(contents), watch
-                    self._write(slot, adapter)
+                    attached.residency.write(slot, adapter)
                 elif (
                     attached.batch.on_gpu and (differ := adapter.watch.compare_values()) is not None
                 ):
@@ -484,10 +385,6 @@ def _exact(attached: Attachment) -> Iterator[None]:
         yield
 
 
-def _has_part(mix: _Adapter, adapter: _Adapter) -> bool:
-    return any(part.adapter is adapter for part in mix.parts)
-
-
 def _nearest(name: str, names: Iterable[str]) -> list[str]:
     """Among many names, only its neighbours in sorted order are compared, to stay quick."""
     ordered = sorted(names)
@@ -496,7 +393,7 @@ def _nearest(name: str, names: Iterable[str]) -> list[str]:
     return difflib.get_close_matches(name[:_COMPARED_LENGTH], some, n=8, cutoff=0)
 
 
-def _place(adapter: _Adapter) -> str:
+def _place(adapter: Adapter) -> str:
     if adapter.slot is None:
         return "host"
     return f"{adapter.slot}, pinned" if adapter.pinned else str(adapter.slot)

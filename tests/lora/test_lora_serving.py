@@ -217,6 +217,17 @@ def test_a_batch_may_shrink_only_if_its_rows_have_one_adapter():
         logits(model, ids)
 
 
+@torch.no_grad()
+def test_a_generate_that_drops_rows_is_refused_even_if_the_names_still_divide_them():
+    base, ids = build("t5"), tokens(4)
+    base.generate = lambda ids: [model.encoder(ids[:rows]) for rows in (4, 2)]
+    model, pool = serving(base, {"a": tuned(base, target_modules=["q"])})
+    with pytest.raises(ValueError, match="went from 4 rows to 2"), pool.use(["a", None]):
+        model.generate(ids)
+    with pool.use(["a", "a"]):
+        assert len(model.generate(ids)[1].last_hidden_state) == 2
+
+
 def qwen2_vl():
     text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}

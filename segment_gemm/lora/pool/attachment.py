@@ -14,9 +14,9 @@ from . import compiled
 from .batch import Batch
 from .embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
 from .experts import Experts, Router
+from .generation import GeneratePatch
 from .layers import Factors, Family, FusedForward, Head, Layer, Linear, can_fuse, families
 from .loader import Loader
-from .media import Prompts
 from .memory import Memory
 from .residency import Residency
 from .room import Room
@@ -108,6 +108,8 @@ def make(
         hooks.insert(0, compiled.Entry(module, batch))  # it is on top, so it is removed first
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
-    if hasattr(model, "generate") and any(each.layout is targeting.Layout.MEDIA for each in chosen):
-        hooks.append(Prompts(model, batch))
+    has_towers = any(each.layout is targeting.Layout.MEDIA for each in chosen)
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if hasattr(model, "generate") and (has_towers or has_encoder):
+        hooks.append(GeneratePatch(model, batch))
     return Attachment(memory, batch, layers, loader, hooks)

@@ -14,6 +14,7 @@ from segment_gemm.lora.planning import token_slots_op
 
 from . import media
 from .forward import UNEQUAL_MEDIA, Forward, Tokens, check_batch, unmatched
+from .generation import Generation
 from .selections import BASE_MODEL, Selection, Selections
 from .streams import SlotOrder, current_stream_id
 
@@ -30,7 +31,7 @@ class Batch:
         self.order = SlotOrder(slots, device)
         self.num_slots, self._placeholders = slots, placeholders
         self.traced: Forward | None = None  # exists only inside torch.compile's tracer
-        self.prompts: dict[int, Tensor] = {}  # of `generate`, by thread
+        self.generations: dict[int, Generation] = {}  # by thread
         self._forwards: dict[int, Forward] = {}  # by thread
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,6 +79,14 @@ class Batch:
     def start(self, forward: Forward) -> None:
         selection = forward.selection
         check_batch(selection, forward.main_shape)
+        generation = self.generations.get(get_ident())
+        if (
+            generation
+            and forward.module is not None
+            and forward.main_shape
+            and not selection.uniform
+        ):
+            generation.check_rows(forward.module, forward.main_shape[0])
         early = selection.encoded_early.pop(get_ident(), None)
         if early is not None and not self._equal_media(forward.input_ids):
             raise unmatched(early, "inputs", selection.names, UNEQUAL_MEDIA)
@@ -163,7 +172,9 @@ class Batch:
 
     def _media_tokens(self, forward: Forward, target: Target, shape: torch.Size) -> Tokens | None:
         selection = forward.selection
-        ids = self.prompts.get(get_ident()) if forward.module is None else forward.input_ids
+        ids, generation = forward.input_ids, self.generations.get(get_ident())
+        if forward.module is None and generation:
+            ids = generation.prompts
         is_early = ids is None and forward.module is None
         if selection.tokens is None and (is_early or self._equal_media(ids)):
             rows = selection.names if ids is None else len(ids)

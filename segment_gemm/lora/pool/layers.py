@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -15,6 +16,8 @@ from segment_gemm.lora.model.sharding import Reach
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.runtime import devices
 from segment_gemm.scheduler import linear as scheduler
+from segment_gemm.scheduler.formats import HALF
+from segment_gemm.scheduler.lora import Problem
 
 from . import compiled
 from .batch import Batch
@@ -204,7 +207,7 @@ class Linear(Layer):
     def fused(self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens) -> Tensor:
         """The base product with its delta, [tokens, outputs]."""
         rows, capturing, h = self.flat(x), self.batch.capturing(), None
-        if self.family and not scheduler.is_always_concurrent(len(rows)):
+        if self.family and _takes_h(len(rows), self.b[0].shape, rows.shape[1], self.batch.device):
             h = self.family.shrunk(self, x, tokens, capturing)
         # A graph must be ready for adapters with gains or biases.
         affine = self.affine if capturing or self.batch.selection.affine else []
@@ -308,6 +311,16 @@ def families(targets: Sequence[Target], dtypes: dict[str, torch.dtype]) -> list[
         else:
             found[target.path].append((0, target))
     return [[target for _, target in sorted(group, key=lambda m: m[0])] for group in found.values()]
+
+
+@lru_cache(maxsize=4096)
+def _takes_h(rows: int, b_shape: torch.Size, inputs: int, device: torch.device) -> bool:
+    """The concurrent form of `lora.linear` runs a shrink of its own, whatever it is given."""
+    slots, outputs, rank = b_shape
+    problem = Problem(rows, slots, rank, 1, inputs, outputs, HALF)
+    by_tma = scheduler.Operands(tma_reads_base=True, tma_reads_b=True, tma_writes_y=True)
+    form = scheduler.form(problem, [outputs], by_tma, devices.facts(device), "sm90")
+    return form is not scheduler.Form.CONCURRENT
 
 
 def can_fuse(layer: Layer) -> TypeGuard[Linear]:

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from math import prod
-from threading import get_ident
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def rows_hold_equal_amounts(ids: Tensor | None, placeholders: Sequence[int]) -> bool:
@@ -45,27 +43,3 @@ def _fitted(mask: Tensor, shape: torch.Size) -> Tensor | None:
     if ((last - first != runs.shape[1] - 1) | (first // length != last // length)).any():
         return None
     return first.repeat_interleave(count // shape[0])
-
-
-class Prompts:
-    """Stands in for `generate`, which may encode images before any forward has seen the text."""
-
-    def __init__(self, model: nn.Module, batch: Any) -> None:
-        self._model, self._batch = model, batch
-        self._overridden = "generate" in vars(model)
-        self._original: Any = model.generate
-        model.generate = self.generate  # type: ignore[assignment]
-
-    def remove(self) -> None:
-        del self._model.generate
-        if self._overridden:
-            self._model.generate = self._original
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        if isinstance(ids, Tensor) and not ids.is_floating_point():
-            self._batch.prompts[get_ident()] = ids
-        try:
-            return self._original(*args, **kwargs)
-        finally:
-            self._batch.prompts.pop(get_ident(), None)

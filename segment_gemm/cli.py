@@ -8,13 +8,15 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import segment_gemm as sg
 from segment_gemm import scheduler
-from segment_gemm.bench import JOBS, measure, report, runner
+from segment_gemm.bench import JOBS, measure, model_config, model_jobs, report, runner
 from segment_gemm.bench.jobs import gemm
+from segment_gemm.bench.model_jobs import Setup, Suite
 from segment_gemm.bench.workloads import Gemm
 from segment_gemm.runtime import devices
 
@@ -87,6 +89,69 @@ def _demo(args: argparse.Namespace) -> int:
     return 0
 
 
+def _model_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in model_jobs.LIMITS if (value := getattr(args, name)) is not None}
+
+
+def _saved_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
+    if (
+        args.device
+        or args.backend != "auto"
+        or args.passes != 1
+        or args.spacer
+        or args.model is not None
+    ):
+        raise ValueError(
+            "--from runs nothing, so it takes no --device, --backend, --passes, --spacer or --model"
+        )
+    results = report.load(args.saved)
+    cases = results["cases"]
+    results["cases"] = {name: cases[name] for name in cases if args.only.search(name)}
+    jobs, notes = [JOBS[name] for name in dict.fromkeys(args.job or JOBS)], list[str]()
+    if "model" in results:
+        try:
+            setup = Setup(**results["model"])
+        except TypeError as error:
+            raise ValueError(f"{args.saved}: 'model' is malformed: {error}") from None
+        jobs, notes = model_jobs.suite(setup, results["device"] == report.CPU, args.job)
+    if not args.job:
+        held = {name.partition("/")[0] for name in results["cases"]}
+        jobs = [job for job in jobs if job.name in held] or jobs
+    return results, Suite(jobs, notes)
+
+
+def _new_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
+    device, setup = _device(args.device), None
+    on_gpu = device.type == "cuda"
+    if args.spacer and not (on_gpu and args.passes):
+        raise ValueError("--spacer changes how a GPU is timed, and this run times nothing on a GPU")
+    jobs, notes = [JOBS[name] for name in dict.fromkeys(args.job or ["gemm"])], list[str]()
+    if args.model is not None:
+        config = model_config.load(args.model)
+        setup = Setup(args.model, config, args.job or (), **_model_options(args))
+        jobs, notes = model_jobs.suite(setup, not on_gpu)
+    selected = runner.select(jobs, device, args.backend, args.only)
+    jobs = [job for job in jobs if any(case.job is job for case in selected)]
+    if setup:
+        if (args.rank or args.adapters) and not any(job.name in model_jobs.ADAPTED for job in jobs):
+            raise ValueError("--rank and --adapters are for the lora and linear jobs; neither runs")
+        for case in selected:
+            model_jobs.check_fits(case.name.rpartition("/")[0], case.workload, device)
+    results = {
+        "device": torch.cuda.get_device_name(device) if on_gpu else report.CPU,
+        "torch": str(torch.__version__),
+        "versions": _versions() | (runner.library_versions(jobs) if on_gpu else {}),
+        "backend": args.backend,
+        **({"model": vars(setup)} if setup else {}),
+        "cases": {},
+    }
+    for cases in runner.run(selected, device, args.passes, spacer=args.spacer):
+        results["cases"] = cases
+        if args.json:  # after every case, so that an interrupted run keeps what it measured
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
+    return results, Suite(jobs, notes)
+
+
 def _bench(args: argparse.Namespace) -> int:
     for path in (args.json, args.plot):
         if path and not path.parent.is_dir():
@@ -96,34 +161,12 @@ def _bench(args: argparse.Namespace) -> int:
         from segment_gemm.bench import plot
 
         plot.check_format(args.plot)
-    jobs = [JOBS[name] for name in dict.fromkeys(args.job or ["gemm"])]
-    if args.saved:
-        if args.device or args.backend != "auto" or args.passes != 1:
-            raise ValueError("--from runs nothing, so it takes no --device, --backend or --passes")
-        results = report.load(args.saved)
-        cases = results["cases"]
-        results["cases"] = {name: cases[name] for name in cases if args.only.search(name)}
-        if not args.job:
-            held = {name.partition("/")[0] for name in results["cases"]}
-            jobs = [job for job in JOBS.values() if job.name in held] or jobs
-    else:
-        device = _device(args.device)
-        selected = runner.select(jobs, device, args.backend, args.only)
-        jobs = [job for job in jobs if any(case.job is job for case in selected)]
-        on_gpu = device.type == "cuda"
-        results = {
-            "device": torch.cuda.get_device_name(device) if on_gpu else report.CPU,
-            "torch": str(torch.__version__),
-            "versions": _versions() | (runner.library_versions(jobs) if on_gpu else {}),
-            "backend": args.backend,
-            "cases": {},
-        }
-        for cases in runner.run(selected, device, args.passes):
-            results["cases"] = cases
-            if args.json:  # after every case, so that an interrupted run keeps what it measured
-                args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if args.model is None and (given := _model_options(args)):
+        raise ValueError(f"--{next(iter(given))} is an option of --model, which was not given")
+    results, (jobs, notes) = _saved_results(args) if args.saved else _new_results(args)
     tables = [(job, report.rows(results, job)) for job in jobs]
-    print("\n\n".join(report.markdown(results, *table) for table in tables))
+    parts = [report.notes(notes), *(report.markdown(results, *table) for table in tables)]
+    print("\n\n".join(filter(None, [*parts, report.versions(results)])))
     rows = [row for _, job_rows in tables for row in job_rows]
     if args.plot:
         plot.draw(rows, results["device"], args.plot)
@@ -161,10 +204,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--job", choices=list(JOBS), nargs="+", action="extend", metavar="JOB", help=jobs)
     add("--only", type=_regex, default="", metavar="REGEX", help="filter job/workload/contender")
     add("--passes", type=_whole, default=1, metavar="N", help="time N times; 0 only checks")
+    add("--spacer", action="store_true", help="time with a tiny kernel after each call")
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (the `bench` extra)")
     add = bench.add_mutually_exclusive_group().add_argument
     add("--json", type=Path, metavar="FILE", help="save the raw results")
     add("--from", dest="saved", type=Path, metavar="FILE", help="report saved results; run nothing")
+
+    about = (
+        f"Times a model's own shapes, from its config.json. Jobs: {', '.join(model_jobs.PARTS)}."
+    )
+    add = bench.add_argument_group("your model", about).add_argument
+    add("--model", metavar="FOLDER_OR_HUB_ID", help="a folder, its config.json, or a Hub id")
+    tokens = f"batch sizes; default: {model_jobs.TOKENS}, or on a CPU {model_jobs.CPU_TOKENS}"
+    add("--tokens", type=_whole, nargs="+", action="extend", metavar="N", help=tokens)
+    add("--tp", type=_whole, metavar="N", help="time one of N tensor-parallel ranks; default: 1")
+    add("--rank", type=_whole, metavar="R", help=f"of each adapter; default: {Setup.rank}")
+    add("--adapters", type=_whole, metavar="N", help=f"in the batch; default: {Setup.adapters}")
     return parser
 
 

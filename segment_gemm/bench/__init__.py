@@ -1,6 +1,17 @@
 """The benchmark behind `segment-gemm bench`. A new job is one module and one entry in `JOBS`."""
 
-from segment_gemm.bench.jobs import gemm, linear, lora, masked, moe, moe4, moe_lora, weight_list
+from segment_gemm.bench.jobs import (
+    contiguous,
+    gemm,
+    linear,
+    lora,
+    masked,
+    moe,
+    moe4,
+    moe_lora,
+    training,
+    weight_list,
+)
 
 JOBS = {
     job.name: job
@@ -9,6 +20,9 @@ JOBS = {
         gemm.FP8_JOB,
         masked.JOB,
         masked.FP8_JOB,
+        contiguous.JOB,
+        contiguous.FP8_JOB,
+        training.JOB,
         weight_list.JOB,
         lora.JOB,
         linear.JOB,

@@ -1,16 +1,16 @@
 """What a job gives the benchmark: workloads, their tensors, and contenders to run on them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from segment_gemm.bench.measure import TOLERANCE
+from segment_gemm.bench.measure import TOLERANCE, Rows
 
 OURS = "segment_gemm"
 BASE = "base-alone"  # the contender that leaves the adapters out
+TIMES = ("us", "host_us", "spacer_us")  # the lists in a case's result
 
 
 class Workload(Hashable, Protocol):
@@ -30,15 +30,16 @@ class Workload(Hashable, Protocol):
 
 class Problem(NamedTuple):
     copies: list[tuple[Any, ...]]  # a contender's arguments; only the weights differ
-    reference: Tensor  # fp32, for copies[0]
+    reference: Rows  # fp32, for copies[0]
     reset: Callable[[], object] = lambda: None  # restores what earlier runs changed in place
+    options: Mapping[str, Any] = {}  # a contender's keyword arguments
 
 
 class Ready(NamedTuple):
     run: Callable[[], object]  # the only part that is timed
-    output: Callable[[], Tensor]  # the last run's result, in the job's layout
+    output: Callable[[], Rows]  # the last run's result, in the job's layout
     tolerance: float = TOLERANCE
-    reference: Callable[[], Tensor] | None = None  # for a peer that can do only a simpler job
+    reference: Callable[[], Rows] | None = None  # for a peer that can do only a simpler job
 
 
 class Unsupported(Exception):

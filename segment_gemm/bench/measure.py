@@ -16,6 +16,7 @@ ROTATED_BYTES = 160e6  # of weights read between two uses of one copy; an H100's
 REPLAYS = 11
 
 Run = Callable[[], object]
+Rows = Tensor | list[Tensor]  # a matrix, or one for each of a call's results
 
 
 def seeded_normal(device: torch.device) -> Callable[..., Tensor]:
@@ -34,11 +35,14 @@ def weight_copies(weight_bytes: int, device: torch.device) -> int:
     return math.ceil(ROTATED_BYTES / weight_bytes) if device.type == "cuda" else 1
 
 
-def worst_row_error(out: Tensor, reference: Tensor) -> float:
+def worst_row_error(out: Rows, reference: Rows) -> float:
     """The largest relative error of any row; infinite if there is a NaN."""
+    if isinstance(out, list) or isinstance(reference, list):
+        return max(worst_row_error(*pair) for pair in zip(out, reference, strict=True))
     if out.shape != reference.shape:
         raise ValueError(f"the result has shape {list(out.shape)}, not {list(reference.shape)}")
-    errors = (out.float() - reference).norm(dim=1) / reference.norm(dim=1)
+    distances = (out.float() - reference).norm(dim=1)
+    errors = (distances / reference.norm(dim=1)).where(distances != 0, 0)  # a row may be all zeros
     return errors.nan_to_num(math.inf, math.inf).max().item()
 
 
@@ -68,6 +72,19 @@ def call_us(runs: Sequence[Run], device: torch.device, brief: bool = False) -> f
         graph = _capture(list(runs) * rounds)
     time.sleep(0.005 if brief else 0.1)
     return 1000 * _replay_ms(graph, 5 if brief else REPLAYS) / (rounds * len(runs))
+
+
+def spacer(device: torch.device) -> Run:
+    """A tiny kernel that takes no part in dependent launch, so its neighbours cannot overlap."""
+    return torch.zeros(1, device=device).neg_
+
+
+def spaced(runs: Sequence[Run], between: Run) -> list[Run]:
+    def then_between(run: Run) -> None:
+        run()
+        between()
+
+    return [functools.partial(then_between, run) for run in runs]
 
 
 def host_us(run: Run) -> float:

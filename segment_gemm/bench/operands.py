@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 BLOCK = 128
+Block = tuple[int | None, int | None]  # the rows and columns that share a scale; None for all
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def with_scales(
-    random: Callable[..., Tensor], itemsize: int, *shape: int, std: float = 1.0
+    random: Callable[..., Tensor],
+    itemsize: int,
+    *shape: int,
+    std: float = 1.0,
+    block: Block = (BLOCK, BLOCK),
 ) -> tuple[Tensor, Tensor | None]:
     """Activations [rows, K] or weights [E, N, K]. FP8 ones get a random scale for each block.
 
@@ -19,21 +24,28 @@ def with_scales(
     """
     if itemsize > 1:
         return random(*shape, std=std), None
-    values, blocks = random(*shape).to(torch.float8_e4m3fn), [-(-size // BLOCK) for size in shape]
+    values = random(*shape).to(torch.float8_e4m3fn)
     if len(shape) == 2:
-        spread = random(blocks[1], shape[0]).T
+        spread = random(-(-shape[1] // BLOCK), shape[0]).T
+    elif block == (None, None):
+        spread = random(shape[0])
     else:
-        spread = random(shape[0], *blocks[1:])
+        sides = zip(shape[1:], block, strict=True)
+        spread = random(shape[0], *(-(-size // (side or size)) for size, side in sides))
     return values, std * (0.5 + spread.float().sigmoid())
 
 
 def in_fp32(values: Tensor, scale: Tensor | None) -> Tensor:
-    """A matrix times its scales, which are for blocks of 1x128 or 128x128."""
+    """A matrix times its scales, which are for all of it, each row, or 1x128 or 128x128 blocks."""
     if scale is None:
         return values.float()
+    if scale.ndim == 0:
+        return values.float() * scale
     if len(scale) != len(values):
         scale = scale.repeat_interleave(BLOCK, 0)[: len(values)]
-    return values.float() * scale.repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
+    if scale.shape[1] > 1:
+        scale = scale.repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
+    return values.float() * scale
 
 
 def each_in_fp32(w: Tensor, scales: Tensor | None) -> Iterator[Tensor]:
@@ -61,6 +73,7 @@ class FourBit(NamedTuple):
     scales: Tensor
     zero_points: Tensor | None
     bias: Tensor | None
+    global_scale: Tensor | None = None
 
     @property
     def group(self) -> int:
@@ -71,8 +84,11 @@ class FourBit(NamedTuple):
             codes = torch.stack((pairs & 15, pairs >> 4), 2).view(*scales.shape, -1).int()
             scales = scales.float()[:, :, None]
             if self.format == "mxfp4":
-                values = scales.new_tensor([*E2M1, *(-value for value in E2M1)])[codes]
                 scales = (scales - 127).exp2()
+            if self.global_scale is not None:
+                scales = scales * self.global_scale[index]
+            if self.format != "int4":
+                values = scales.new_tensor([*E2M1, *(-value for value in E2M1)])[codes]
             else:
                 values = codes - (
                     8 if self.zero_points is None else self.zero_points[index, ..., None]
@@ -91,6 +107,12 @@ class Padding:
         self.segments, shift = torch.repeat_interleave(lens), room.cumsum(0) - room - indptr[:-1]
         self.places = torch.arange(len(self.segments), device=lens.device) + shift[self.segments]
         self.rows = (len(lens), int(room[0])) if masked else (int(room.sum()),)
+
+    def m_indices(self) -> Tensor:
+        """Each padded row's segment, or -1."""
+        indices = self.places.new_full(self.rows, -1, dtype=torch.int32)
+        indices[self.places] = self.segments.int()
+        return indices
 
     def pad(self, x: Tensor) -> Tensor:
         padded = x.new_zeros((*self.rows, x.shape[1]))

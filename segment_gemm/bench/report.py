@@ -12,7 +12,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from segment_gemm.bench.job import BASE, OURS, Job
+from segment_gemm.bench.job import BASE, OURS, TIMES, Job
 
 CPU = "CPU"
 FLASHINFER = "flashinfer"
@@ -41,6 +41,12 @@ class Row:
             if result.get(key) and "failed" not in result
         }
 
+    def spread(self, name: str) -> float | None:
+        """The slowest pass less the fastest, over the median."""
+        if name not in self.times() or len(passes := self.results[name]["us"]) < 2:
+            return None
+        return (max(passes) - min(passes)) / statistics.median(passes)
+
     def fastest_peer(self, prefix: str = "") -> str | None:
         times = self.times()
         peers = [name for name in times if name.startswith(prefix) and not name.startswith(OURS)]
@@ -60,10 +66,12 @@ def load(path: Path) -> dict[str, Any]:
     for key, kind in (("device", str), ("torch", str), ("cases", dict)):
         if not isinstance(results, dict) or not isinstance(results.get(key), kind):
             raise ValueError(f"{path} is not a benchmark result: it has no {kind.__name__} {key!r}")
+    if not isinstance(results.get("versions", {}), dict):
+        raise ValueError(f"{path}: 'versions' must be an object")
     for name, result in results["cases"].items():
         if name.count("/") != 2 or not isinstance(result, dict):
             raise ValueError(f"{path}: case {name!r} must be an object at job/workload/contender")
-        for key in ("us", "host_us"):
+        for key in TIMES:
             times = result.get(key, [])
             if not isinstance(times, list) or not all(
                 isinstance(time, int | float) and 0 < time < math.inf for time in times
@@ -91,6 +99,15 @@ def rows(results: dict[str, Any], job: Job) -> list[Row]:
     return known + [Row(name, "other", None, cases) for name, cases in found.items()]
 
 
+def notes(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in lines)
+
+
+def versions(results: dict[str, Any]) -> str:
+    found = ", ".join(f"{name} {value}" for name, value in results.get("versions", {}).items())
+    return _text(f"Versions: {found}.") if found else ""
+
+
 def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
     title = f"{job.name} on {results['device']}, torch {results['torch']}"
     if results.get("backend", "auto") != "auto":
@@ -104,6 +121,11 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
         return "\n\n".join([caption, "\n".join(_not_timed(rows))]).strip()
     if any(row.floor_us for row in rows):
         caption += " The floor is the longer of moving each byte once and of dense cuBLAS's math."
+    if (passes := max(len(r.get("us", ())) for row in rows for r in row.results.values())) > 1:
+        caption += f" A spread is the range of {passes} passes over their median."
+    if spacers := [us for row in rows for us in row.times("spacer_us").values()]:
+        alone = _us(statistics.median(spacers))
+        caption += f" Each time includes a kernel after the call, which alone takes {alone}."
     parts = [caption, _comparison(rows)]
     if steps := _steps(job, rows):
         parts += ["Each step's layers summed, and what the adapters add to the base:", steps]
@@ -113,8 +135,8 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
             [_text(name), *(_us(times.get(name)) for times in hosts.values())] for name in names
         ]
         parts.append(_table(["host time of an eager call", *map(_text, hosts)], body))
-    if notes := _not_timed(rows):
-        parts.append("Not timed:\n\n" + "\n".join(notes))
+    if reasons := _not_timed(rows):
+        parts.append("Not timed:\n\n" + "\n".join(reasons))
     return "\n\n".join(parts)
 
 
@@ -122,7 +144,7 @@ def _comparison(rows: Sequence[Row]) -> str:
     headers = ["workload", "floor", OURS, "FlashInfer", "fastest peer"]
     # Our other ways to do the job are no peers, and get a column each.
     own = sorted({name for row in rows for name in row.results if name.startswith(f"{OURS}-")})
-    headers += ["vs FlashInfer", "vs fastest", *map(_text, own)]
+    headers += ["vs FlashInfer", "vs fastest", *map(_text, own), "our spread", "peer's spread"]
     body = []
     for regime in dict.fromkeys(row.regime for row in rows):
         group = [row for row in rows if row.regime == regime]
@@ -133,12 +155,18 @@ def _comparison(rows: Sequence[Row]) -> str:
             fastest = f"{_us(times[peer])} {_text(peer)}" if peer else "-"
             ratios = [_mean_speedup([row], prefix) for prefix in (FLASHINFER, "")]
             line = [_text(row.name), _us(row.floor_us), ours, flashinfer, fastest, *ratios]
-            body.append(line + [_us(times.get(name)) for name in own])
+            spreads = [_percent(row.spread(name)) for name in (OURS, peer or "")]
+            body.append(line + [_us(times.get(name)) for name in own] + spreads)
         means = [f"**{_mean_speedup(group, prefix)}**" for prefix in (FLASHINFER, "")]
-        body.append([f"**{regime}, geometric mean**", "", "", "", "", *means, *[""] * len(own)])
+        body.append(
+            [f"**{regime}, geometric mean**", "", "", "", "", *means, *[""] * (len(own) + 2)]
+        )
+    shown = [True] * len(headers)
     if not any(row.fastest_peer(FLASHINFER) for row in rows):
         shown = ["FlashInfer" not in header for header in headers]
-        headers, *body = (list(itertools.compress(line, shown)) for line in (headers, *body))
+    if all(row.spread(name) is None for row in rows for name in row.results):
+        shown[-2:] = False, False
+    headers, *body = (list(itertools.compress(line, shown)) for line in (headers, *body))
     return _table(headers, body)
 
 
@@ -207,7 +235,11 @@ def _us(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
 
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
 def _text(value: str) -> str:
-    """Escape text from a results file, so that Markdown shows it as it is, on one line."""
+    """Escape text from a file, so that Markdown shows it as it is, on one line."""
     printable = "".join(char if char.isprintable() else " " for char in value)
     return re.sub(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable)

@@ -1,7 +1,7 @@
 """Checks and times cases in a worker process, so that a peer's crash costs one case."""
 
 import functools
-import importlib
+import importlib.metadata
 import multiprocessing
 import os
 import re
@@ -15,9 +15,9 @@ import torch
 from tqdm import tqdm
 
 from segment_gemm.bench import measure
-from segment_gemm.bench.job import Contender, Job, Problem, Unsupported, Workload
+from segment_gemm.bench.job import TIMES, Contender, Job, Problem, Unsupported, Workload
 
-# A case's result: "error", with the lists "us" and "host_us" (one entry a pass), or else one of
+# A case's result: "error", with the lists of `TIMES` (one entry a pass), or else one of
 # "failed", "missing" and "unsupported" with the reason.
 Result = dict[str, Any]
 
@@ -50,14 +50,16 @@ def library_versions(jobs: Sequence[Job]) -> dict[str, str]:
     versions = {}
     for name in dict.fromkeys(name for job in jobs for name in job.libraries):
         try:
-            versions[name] = str(getattr(importlib.import_module(name), "__version__", "unknown"))
+            stated = getattr(importlib.import_module(name), "__version__", None)
+            installed = (each.version for each in importlib.metadata.distributions(name=name))
+            versions[name] = str(stated or next(installed, "unknown"))
         except Exception as error:  # a broken peer must not stop the others from being measured
             versions[name] = f"unavailable ({error})"
     return versions
 
 
 def run(
-    cases: Sequence[Case], device: torch.device, passes: int = 1
+    cases: Sequence[Case], device: torch.device, passes: int = 1, *, spacer: bool = False
 ) -> Iterator[dict[str, Result]]:
     """Yield all the results so far after each case. Passes alternate direction, to cancel drift.
 
@@ -67,19 +69,19 @@ def run(
     order = [case for index in range(passes or 1) for case in cases[:: -1 if index % 2 else 1]]
     worker = _worker()
     try:
-        for case in (progress := tqdm(order, unit="case", leave=False)):
+        for case in (progress := tqdm(order, unit="case", leave=False, disable=None)):
             earlier = results.get(case.name, {})
             if earlier and "us" not in earlier:
                 continue
             progress.set_description(case.name)
             try:
-                result = worker.submit(run_case, case, device, passes > 0).result()
+                result = worker.submit(run_case, case, device, passes > 0, spacer).result()
             except BrokenProcessPool:
                 result = {"failed": "the worker process died"}
             if "failed" in result and not _usable(worker, device):
                 worker.shutdown()
                 worker = _worker()
-            for key in ("us", "host_us"):
+            for key in TIMES:
                 if key in result:
                     result[key] = earlier.get(key, []) + result[key]
             results[case.name] = result
@@ -88,14 +90,17 @@ def run(
         worker.shutdown()
 
 
-def run_case(case: Case, device: torch.device, timed: bool = True) -> Result:
-    """Check one contender on one workload against fp32, and time it if it is right."""
+def run_case(case: Case, device: torch.device, timed: bool = True, spacer: bool = False) -> Result:
+    """Check one contender on one workload against fp32, and time it if it is right.
+
+    With a `spacer`, a tiny kernel follows each call. The times include it.
+    """
     job = case.job
     try:
         with measure.side_stream(device):
-            copies, reference, reset = _problem(job.problem, case.workload, device)
+            copies, reference, reset, options = _problem(job.problem, case.workload, device)
             reset()
-            first = case.contender(*copies[0])
+            first = case.contender(*copies[0], **options)
             first.run()
             if first.reference:
                 reference = first.reference()
@@ -104,7 +109,11 @@ def run_case(case: Case, device: torch.device, timed: bool = True) -> Result:
                 return result | {"failed": f"wrong result: a row is off by {result['error']:.2g}"}
             if not timed:
                 return result
-            runs = [first.run] + [case.contender(*operands).run for operands in copies[1:]]
+            runs = [first.run] + [case.contender(*own, **options).run for own in copies[1:]]
+            if spacer:
+                between = measure.spacer(device)
+                result["spacer_us"] = [measure.call_us([between], device)]
+                runs = measure.spaced(runs, between)
             result |= {"copies": len(copies), "us": [measure.call_us(runs, device)]}
             if device.type == "cuda":
                 if case.workload.name in job.host_timed:
@@ -142,6 +151,11 @@ def _touch(device: torch.device) -> float:
 
 
 def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_start_worker)
+
+
+def _start_worker() -> None:
     # Peers print while they compile: send that to stderr, so that stdout is the report alone.
-    context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, initializer=os.dup2, initargs=(2, 1))
+    os.dup2(2, 1)
+    # On a busy CPU, waiting for other threads takes a hundred times as long as a small call.
+    torch.set_num_threads(1)

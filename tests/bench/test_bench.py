@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import segment_gemm as sg
-from segment_gemm.bench import JOBS, plot, report, runner
+from segment_gemm.bench import JOBS, measure, plot, report, runner
 from segment_gemm.bench.job import Unsupported
 from segment_gemm.bench.jobs import lora, moe
 from segment_gemm.bench.jobs.gemm import JOB
@@ -134,7 +134,19 @@ def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
 
 
 @pytest.mark.parametrize(
-    "name", ["gemm-fp8", "masked", "masked-fp8", "list", "moe-fp8", "linear", "moe-lora"]
+    "name",
+    [
+        "gemm-fp8",
+        "masked",
+        "masked-fp8",
+        "contiguous",
+        "contiguous-fp8",
+        "training",
+        "list",
+        "moe-fp8",
+        "linear",
+        "moe-lora",
+    ],
 )
 def test_the_contenders_of_the_other_jobs_pass(name):
     for each in runner.select([JOBS[name]], CPU, "auto", re.compile("")):
@@ -142,7 +154,7 @@ def test_the_contenders_of_the_other_jobs_pass(name):
         assert list(result) == ["error"], (each.name, result)
 
 
-@pytest.mark.parametrize("name", ["gemm-fp8", "masked-fp8", "moe-fp8"])
+@pytest.mark.parametrize("name", ["gemm-fp8", "masked-fp8", "contiguous-fp8", "moe-fp8"])
 def test_an_fp8_contender_that_mixes_up_scales_fails(name):
     ours, *_ = runner.select([JOBS[name]], CPU, "auto", re.compile(""))
     mixed = ours._replace(contender=lambda *args: ours.contender(*args[:-1], args[-1].flip(1)))
@@ -225,7 +237,9 @@ def test_a_peer_without_block_scales_is_checked_on_the_bare_values():
     assert runner.run_case(peer, CPU, timed=False)["error"] < 0.005
 
 
-@pytest.mark.parametrize("name", ["gemm", "gemm-fp8", "masked", "masked-fp8"])
+@pytest.mark.parametrize(
+    "name", ["gemm", "gemm-fp8", "masked", "masked-fp8", "contiguous", "contiguous-fp8"]
+)
 def test_deepgemm_is_given_its_padded_layouts(name, monkeypatch):
     def matrix(operand, index):
         values, scale = operand if isinstance(operand, tuple) else (operand, None)
@@ -266,6 +280,49 @@ def test_the_fp8_floor_has_one_byte_operands_and_the_fp8_rate():
     assert memory.floor_us == pytest.approx((8 * 4096**2 + 3 * 512 * 4096) / 3.16e6)
 
 
+@pytest.mark.parametrize("part", [0, 1, 2], ids=["result", "x's gradient", "w's gradient"])
+def test_training_checks_the_result_and_both_gradients(part):
+    ours, _ = runner.select([JOBS["training"]], CPU, "auto", re.compile(""))
+
+    def spoils_a_row(*operands):
+        ready = ours.contender(*operands)
+        ready.run()
+        parts = ready.output()
+        parts[part][-1] = 0
+        return ready._replace(output=lambda: parts)
+
+    result = runner.run_case(ours._replace(contender=spoils_a_row), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+def test_the_training_floor_has_three_products():
+    cases = {"training/even-16x512/segment_gemm": {"us": [1]}}
+    (row,) = report.rows({"device": H100, "cases": cases}, JOBS["training"])
+    assert row.floor_us == pytest.approx(3 * 2 * 8192 * 4096**2 / 790e6)
+
+
+def test_a_row_of_zeros_must_be_exact():
+    zeros = torch.zeros(2, 3)
+    assert measure.worst_row_error(zeros, zeros) == 0
+    assert measure.worst_row_error(zeros + 1e-9, zeros) == float("inf")
+    assert measure.worst_row_error(zeros + torch.nan, zeros) == float("inf")
+
+
+def test_a_spacer_follows_every_timed_call_and_is_reported(monkeypatch):
+    order = []
+
+    def logs(x, w, indptr):
+        ready = gemm_peers.mm_loop(x, w, indptr)
+        return ready._replace(run=lambda: (order.append("c"), ready.run()))
+
+    monkeypatch.setattr(measure, "spacer", lambda device: partial(order.append, "s"))
+    result = runner.run_case(case(logs), CPU, spacer=True)
+    calls = 1 + measure.REPLAYS
+    assert "".join(order) == "c" + "s" * calls + "cs" * calls
+    text = render(results({"even-8x64/segment_gemm": result | {"spacer_us": [1.5]}}))
+    assert "a kernel after the call, which alone takes 1.5" in text
+
+
 def test_a_crash_costs_one_case():
     *_, found = runner.run([case(crashes), case(gemm_peers.mm_loop)], CPU)
     assert "died" in found["gemm/small/crashes"]["failed"]
@@ -283,9 +340,9 @@ def test_table_has_floor_medians_fastest_peer_and_geometric_mean():
         "qwen3-up-prefill/flashinfer-sm90": {"us": [800]},
     }
     table = cells(render(results(cases)))
-    expected = ["347.9", "400.0", "800.0", "200.0 cublas-loop", "2.00x", "0.50x"]
+    expected = ["347.9", "400.0", "800.0", "200.0 cublas-loop", "2.00x", "0.50x", "127.5%", "-"]
     assert table["even-16x512"] == expected
-    assert table["**compute, geometric mean**"][-2:] == ["**4.00x**", "**2.00x**"]
+    assert table["**compute, geometric mean**"][4:6] == ["**4.00x**", "**2.00x**"]
     assert table["segment_gemm"] == ["30.0"]
     assert cells(render(results(cases, "another GPU")))["even-16x512"][0] == "-"
 

@@ -44,7 +44,8 @@ def test_bench_on_the_cpu_says_so_and_its_file_gives_the_same_report(tmp_path, c
     options = ["--device", "cpu", "--only", "shrink", "--passes", "2", "--json", str(saved)]
     assert main(["bench", *options]) == 0
     table = capsys.readouterr().out
-    assert "no GPU kernel" in table
+    assert "no GPU kernel" in table and "range of 2 passes" in table
+    assert f"Versions: segment_gemm {sg.__version__}, python" in table
 
     results = json.loads(saved.read_text())
     assert results["versions"]["segment_gemm"] == sg.__version__
@@ -110,6 +111,8 @@ def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys)
         ("bench --json absent/results.json", "the folder absent does not exist"),
         ("bench --plot plot.txt", "extension must be one of"),
         ("bench --job lora --device cpu --backend sm80", "no choice of backend"),
+        ("bench --device cpu --spacer", "times nothing on a GPU"),
+        ("bench --from absent.json --spacer", "--from runs nothing"),
         ("demo --device cpu --backend sm90", "sm90"),
     ],
 )

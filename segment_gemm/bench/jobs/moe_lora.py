@@ -20,7 +20,7 @@ def problem(load: MoeLora, device: torch.device) -> Problem:
     random, step = seeded_normal(device), load.step
     ids, slots = (torch.tensor(each, device=device) for each in (load.topk_ids, step.token_slots()))
     x, weights = random(load.tokens, load.hidden), random(*ids.shape).float().softmax(1)
-    shapes = (2 * load.intermediate, load.hidden), (load.hidden, load.intermediate)
+    shapes = load.shapes
     factor_shapes = [shape for n, k in shapes for shape in ((step.rank, k), (n, step.rank))]
     banks = [
         (

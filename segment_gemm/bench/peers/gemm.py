@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from segment_gemm.bench.job import Contender, Ready, Unsupported
+from segment_gemm.bench.measure import Rows
 from segment_gemm.bench.operands import BLOCK, Padding, product
 
 FAST_ACCUMULATION_TOLERANCE = 0.03  # for FP8 sums that stay in the tensor cores along all of K
@@ -31,9 +32,9 @@ def counted_rows(y: Tensor, counts: Tensor) -> Tensor:
     return y[torch.arange(y.shape[1], device=y.device) < counts[:, None]]
 
 
-def returning(compute: Callable[[], Tensor]) -> Ready:
+def returning(compute: Callable[[], Rows]) -> Ready:
     """For a peer that allocates its own result."""
-    last: list[Tensor] = []
+    last: list[Rows] = []
 
     def run() -> None:
         last.clear()
@@ -127,6 +128,13 @@ def deepgemm_masked(
     return Ready(partial(call, y, counts, expected), partial(counted_rows, y, counts))
 
 
+def deepgemm_contiguous(
+    x: Tensor, w: Tensor, m_indices: Tensor, x_scale: Tensor | None, w_scale: Tensor | None
+) -> Ready:
+    call, y = _deepgemm_call("contiguous", x, w, x_scale, w_scale), poisoned(x, len(x), w.shape[1])
+    return Ready(partial(call, y, m_indices), lambda: y[m_indices >= 0])
+
+
 def deepgemm(
     x: Tensor,
     w: Tensor,
@@ -143,10 +151,7 @@ def deepgemm(
     padded, scales = padding.pad(x), (padding.pad_scales(x_scale), w_scale)
     if masked:
         return deepgemm_masked(padded, w, indptr.diff().int(), -(-len(x) // len(w)), *scales)
-    call, y = _deepgemm_call("contiguous", padded, w, *scales), poisoned(x, len(padded), w.shape[1])
-    groups = torch.full(padding.rows, -1, dtype=torch.int32, device=x.device)
-    groups[padding.places] = padding.segments.int()
-    return Ready(partial(call, y, groups), lambda: y[padding.places])
+    return deepgemm_contiguous(padded, w, padding.m_indices(), *scales)
 
 
 def triton_kernels_ogs(x: Tensor, w: Tensor, indptr: Tensor) -> Ready:

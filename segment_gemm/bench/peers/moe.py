@@ -6,20 +6,47 @@ Written against vLLM 0.35.0 and triton_kernels 3.5.1.
 import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from segment_gemm.bench.job import Contender, Ready, Unsupported
+from segment_gemm.bench.operands import BLOCK
 from segment_gemm.bench.peers.gemm import returning
+from segment_gemm.reference.moe import ACTIVATIONS
+
+ALPHA, LIMIT = 1.702, 7.0  # of GPT-OSS's gate
+FP8_TOLERANCE = 0.045  # rounding the gate's result to e4m3 costs about 0.026
 
 
-def swiglu(rows: Tensor) -> Tensor:
+def activate(rows: Tensor, activation: str = "silu", gated: bool = True) -> Tensor:
+    if activation == "gpt_oss":
+        gate, up = rows[:, ::2].clamp(max=LIMIT), rows[:, 1::2].clamp(-LIMIT, LIMIT)
+        return (up + 1) * gate * torch.sigmoid(ALPHA * gate)
+    if not gated:
+        return ACTIVATIONS[activation](rows)
     gate, up = rows.chunk(2, 1)
-    return torch.nn.functional.silu(gate) * up
+    return ACTIVATIONS[activation](gate) * up
 
 
-def torch_grouped(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Ready:
+def swiglu_only(peer: Contender, *operands: Any, **options: Any) -> Ready:
+    if options:
+        raise Unsupported("the benchmark sets it up only for SwiGLU")
+    return peer(*operands)
+
+
+def torch_grouped(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: str = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+) -> Ready:
     """Sort, gather, two calls of grouped_mm and a weighted sum."""
     flat, weights = ids.flatten().int(), weights.to(x.dtype)[:, None]
     every = torch.arange(len(w2), dtype=torch.int32, device=x.device)
@@ -28,8 +55,13 @@ def torch_grouped(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tens
     def compute() -> Tensor:
         experts, order = flat.sort()
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
-        mm = partial(torch.nn.functional.grouped_mm, offs=ends)
-        rows = mm(swiglu(mm(x.index_select(0, order // ids.shape[1]), w13.mT)), w2.mT)
+
+        def project(rows: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+            rows = torch.nn.functional.grouped_mm(rows, w.mT, offs=ends)
+            return rows if bias is None else rows + bias.index_select(0, experts)
+
+        rows = project(x.index_select(0, order // ids.shape[1]), w13, w13_bias)
+        rows = project(activate(rows, activation, w13.shape[1] > w2.shape[2]), w2, w2_bias)
         back = torch.empty_like(order).scatter_(0, order, positions)
         return torch.bmm(weights, rows.index_select(0, back).view(*ids.shape, -1))[:, 0]
 
@@ -40,6 +72,18 @@ def vllm(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Re
     from vllm.model_executor.layers.fused_moe import fused_moe
 
     return returning(partial(fused_moe.fused_experts, x, w13, w2, weights, ids.int()))
+
+
+def vllm_fp8(
+    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *scales: Tensor
+) -> Ready:
+    from vllm.model_executor.layers.fused_moe import config, fused_moe
+
+    if scales[0].shape[1:2] != (-(-w13.shape[1] // BLOCK),):
+        raise Unsupported("the benchmark sets it up only for scales of 128x128 blocks")
+    scheme = config.fp8_w8a8_moe_quant_config(*scales, block_shape=[BLOCK, BLOCK])
+    run = partial(fused_moe.fused_experts, x, w13, w2, weights, ids.int(), quant_config=scheme)
+    return returning(run)._replace(tolerance=FP8_TOLERANCE)
 
 
 def vllm_h200_table(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Ready:
@@ -82,8 +126,9 @@ def triton_kernels_ogs(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights:
 
 ON_CPU: dict[str, Contender] = {"torch-grouped": torch_grouped}
 ON_GPU: dict[str, Contender] = {
-    "vllm": vllm,
-    "vllm-h200-table": vllm_h200_table,
-    "triton-kernels": triton_kernels_ogs,
+    "vllm": partial(swiglu_only, vllm),
+    "vllm-h200-table": partial(swiglu_only, vllm_h200_table),
+    "triton-kernels": partial(swiglu_only, triton_kernels_ogs),
     **ON_CPU,
 }
+FP8_ON_GPU: dict[str, Contender] = {"vllm": partial(swiglu_only, vllm_fp8)}

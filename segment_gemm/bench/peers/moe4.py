@@ -15,13 +15,12 @@ from torch.nn.functional import pad
 from segment_gemm.bench.job import Contender, Ready, Unsupported
 from segment_gemm.bench.operands import FourBit
 from segment_gemm.bench.peers.gemm import poisoned, returning
+from segment_gemm.bench.peers.moe import ALPHA, LIMIT
 
-ALPHA, LIMIT = 1.702, 7.0  # of GPT-OSS's gate
 
-
-def _require(w: FourBit, format: str | None = None, *, plain: bool = False) -> None:
-    if format not in (None, w.format):
-        raise Unsupported(f"it takes only {format}")
+def _require(w: FourBit, *formats: str, plain: bool = False) -> None:
+    if w.format not in formats:
+        raise Unsupported(f"the benchmark sets it up only for {' and '.join(formats)}")
     if plain and (w.bias is not None or w.zero_points is not None):
         raise Unsupported("the benchmark does not set it up for biases or zero points")
 
@@ -66,7 +65,7 @@ def _humming_gemm(x: Tensor, w: FourBit, pairs: int, top_k: int) -> _HummingGemm
 
 def humming(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -> Ready:
     """vLLM's first choice for INT4 on Hopper, in the steps of its HummingIndexedExperts."""
-    _require(w13, plain=True)
+    _require(w13, "int4", "mxfp4", plain=True)
     from humming.forward import may_process_input
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
@@ -113,7 +112,7 @@ def _marlin_weights(w: FourBit, parts: int, n: int, k: int) -> tuple[Tensor, Ten
 
 def marlin(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -> Ready:
     """fused_marlin_moe, on sizes rounded up as vLLM rounds them. Padding x is not timed."""
-    _require(w13, plain=True)
+    _require(w13, "int4", "mxfp4", plain=True)
     from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.scalar_type import scalar_types
@@ -136,6 +135,8 @@ def marlin(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -
 def vllm_wna16(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -> Ready:
     """vLLM's fused_experts, which runs its Triton kernel, or a CUDA twin for a few rows."""
     _require(w13, "int4")
+    if w13.bias is not None:
+        raise Unsupported("the benchmark does not set it up for biases")
     from vllm.model_executor.layers.fused_moe import config, fused_moe
 
     zeros = (

@@ -1,0 +1,291 @@
+"""Reads the shapes of a model's layers, on one tensor-parallel rank, from its config.json."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from segment_gemm.moe import families
+from segment_gemm.moe.experts import ACTIVATIONS, MAX_EXPERTS, MAX_TOP_K
+from segment_gemm.moe.families import Config
+from segment_gemm.moe.files import CONFIG
+from segment_gemm.moe.schemes import Quantization
+from segment_gemm.moe.stored_formats import Scheme
+
+MAX_CONFIG_BYTES = 32 * 2**20
+MAX_SIZE = 2**20
+
+# The names that configurations have for each quantity. The first that is set counts.
+HIDDEN = ("hidden_size", "n_embd")
+HEADS = ("num_attention_heads", "n_head")
+KV_HEADS = ("num_key_value_heads", "multi_query_group_num")
+HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels")
+MLP = ("intermediate_size", "ffn_hidden_size", "n_inner")
+EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+TOP_K = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "top_k_experts")
+EXPERT_MLP = ("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
+SHARED_EXPERTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+SHARED_MLP = (
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "shared_intermediate_size",
+)
+ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act")
+
+
+def _names_experts(config: Config) -> bool:
+    return any(config.get(key) for key in (*EXPERTS, *TOP_K))
+
+
+def _has_expert_blocks(config: Config) -> bool:
+    """Nemotron-H's dense models are saved with a number of experts too."""
+    blocks, pattern = config.get("layers_block_type"), config.get("hybrid_override_pattern")
+    return "moe" in str(blocks) if blocks else "E" in str(pattern)
+
+
+class Family(NamedTuple):
+    """How a family differs from Llama and Mixtral."""
+
+    gated: bool = True
+    gated_queries: bool = False  # the query projection also gives a gate for each head
+    fused: tuple[str, ...] = ()  # projections that are one module, and so have one adapter
+    mlp: tuple[str, ...] = MLP
+    mlp_ratio: int | None = None  # to the hidden size, where the MLP's size is not given
+    shared_mlp: tuple[str, ...] = SHARED_MLP
+    has_experts: Callable[[Config], object] = _names_experts
+    defaults: Mapping[str, Any] = {}  # what Transformers assumes for keys that are left out
+
+
+_GEMMA = Family(defaults={"head_dim": 256})
+_GLM = Family(fused=("gateup",), defaults={"head_dim": 128})
+_PHI3 = Family(fused=("qkv", "gateup"))
+_QWEN3_5 = Family(gated_queries=True, defaults={"head_dim": 256})
+_LIKE_LLAMA = (
+    *("llama", "mistral", "mistral4", "ministral", "ministral3", "qwen2", "qwen2_vl", "qwen2_5_vl"),
+    *("granite", "olmo", "olmo2", "olmo3", "phimoe", "smollm3"),
+)
+
+# A row also covers its model_type with "_text" added.
+FAMILIES: dict[str, Family] = {
+    **dict.fromkeys(_LIKE_LLAMA, Family()),
+    **dict.fromkeys(families.FAMILIES, Family(has_experts=lambda config: True)),
+    "chatglm": _PHI3,
+    "ernie4_5": Family(defaults={"head_dim": 128}),
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA,
+    "gemma3": Family(
+        defaults={"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+    ),
+    "gemma3n": _GEMMA,
+    "gemma4": _GEMMA._replace(
+        shared_mlp=MLP, has_experts=lambda config: config.get("enable_moe_block")
+    ),
+    "glm": _GLM,
+    "glm4": _GLM,
+    "gpt2": Family(gated=False, fused=("qkv",), mlp_ratio=4),
+    "gpt_neox": Family(gated=False, fused=("qkv",)),
+    "gpt_oss": Family(defaults={"head_dim": 64}),
+    "granitemoehybrid": Family(
+        fused=("gateup", "shared-gateup"),
+        mlp=("shared_intermediate_size",),
+        has_experts=lambda config: config.get("num_local_experts"),
+    ),
+    "granitemoeshared": Family(fused=("shared-gateup",)),
+    "llama4": Family(mlp=("intermediate_size_mlp",), shared_mlp=MLP, defaults={"head_dim": 128}),
+    "nemotron": Family(gated=False),
+    "nemotron_h": Family(gated=False, has_experts=_has_expert_blocks, defaults={"head_dim": 128}),
+    "phi": Family(gated=False),
+    "phi3": _PHI3,
+    "qwen3": Family(defaults={"head_dim": 128}),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_next": _QWEN3_5,
+    "qwen3_vl": Family(defaults={"head_dim": 128}),
+    "qwen4_moe": _QWEN3_5,
+    "starcoder2": Family(gated=False),
+}
+# Quantisation settings may tell matrices apart by name. These are the usual ones of an expert's.
+EXPERT_MATRICES = (
+    "mlp.experts.0.down_proj",
+    "block_sparse_moe.experts.0.w2",
+    "feed_forward.experts.0.down_proj",
+    "mixer.experts.0.down_proj",
+)
+
+
+class Projection(NamedTuple):
+    """Linear layers that share an input. Each of `d_outs` has an adapter of its own."""
+
+    name: str
+    d_in: int
+    d_outs: tuple[int, ...]
+
+
+class Experts(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    activation: str
+    gated: bool
+
+
+def load(source: str) -> Config:
+    """From a folder, the file itself, or a Hub id."""
+    path = Path(source).expanduser()
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", source):
+        path = _download(source)
+    if path.is_dir():
+        path /= CONFIG
+    if not source or not path.is_file():
+        raise ValueError(
+            f"there is no file {str(path)!r}; --model takes a folder that has a {CONFIG}, "
+            "that file, or a Hub id such as Qwen/Qwen3-30B-A3B"
+        )
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, too large for a {CONFIG}")
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} holds a {type(config).__name__}; it should hold an object")
+    return config
+
+
+def _download(repo: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, CONFIG))
+    except Exception as error:  # the client's errors and its HTTP library's share no base class
+        raise ValueError(
+            f"there is no folder {repo}, and the Hub gave no {CONFIG} for that id: {error}"
+        ) from None
+
+
+class Model:
+    """A language model's layers on one of `tp` ranks. Each method reads only the keys it needs."""
+
+    def __init__(self, config: Config, tp: int = 1) -> None:
+        own = families.language_model(config)
+        self.config, self.tp, self.type = config, tp, families.family_of(own)
+        self.family = FAMILIES.get(self.type, Family())
+        self.settings = {**self.family.defaults, **own}
+        self.has_experts = bool(self.family.has_experts(self.settings))
+        self.hidden = self._size(*HIDDEN)
+
+    def projections(self) -> list[Projection]:
+        """Attention's, and then those of the MLP or of the shared expert."""
+        latent = self._key("kv_lora_rank", "q_lora_rank")
+        found = self._latent_attention() if latent else self._attention()
+        prefix, inner = ("shared-", self._shared()) if self.has_experts else ("", self._dense())
+        if inner:
+            name, parts = ("gateup", 2) if self.family.gated else ("up", 1)
+            found.append(Projection(prefix + name, self.hidden, (inner,) * parts))
+            found.append(Projection(prefix + "down", inner, (self.hidden,)))
+        return [
+            each._replace(d_outs=(sum(each.d_outs),)) if each.name in self.family.fused else each
+            for each in found
+        ]
+
+    def experts(self) -> Experts:
+        count = self._size(*EXPERTS, most=MAX_EXPERTS)
+        return Experts(
+            experts=count,
+            top_k=self._size(*TOP_K, most=min(count, MAX_TOP_K)),
+            hidden=self._size("moe_latent_size", default=self.hidden),
+            intermediate=self._shard(*EXPERT_MLP),
+            activation="gpt_oss" if self.type == "gpt_oss" else self._activation(),
+            gated=self.family.gated,
+        )
+
+    def expert_scheme(self) -> Scheme | None:
+        """How the experts are quantised, going by the middle layer."""
+        if (quantization := Quantization.of(self.config)) is None:
+            return None
+        layer, errors = self._size("num_hidden_layers", default=1) // 2, []
+        for name in EXPERT_MATRICES:
+            try:
+                return quantization.scheme_of(f"model.layers.{layer}.{name}")
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _attention(self) -> list[Projection]:
+        heads, own_heads = self._size(*HEADS), self._shard(*HEADS)
+        kv_heads = self._size(*KV_HEADS, default=heads, most=heads)
+        # With fewer KV heads than ranks, each rank has a copy of one.
+        own_kv_heads = 1 if self.tp % kv_heads == 0 else self._shard(*KV_HEADS, *HEADS)
+        dim = self._size(*HEAD_DIM, default=self.hidden // heads or None)
+        v_dim = self._size("v_head_dim", default=dim)
+        queries = own_heads * dim * (2 if self.family.gated_queries else 1)
+        return [
+            Projection("qkv", self.hidden, (queries, own_kv_heads * dim, own_kv_heads * v_dim)),
+            Projection("o", own_heads * v_dim, (self.hidden,)),
+        ]
+
+    def _latent_attention(self) -> list[Projection]:
+        """DeepSeek's MLA. Every rank has the whole of the projections down to the latents."""
+        heads, latent = self._shard(*HEADS), self._size("kv_lora_rank")
+        plain, rotary = self._size("qk_nope_head_dim"), self._size("qk_rope_head_dim", least=0)
+        queries, v_dim = heads * (plain + rotary), self._size("v_head_dim")
+        if q_latent := self._size("q_lora_rank", default=0, least=0):
+            first = [
+                Projection("q_a-kv_a", self.hidden, (q_latent, latent + rotary)),
+                Projection("q_b", q_latent, (queries,)),
+            ]
+        else:
+            first = [Projection("q-kv_a", self.hidden, (queries, latent + rotary))]
+        return [
+            *first,
+            Projection("kv_b", latent, (heads * (plain + v_dim),)),
+            Projection("o", heads * v_dim, (self.hidden,)),
+        ]
+
+    def _dense(self) -> int:
+        if self.family.mlp_ratio and not self._key(*self.family.mlp):
+            return self.family.mlp_ratio * self._shard(*HIDDEN)
+        return self._shard(*self.family.mlp)
+
+    def _shared(self) -> int:
+        if self._key(*self.family.shared_mlp):
+            return self._shard(*self.family.shared_mlp, least=0)
+        count = self._size(*SHARED_EXPERTS, default=0, least=0, most=MAX_EXPERTS)
+        return count * self._shard(*EXPERT_MLP)
+
+    def _activation(self) -> str:
+        key = self._key(*ACTIVATION)
+        name = self.settings[key] if key else "silu"
+        if (name := families.ACTIVATIONS.get(str(name), name)) not in ACTIVATIONS:
+            raise ValueError(
+                f"{CONFIG}: {key} is {name!r:.60}; the experts take one of {', '.join(ACTIVATIONS)}"
+            )
+        return str(name)
+
+    def _key(self, *keys: str) -> str | None:
+        return next((key for key in keys if self.settings.get(key) is not None), None)
+
+    def _size(
+        self, *keys: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
+        if (key := self._key(*keys)) is None:
+            if default is not None:
+                return default
+            others = f" (nor {', '.join(keys[1:])})" if keys[1:] else ""
+            raise ValueError(f"{CONFIG} gives its language model no {keys[0]}{others}")
+        value = self.settings[key]
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]  # one for each layer
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(
+                f"{CONFIG}: {key} is {value!r:.60}; it should be a whole number "
+                f"from {least} to {most}"
+            )
+        return value
+
+    def _shard(self, *keys: str, least: int = 1) -> int:
+        if (size := self._size(*keys, least=least)) % self.tp:
+            raise ValueError(f"--tp {self.tp} does not divide {self._key(*keys)}, which is {size}")
+        return size // self.tp

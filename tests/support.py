@@ -11,7 +11,7 @@ from segment_gemm.gemm.precompile import meta
 from segment_gemm.runtime import calls, devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
-from segment_gemm.scheduler import Device, usable_paths
+from segment_gemm.scheduler import Device, gpus, usable_paths
 from segment_gemm.scheduler import gemm as scheduler
 
 GPU = torch.cuda.is_available()
@@ -19,18 +19,9 @@ DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 FACTS = devices.facts(DEVICE)
 HALF = torch.bfloat16 if GPU else torch.float16
 POISON = 12288.0  # exact in every dtype
-H100 = Device("H100", 90, 132, 227 * 1024, gluon=True, cuda=True)
-GPUS = {
-    80: Device("A100", 80, 108, 163 * 1024, cuda=True),
-    86: Device("A10", 86, 72, 99 * 1024, cuda=True),
-    89: Device("L40", 89, 142, 99 * 1024, cuda=True),
-    90: H100,
-    120: Device("RTX 5090", 120, 170, 99 * 1024, cuda=True),
-}
-TENSOR_MEMORY_GPUS = {
-    100: Device("B200", 100, 148, 227 * 1024, cuda=True),
-    103: Device("B300", 103, 160, 227 * 1024, cuda=True),
-}
+H100 = gpus.named("H100")
+GPUS = {gpu.capability: gpu for gpu in map(gpus.named, ["A100", "A10", "L40", "H100", "RTX 5090"])}
+TENSOR_MEMORY_GPUS = {100: gpus.named("B200"), 103: Device("B300", 103, 160, 227 * 1024, cuda=True)}
 
 KERNEL_PATHS = [
     p for p in usable_paths(FACTS) if p != "torch" and importlib.util.find_spec("triton")

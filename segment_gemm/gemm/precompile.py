@@ -1,78 +1,25 @@
-"""What can be done before a call: say which path it would take, and compile its kernels."""
+"""Compiles a segment GEMM's kernels ahead of the first call."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from segment_gemm import kernels, runtime
-from segment_gemm.runtime import calls, checks, devices
+from segment_gemm.runtime import checks, devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import gemm as scheduler
 
+from .explanation import explain as explain  # a released import path
+from .explanation import plain_call
 from .packed import PackedWeights, opened
-from .wrapper import Weights, check_operands, check_packed, listed
+from .wrapper import check_packed
 
 # Each is a tenth more than the last, and no tile's range of row counts falls between two.
 ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
-
-
-def explain(
-    x: Tensor,
-    weights: Weights | PackedWeights,
-    batch_size: int,
-    weight_column_major: bool,
-    out: Tensor | None = None,
-    *,
-    backend: str = "auto",
-) -> scheduler.Choice:
-    """The `path`, `tile` and `reason` of `SegmentGEMMWrapper.run` with these arguments."""
-    operands: list[Operand] | PackedWeights
-    if isinstance(weights, PackedWeights):
-        shape, operands = check_packed(x, opened(weights), weight_column_major), weights
-    else:
-        shape = check_operands(x, tensors := listed(weights), weight_column_major)
-        operands = [Operand.of(2, w) for w in tensors]
-    batch_size = checks.count("batch_size", batch_size)
-    path = devices.path(backend, x.device, checks.format_of(x.dtype))
-    if path == "torch":
-        reason = "it was asked for" if backend == "torch" else "the tensors are on the CPU"
-        return scheduler.Choice(path, None, reason)
-    if out is None:
-        result = Operand.dense(0, checks.result_dtype(x.dtype), *shape)
-    else:
-        result = Operand.of(0, checks.output(out, x, shape))
-    call = _call(result, Operand.of(1, x), operands, batch_size, weight_column_major)
-    return scheduler.choose(kernels.gemm.problem_of(call), devices.facts(x.device), path)
-
-
-def _call(
-    out: Operand, x: Operand, weights: list[Operand] | PackedWeights, count: int, column_major: bool
-) -> calls.SegmentGemm[Operand]:
-    """The form of the metadata changes neither the tile nor the compiled code."""
-    if isinstance(weights, PackedWeights):
-        call = _call(out, x, [Operand.of(2, weights.words)], count, column_major)
-        fields: dict[str, Any] = vars(call) | {"w_scale": Operand.of(4, weights.scales)}
-        return calls.PackedSegmentGemm(**fields, encoding=weights.encoding, depth=weights.shape[2])
-    return calls.SegmentGemm(
-        out=out,
-        x=x,
-        weights=weights,
-        offsets=Operand.dense(3, torch.int32, count),
-        indices=None,
-        x_scale=None,
-        w_scale=None,
-        form="lens",
-        count=count,
-        column_major=column_major,
-        fill=True,
-        backend="auto",
-        check=False,
-    )
 
 
 def warmup(
@@ -150,7 +97,7 @@ def programs(
     _, n, k = shape.shape if isinstance(shape, PackedWeights) else shape
     n, k = (n, k) if column_major else (k, n)
     out, x = Operand.dense(0, out_dtype, 1, n), Operand.dense(1, dtype, 1, k)
-    call = _call(out, x, weights, 1, column_major)
+    call = plain_call(out, x, weights, 1, column_major)
     for tile in scheduler.candidates(kernels.gemm.problem_of(call), device, path):
         program = Program(device, index, path)
         kernels.gemm.segment_gemm(program, call, tile)

@@ -4,6 +4,6 @@ from .delta import add_delta, expand, shrink
 from .fused_linear import linear
 from .planning import plan
 from .pool import Pool, attach
-from .precompile import warmup
+from .precompile import explain, warmup
 
-__all__ = ["Pool", "add_delta", "attach", "expand", "linear", "plan", "shrink", "warmup"]
+__all__ = ["Pool", "add_delta", "attach", "expand", "explain", "linear", "plan", "shrink", "warmup"]

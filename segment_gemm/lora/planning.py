@@ -7,7 +7,8 @@ from torch import Tensor
 
 from segment_gemm import kernels
 from segment_gemm.reference import lora as reference
-from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.runtime import calls, checks, devices, ops
+from segment_gemm.scheduler import BACKENDS
 from segment_gemm.scheduler.lora import MAX_SLOTS, plan_size
 
 MAX_ROWS = 2**26
@@ -34,7 +35,8 @@ def plan(
 
     Slots outside [0, num_slots), and rows past len(token_slots), have no adapter. `capacity`
     defaults to len(token_slots). `out` is refilled at the same addresses, so that a captured
-    graph sees the new batch; `token_slots` may then also be on the CPU.
+    graph sees the new batch; `token_slots` may then also be on the CPU. A plan of a meta tensor
+    holds nothing, and is for `explain`.
     """
     checks.tensor("token_slots", token_slots, 1, checks.INTEGERS)
     num_slots, rows = checks.count("num_slots", num_slots, 1, MAX_SLOTS), token_slots.shape[0]
@@ -51,6 +53,8 @@ def plan(
         )
     if rows > out.capacity:
         raise ValueError(f"token_slots has {rows} rows; the plan's capacity is only {out.capacity}")
+    if out._buffer.is_meta and not devices.facts(out._buffer.device).cuda and backend in BACKENDS:
+        return out  # there is nothing to fill, and no device to run on
     plan_op(out._buffer, token_slots, out.capacity, num_slots, backend)
     return out
 

@@ -1,22 +1,66 @@
-"""Compiles the LoRA kernels ahead of the first request."""
+"""What can be done before a LoRA call: say what it would launch, and compile its kernels."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from segment_gemm.gemm.precompile import ROW_COUNTS, distinct, load, meta
 from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.rehearsal import Explanation, Rehearsal
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.lora import plan_size
 
 from . import delta, fused_linear, planning
+from .delta import Slices
 
 # The form of a linear layer can change with every 64 rows.
 _WHOLE_TILES = range(64, 2048, 64)
+
+
+def explain(
+    x: Tensor,
+    weight: Tensor | None,
+    a: Slices,
+    b: Slices,
+    plan: planning.Plan,
+    *,
+    bias: Tensor | None = None,
+    ranks: Tensor | None = None,
+    scales: Tensor | None = None,
+    affine: Slices = (),
+    out: Tensor | None = None,
+    backend: str = "auto",
+    gpu: str | None = None,
+) -> Explanation:
+    """The `path`, `form`, `reason` and `launches` of `linear` with these arguments.
+
+    With `weight=None` it explains `add_delta`, whose `y` is `out`, or by default a new tensor.
+    Any tensor may be a meta tensor. `gpu` names a GPU to answer for, such as "H100", in place of
+    the tensors' own device. Nothing is allocated, compiled or launched.
+    """
+    rehearsal = Rehearsal(gpu)
+    given = {"x": x, "a": a, "b": b, "ranks": ranks, "scales": scales, "affine": affine}
+    args = {name: rehearsal.stand_in(name, value) for name, value in given.items()}
+    buffer, capacity, slots = delta.opened(plan)
+    args["plan"] = planning.Plan(capacity, slots, rehearsal.stand_in("plan", buffer))
+    args["backend"], out = backend, rehearsal.stand_in("out", out)
+    if weight is not None:
+        weight, bias = rehearsal.stand_in("weight", weight), rehearsal.stand_in("bias", bias)
+        call = functools.partial(fused_linear.linear, weight=weight, bias=bias, out=out, **args)
+        return rehearsal.run(call, backend)
+    if bias is not None:
+        raise ValueError("bias is that of lora.linear; pass its weight as well, or leave it out")
+    if out is None:
+        checks.tensor("x", x, 2, checks.FLOATS)
+        widths = (each.shape[-2] for each in delta.listed(b) if (checks.ndim_of(each) or 0) > 1)
+        out = meta(x.dtype, x.shape[0], sum(widths))
+    return rehearsal.run(functools.partial(delta.add_delta, out, **args), backend)
 
 
 class Projection(NamedTuple):

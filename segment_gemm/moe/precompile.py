@@ -10,6 +10,7 @@ from segment_gemm.gemm.packed import PackedWeights
 from segment_gemm.gemm.precompile import ROW_COUNTS, distinct, load, meta
 from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.rehearsal import meta_like
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 from segment_gemm.scheduler.tiles import ceil_div
@@ -118,13 +119,6 @@ def programs(layer: Layer, device: Device, index: int | None = None) -> Iterator
     )
 
 
-def _meta_like(tensor: Tensor) -> Tensor:
-    """With the same strides and alignment."""
-    shape, strides, start = tensor.shape, tensor.stride(), tensor.data_ptr() % 16 // tensor.itemsize
-    last = sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
-    return meta(tensor.dtype, start + last + 1).as_strided(shape, strides, start)
-
-
 def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.FusedExperts[Tensor]:
     count, hidden, inner = layer.num_experts, layer.hidden, layer.intermediate
     rows = 2 * inner if layer.gated else inner
@@ -136,7 +130,7 @@ def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.Fuse
     lora = []
     if layer.lora is not None:
         token_slots, *rest = opened(layer.lora).tensors()
-        lora = [meta(token_slots.dtype, tokens), *map(_meta_like, rest)]
+        lora = [meta(token_slots.dtype, tokens), *map(meta_like, rest)]
     call = calls.FusedExperts(
         out=meta(layer.dtype, tokens, hidden),
         x=meta(layer.dtype, tokens, hidden),
@@ -162,6 +156,6 @@ def call_of(layer: Layer, tokens: int, routing_dtype: torch.dtype) -> calls.Fuse
         return call
     fields = vars(call)
     for name, weights in zip(("w13", "w2"), layer.packed, strict=True):
-        fields[name], fields[f"{name}_scale"] = map(_meta_like, (weights.words, weights.scales))
+        fields[name], fields[f"{name}_scale"] = map(meta_like, (weights.words, weights.scales))
         fields[f"{name}_encoding"], fields[f"{name}_depth"] = weights.encoding, weights.shape[2]
     return calls.PackedExperts(**fields)

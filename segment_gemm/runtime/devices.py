@@ -3,14 +3,20 @@
 import functools
 import importlib
 import os
+from dataclasses import replace
 
 import torch
 
-from segment_gemm.scheduler import Device, path_for
+from segment_gemm.scheduler import Device, gpus, path_for
 from segment_gemm.scheduler.formats import HALF, Format
 
 # The Gluon kernel compiles on these, and `triton_compat` knows their private names.
 KNOWN_TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+
+def _triton_is_known() -> bool:
+    release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
+    return release in KNOWN_TRITON_RELEASES
 
 
 @functools.cache
@@ -23,13 +29,12 @@ def facts(device: torch.device) -> Device:
     if torch.version.hip:
         return Device("a ROCm GPU")
     gpu = torch.cuda.get_device_properties(device)
-    release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
     return Device(
         name=gpu.name,
         capability=10 * gpu.major + gpu.minor,
         sms=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
-        gluon=gpu.major == 9 and release in KNOWN_TRITON_RELEASES,
+        gluon=gpu.major == 9 and _triton_is_known(),
         cuda=True,
     )
 
@@ -47,6 +52,19 @@ def resolve(device: torch.device | str | int | None) -> torch.device:
     if found.type == "cuda" and found.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return found
+
+
+def asked_about(gpu: str | None, device: torch.device | None) -> Device:
+    """The GPU of that name, or else `device`, which is None for meta tensors."""
+    if gpu is not None:
+        found = gpus.named(gpu)
+        return replace(found, gluon=found.gluon and _triton_is_known())
+    if device is None and not torch.cuda.is_available():
+        raise ValueError(
+            "the tensors are on the meta device, and this machine has no GPU; name one, as in "
+            "gpu='H100'"
+        )
+    return facts(resolve(device))
 
 
 def tf32_allowed() -> bool:

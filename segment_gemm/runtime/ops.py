@@ -14,7 +14,7 @@ from torch import Tensor
 
 from segment_gemm.scheduler import Device, path_for
 
-from . import autograd, cache, calls, checks, devices, keys, sizes, subclasses
+from . import autograd, cache, calls, checks, devices, keys, rehearsal, sizes, subclasses
 from .operands import Operand
 from .program import Program, build_lock
 
@@ -173,6 +173,10 @@ class Op(Generic[Args, Record]):
         if given is not None:
             self._check_overlap(out, args)
         call = self._record(out, *args)
+        if out.is_meta and (rehearsed := rehearsal.current.get()):
+            if path_for(call.backend, rehearsed.device, call.format) != "torch":
+                rehearsed.add(self.program(call, rehearsed.device))
+            return out
         path = devices.path(call.backend, out.device, call.format)
         if path != "torch":
             for name, tensor in _named(self._names, (out, *args)):

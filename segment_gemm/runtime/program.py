@@ -9,13 +9,14 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from segment_gemm import runtime
 from segment_gemm.scheduler import Device
+from segment_gemm.scheduler.tiles import Tile
 
 from . import devices
 from .operands import Descriptor, Hint, Launch, Operand, Word, map_leaves
@@ -31,6 +32,18 @@ _thread = threading.local()
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
+class Note(NamedTuple):
+    """What `explain` says of a launch, or of the form of a call."""
+
+    name: str
+    why: str | Callable[[], str]  # a function, if finding the reason runs the scheduler again
+    tile: Tile | None = None
+
+    @property
+    def reason(self) -> str:
+        return self.why if isinstance(self.why, str) else self.why()
+
+
 class Program:
     """The launches of one call, in order, and the scratch that they need."""
 
@@ -39,6 +52,8 @@ class Program:
         # Work for torch to do before the launches, as a function of the call's tensors.
         self.prologue: Callable[[Sequence[Tensor]], None] | None = None
         self.launches: list[Launch] = []
+        self.form: Note | None = None
+        self.notes: dict[int, Note] = {}  # by the number of the first launch that each describes
         self.scratch_bytes = 0
         self.tf32: bool | None = None  # torch's setting when it was recorded, if that matters
         self.source_length = 0  # of its generated function
@@ -63,6 +78,10 @@ class Program:
             return "ieee"
         self.tf32 = devices.tf32_allowed()
         return "tf32" if self.tf32 else "ieee"
+
+    def announce(self, name: str, why: str | Callable[[], str], tile: Tile | None = None) -> None:
+        """Say what the launches from here on are for."""
+        self.notes[len(self.launches)] = Note(name, why, tile)
 
     def launch(
         self,
@@ -116,6 +135,7 @@ class Program:
 
     def load(self) -> None:
         """Compile, and load the code on the GPU. The launches are then no longer kept."""
+        self.form, self.notes = None, {}
         if self.device.interpreted:
             self.map_sizes(lambda size: size.trace.output(size))
             return

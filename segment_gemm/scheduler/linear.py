@@ -32,17 +32,41 @@ class Operands(NamedTuple):
     tma_writes_y: bool
 
 
+def _form_and_reason(
+    problem: lora.Problem, widths: Sequence[int], operands: Operands, device: Device, path: str
+) -> tuple[Form, str]:
+    if path != "sm90":
+        return Form.UNFUSED, "only the sm90 path has fused forms"
+    if problem.format != HALF:
+        return Form.UNFUSED, "the fused forms are for 16-bit operands"
+    if not operands.tma_reads_base:
+        return Form.UNFUSED, "TMA cannot address x or the weight"
+    if _concurrency_pays(problem, device):
+        return Form.CONCURRENT, "few enough rows for shrink to hide beside the base GEMM"
+    if not (operands.tma_reads_b and operands.tma_writes_y):
+        return Form.UNFUSED, "TMA cannot address b or out, as folding needs"
+    if not folds_slices(widths, problem.rank):
+        return Form.UNFUSED, (
+            f"folding takes at most {MAX_FOLDED_SLICES} slices, all but the last a multiple of "
+            f"{GLUON_TILE.n // 2} wide, and a rank of at most {MAX_FOLDED_RANK}"
+        )
+    if not device.gluon:
+        return Form.UNFUSED, "folding needs the Gluon kernel, which this Triton cannot build"
+    if _folding_pays(problem, device):
+        return Form.FOLDED, "more stages in the base GEMM cost less than a second pass over y"
+    return Form.UNFUSED, "cuBLAS and a second pass over y are expected to beat the fused forms"
+
+
 def form(
     problem: lora.Problem, widths: Sequence[int], operands: Operands, device: Device, path: str
 ) -> Form:
-    if path != "sm90" or problem.format != HALF or not operands.tma_reads_base:
-        return Form.UNFUSED
-    if _concurrency_pays(problem, device):
-        return Form.CONCURRENT
-    foldable = operands.tma_reads_b and operands.tma_writes_y and folds_slices(widths, problem.rank)
-    if device.gluon and foldable and _folding_pays(problem, device):
-        return Form.FOLDED
-    return Form.UNFUSED
+    return _form_and_reason(problem, widths, operands, device, path)[0]
+
+
+def why_form(
+    problem: lora.Problem, widths: Sequence[int], operands: Operands, device: Device, path: str
+) -> str:
+    return _form_and_reason(problem, widths, operands, device, path)[1]
 
 
 def is_always_concurrent(rows: int) -> bool:

@@ -66,11 +66,26 @@ class Shrink(NamedTuple):
     registers: int | None = None
     row_ctas: int = 0  # CTAs that take the row tiles in turn; 0 for one each
 
+    def reason(self) -> str:
+        if self.row_ctas:
+            return "it runs on a few SMs, while the others start the base GEMM"
+        split = f"; K is split {self.splits} ways, for more CTAs" if self.splits > 1 else ""
+        if self.tile.k_slices > 1:
+            return f"few rows and a long K, which the warps of a small CTA share{split}"
+        if self.tile.m < HEIGHTS[-1]:
+            return f"an adapter may have few rows: reading A decides{split}"
+        return f"many rows, as in a prefill: reading x decides{split}"
+
 
 class Expand(NamedTuple):
     tile: Tile  # k runs over the rank
     unrolled_splits: int  # partial sums that it loads together; 0 adds them in a loop
     registers: int
+
+    def reason(self) -> str:
+        if self.tile.m < HEIGHTS[-1]:
+            return "an adapter may have few rows, on which a taller tile would be wasted"
+        return "many rows for each adapter, whose B a tall tile reads less often"
 
 
 FEW_ROWS = Tile("pointer", 8, 16, 128, stages=3, swap_ab=True, k_slices=4)

@@ -54,12 +54,41 @@ def _unsorted_tile(problem: Problem, device: Device, plain: bool) -> Tile:
     return Tile("pointer", _SMALL_EXPERT_ROWS, 32, 256, stages=3, warps=2, swap_ab=True)
 
 
-def _packed_tile(problem: Problem, device: Device, adapted: bool) -> Tile:
-    tile = gemm.packed_tile(problem, device)
-    if adapted and tile.m > 64:  # an adapter's product needs registers too
-        tile = menus.menu_for(problem, device, "sm80")[Regime.ROWS_64]
+def _packed_tile(problem: Problem, device: Device, adapted: bool) -> tuple[Tile, str]:
+    tile, menu = gemm.packed_tile(problem, device), menus.menu_for(problem, device, "sm80")
+    reason = next(regime.value for regime in menu if menu[regime] == tile)
+    if adapted and tile.m > 64:
+        tile, reason = menu[Regime.ROWS_64], "an adapter's product needs registers too"
     unsorted = not sorts(problem.rows, problem.segments)
-    return replace(tile, scan_width=H100.unsorted_pairs if unsorted else 0)
+    tile = replace(tile, scan_width=H100.unsorted_pairs if unsorted else 0)
+    return tile, f"{reason}; 4-bit weights are dequantised in registers"
+
+
+def _tile_and_reason(
+    problem: Problem, device: Device, path: str, plain: bool, slots: int
+) -> tuple[Tile, str]:
+    if problem.format.packed:
+        return _packed_tile(problem, device, adapted=slots > 0)
+    if not sorts(problem.rows, problem.segments):
+        tile = replace(_unsorted_tile(problem, device, plain), scan_width=H100.unsorted_pairs)
+        return tile, "a row or two for each expert: reading the weights decides"
+    problem = replace(problem, gathered=not plain)
+    tile = gemm.tile_for(problem, device, path)
+    regime = next(each for each in gemm.regimes(problem, device) if each in menus.BY_HEIGHT)
+    large, reason = menus.menu_for(problem, device, path).get(Regime.LARGE, tile), regime.value
+    if problem.format == HALF and regime in (Regime.ROWS_32, Regime.ROWS_64):
+        waves = expected_tiles(problem.rows, problem.segments, problem.n, 64, 128) / device.sms
+        if large.kernel == "specialized" and slots > 1:
+            tile, reason = large, "it loads each adapter's B ahead, and a pointer tile would wait"
+        elif large.kernel == "specialized" and regime is Regime.ROWS_64 and waves > 3:
+            tile, reason = large, "smaller tiles would take several waves"
+        elif waves <= 1 and not plain:
+            regime, reason = Regime.ROWS_32, "larger tiles would not fill the GPU"
+    if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
+        return replace(tile, scan_width=0, lockstep=False), reason  # lockstep measured no faster
+    if no_tma := menus.why_not_tma(problem, path):
+        reason += f"; {no_tma}"
+    return gathering_tile(regime, problem, device, adapted=slots > 0), reason
 
 
 def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> Tile:
@@ -67,26 +96,11 @@ def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int)
 
     `slots` is 0 with no adapters.
     """
-    if problem.format.packed:
-        return _packed_tile(problem, device, adapted=slots > 0)
-    if not sorts(problem.rows, problem.segments):
-        return replace(_unsorted_tile(problem, device, plain), scan_width=H100.unsorted_pairs)
-    problem = replace(problem, gathered=not plain)
-    tile = gemm.tile_for(problem, device, path)
-    regime = next(each for each in gemm.regimes(problem, device) if each in menus.BY_HEIGHT)
-    large = menus.menu_for(problem, device, path).get(Regime.LARGE, tile)
-    if problem.format == HALF and regime in (Regime.ROWS_32, Regime.ROWS_64):
-        waves = expected_tiles(problem.rows, problem.segments, problem.n, 64, 128) / device.sms
-        # A pointer tile waits for each adapter's B in turn, and the Gluon kernel loads ahead.
-        if large.kernel == "specialized" and (
-            slots > 1 or (regime is Regime.ROWS_64 and waves > 3)
-        ):
-            tile = large
-        elif waves <= 1 and not plain:
-            regime = Regime.ROWS_32
-    if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
-        return replace(tile, scan_width=0, lockstep=False)  # lockstep measured no faster here
-    return gathering_tile(regime, problem, device, adapted=slots > 0)
+    return _tile_and_reason(problem, device, path, plain, slots)[0]
+
+
+def why_chosen(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> str:
+    return _tile_and_reason(problem, device, path, plain, slots)[1]
 
 
 def register_cap(format: Format, adapted: bool) -> int | None:
@@ -107,6 +121,11 @@ class Shrink(NamedTuple):
     lanes: int  # CTAs that take a tile's slots in turn
     by_pair: bool  # each pair is a tile of its own, and no table is needed
     registers: int | None = None
+
+    def reason(self) -> str:
+        if self.by_pair:
+            return "few pairs share an expert and an adapter, so each is a tile of its own"
+        return "a tile of one expert's rows takes their adapters in turn"
 
 
 def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:

@@ -10,7 +10,7 @@ from segment_gemm.kernels.common.adapters import ranks_of, scales_of, strengths_
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, matrix
-from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import lora as scheduler
 from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
 
@@ -121,6 +121,7 @@ def launch_shrink(
     view = PlanView(call.plan, call.capacity, call.slots, rows)
     if partial is None:
         partial = program.scratch(torch.float32, choice.splits, len(call.a), rows, rank)
+    program.announce("shrink", choice.reason, tile)
     for slices in shrink_groups(call.a):
         a = [stack(call.a[i]) for i in slices]
         work = Shrink(
@@ -182,6 +183,7 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
     tile, view = choice.tile, PlanView(call.plan, call.capacity, call.slots, rows)
     widths = [weights.shape[-2] for weights in call.b]
     tiles = view.row_ctas(tile.m) * sum(ceil_div(width, tile.n) for width in widths)
+    program.announce("expand", choice.reason, tile)
     program.launch(
         expand_kernel,
         (min(tiles, tile.per_sm * program.device.sms),),
@@ -211,5 +213,6 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
 
 
 def add_delta(program: Program, call: calls.LoraAddDelta[Operand]) -> None:
+    program.form = program.form or Note("delta", "the base layer's product is already in y")
     choice = scheduler.shrink(problem_of(call), program.device)
     expand(program, call.expand(launch_shrink(program, call, choice)))

@@ -11,7 +11,7 @@ from segment_gemm.kernels.common.adapters import ranks_of
 from segment_gemm.kernels.common.product import Product
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Hint, Operand, Vector, bank, matrix
-from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler import lora
 from segment_gemm.scheduler.menus import GLUON_TILE
@@ -31,7 +31,9 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
         tma_writes_y=not tma.why_not_stored("out", call.out),
     )
     problem, widths = launch.problem_of(call.delta()), [b.shape[-2] for b in call.b]
-    form = scheduler.form(problem, widths, operands, program.device, program.path)
+    facts = problem, widths, operands, program.device, program.path
+    form = scheduler.form(*facts)
+    program.form = Note(form.name.lower(), lambda: scheduler.why_form(*facts))
     if form is scheduler.Form.CONCURRENT:
         _concurrent(program, call)
     elif form is scheduler.Form.FOLDED:
@@ -64,6 +66,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
     is_split = choice.splits > 1
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
+    program.announce("base GEMM", "of the tiles on its menu, this is expected to be fastest", tile)
     program.launch(
         concurrent.base_product,
         (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
@@ -81,6 +84,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
         stages=tile.stages,
     )
     if is_split:
+        program.announce("sum", "the base GEMM splits K, for more CTAs")
         program.launch(
             concurrent.sum_base,
             (ceil_div(n, SUM_COLUMNS), rows),
@@ -112,6 +116,7 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
         add_splits(program, lora_h, counter, launch.launch_shrink(program, delta, choice))
     stacked = replace(lora_h, shape=(problem.slices * rows, rank), strides=(rank, 1))
     b = [_by_expert(weights) for weights in call.b]
+    program.announce("base GEMM and expand", "only the Gluon kernel has stages for B", GLUON_TILE)
     kernel.launch(
         program,
         Product(call.out, call.x, pointers.as_bank([call.weight])),
@@ -126,6 +131,7 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
 
 def add_splits(program: Program, lora_h: Operand, counter: Operand, h: Operand) -> None:
     slices, rows, rank = h.shape[-3:]
+    program.announce("sum", "shrink leaves partial sums, and the base GEMM reads h whole")
     program.launch(
         fold.add_splits,
         (ceil_div(rows, ADDED_ROWS), slices),
@@ -154,6 +160,7 @@ def rescale(
     max_rank: int,
 ) -> None:
     widths, height = [terms.shape[-1] for terms in affine], lora.HEIGHTS[-1]
+    program.announce("affine", "the folded GEMM does not apply gains and biases")
     program.launch(
         fold.rescale,
         (sum(ceil_div(width, RESCALED_COLUMNS) for width in widths), view.row_ctas(height)),

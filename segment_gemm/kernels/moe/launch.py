@@ -1,5 +1,6 @@
 """Turns an expert layer into launches: sort, up GEMM, down GEMM, weighted sum."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from segment_gemm.kernels.gemm import sm90
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import packed_format
 from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, matrix
-from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 from segment_gemm.scheduler.menus import Problem
@@ -21,6 +22,9 @@ from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
 from . import experts
 from .lora import Lora
+
+SORTED = Note("sorted", "enough (token, expert) pairs share an expert to repay sorting them")
+UNSORTED = Note("unsorted", "so few (token, expert) pairs that each CTA finds its own rows")
 
 
 class Step(NamedTuple):
@@ -61,6 +65,7 @@ def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> St
     if isinstance(call, calls.PackedProject):
         return step._replace(packed=call.weights)
     if call.format.scaled:
+        program.announce("widen scales", "the GEMMs read fp32 scales, and these are ue8m0")
         (rows, k), block = source.shape, call.format.scale_k
         x = program.scratch(torch.float8_e4m3fn, rows, k)
         x_scale = program.scratch(torch.float32, ceil_div(k, block), rows).transposed()
@@ -74,26 +79,29 @@ def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> St
     return step
 
 
-def _needs_pointer_kernel(step: Step) -> bool:
+def _why_pointer_kernel(step: Step) -> str:
+    """Empty if the other kernels can run it too."""
     if step.row_blocks:
-        return True
+        return "only the pointer kernel takes weights' scales in 1x128 blocks"
     if step.share and (step.x.shape[1] % step.x.vector or not step.x.is_vectorizable()):
-        return True  # cp.async gathers whole vectors
+        return "the rows of x are not whole vectors, which cp.async needs to gather them"
     if step.lora and (step.scales or not step.lora.suits_gluon(step.layout)):
-        return True
+        return "only the pointer kernel takes these adapters with these weights"
     # The Gluon kernel takes one scale for each 128 columns of the gate, and of its partner.
     whole_blocks = step.layout == "halves" and step.out.shape[1] % SCALE_BLOCK == 0
-    return step.scales is not None and step.layout != "plain" and not whole_blocks
+    if step.scales is not None and step.layout != "plain" and not whole_blocks:
+        return "the gate and the up projection do not have blocks of scales of their own"
+    return ""
 
 
-def _tile(program: Program, step: Step) -> Tile:
+def _tile(program: Program, step: Step) -> tuple[Tile, Callable[[], str]]:
+    """And a function that says why."""
     problem = step.problem
-    if _needs_pointer_kernel(step):
-        problem = replace(problem, no_tma_load="only the pointer kernel reads these operands")
+    if reason := _why_pointer_kernel(step):
+        problem = replace(problem, no_tma_load=reason)
     plain = not (step.share or step.epilogue or step.lora)
-    return scheduler.choose(
-        problem, program.device, program.path, plain, step.lora.slots if step.lora else 0
-    )
+    facts = problem, program.device, program.path, plain, step.lora.slots if step.lora else 0
+    return scheduler.choose(*facts), lambda: scheduler.why_chosen(*facts)
 
 
 def _weight_descriptor(step: Step, tile: Tile) -> Descriptor | None:
@@ -199,6 +207,7 @@ def _combine(
     choice = scheduler.combine(
         keys.count, width, rows.dtype.itemsize, is_sorted, program.device, program.path
     )
+    program.announce("combine", "it brings the pairs' rows back to their tokens' order, and sums")
     program.launch(
         experts.combine,
         (count * ceil_div(width, choice.columns),),
@@ -219,13 +228,16 @@ def _combine(
 def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> None:
     """Sort the pairs, run the steps, and sum the last one's rows into the output of `last`."""
     keys = sorting.keys_of(last.topk_ids, last.w.shape[0], last.expert_map)
-    pairs, tiles = keys.count, [_tile(program, step) for step in steps]
+    pairs = keys.count
+    tiles, reasons = zip(*(_tile(program, step) for step in steps), strict=True)
     bounds = [
         pairs if tile.scan_width else max_tiles(pairs, keys.buckets, tile.m) for tile in tiles
     ]
     routes: list[experts.Sorted | sorting.Keys] = [keys] * len(steps)
     order = places = None
-    if scheduler.sorts(pairs, keys.buckets):
+    is_sorted = scheduler.sorts(pairs, keys.buckets)
+    program.form = program.form or (SORTED if is_sorted else UNSORTED)
+    if is_sorted:
         order, places = program.scratch(torch.int32, pairs), program.scratch(torch.int32, pairs)
         # Each step has its own table, as the Gluon kernel counts the tiles it takes in the header.
         tables = [
@@ -235,12 +247,18 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
         routes = [experts.Sorted(table.ptr, order) for table in tables]
         tables += [step.lora.table for step in steps if step.lora and step.lora.table]
         prefetch = _first_weights(steps[0].w, pairs) if program.path == "sm90" else None
+        program.announce("sort", "it groups the pairs by expert, and lists the GEMMs' tiles")
         sorting.sort(program, keys, order, places, tables, places=True, prefetch=prefetch)
-    for step, tile, row_tiles, route in zip(steps, tiles, bounds, routes, strict=True):
+    for step, tile, why, row_tiles, route in zip(
+        steps, tiles, reasons, bounds, routes, strict=True
+    ):
         if step.lora:
             step.lora.shrink(program, keys, order, places, step.share)
         if step.quantize:
+            program.announce("quantize", "FP8 weights multiply FP8 rows")
             quantize_fp8(program, step.quantize)
+        name = "GEMM" if len(steps) == 1 else "up GEMM" if step is steps[0] else "down GEMM"
+        program.announce(name, why, tile)
         ctas = grid_size(tile, row_tiles, step.problem.n, program.device)
         if tile.kernel == "pointer":
             next_w = steps[-1].w if step is steps[0] and len(steps) > 1 else None

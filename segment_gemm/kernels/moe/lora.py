@@ -87,6 +87,7 @@ class Lora(NamedTuple):
         own, pairs, k = self.adapters, keys.count, self.x.shape[1]
         slots, choice, tile = self.slots, self.choice, self.choice.tile
         tiles = pairs if choice.by_pair else max_tiles(pairs, keys.buckets, tile.m)
+        program.announce("shrink", choice.reason, tile)
         for slices in launch.shrink_groups(own.a):
             a = [own.a[i] for i in slices]
             work = Shrink(

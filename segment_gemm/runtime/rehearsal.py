@@ -1,0 +1,119 @@
+"""Runs a public call on meta tensors, and reports the launches that its operators record.
+
+The call's own checks, scheduler and launchers run, so no rule has a second copy here.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from segment_gemm.scheduler import Device, path_for
+from segment_gemm.scheduler.tiles import Tile
+
+from . import checks, devices, subclasses
+from .program import Note, Program
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. Work that is left to torch has no `grid`, and only a product has a `tile`."""
+
+    name: str
+    kernel: str
+    grid: tuple[int, ...] | None
+    tile: Tile | None
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.tile or self.kernel}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A call's path ("sm90", "sm80" or "torch"), its form and why, and its launches in order."""
+
+    path: str
+    form: str
+    reason: str
+    launches: tuple[Step, ...]
+
+    def __str__(self) -> str:
+        lines = (f"  {nth}. {step}" for nth, step in enumerate(self.launches, 1))
+        return "\n".join([f"{self.path}, {self.form}: {self.reason}", *lines])
+
+
+def why_torch(backend: str) -> str:
+    return "it was asked for" if backend == "torch" else "the tensors are on the CPU"
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    """With the same strides and alignment."""
+    shape, strides, start = tensor.shape, tensor.stride(), tensor.data_ptr() % 16 // tensor.itemsize
+    last = sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+    memory = torch.empty(start + last + 1, dtype=tensor.dtype, device="meta")
+    return memory.as_strided(shape, strides, start)
+
+
+class Rehearsal:
+    """Pass each argument through `stand_in`, and then the call to `run`."""
+
+    def __init__(self, gpu: str | None) -> None:
+        self._gpu = gpu
+        self._given: list[tuple[str, Tensor]] = []
+        self._real: torch.device | None = None
+        self._steps: list[Step] = []
+        self._form: Note | None = None  # of the first operator
+
+    def stand_in(self, name: str, value: Any) -> Any:
+        """A meta tensor for each tensor, alone or in a list. The call will judge anything else."""
+        if isinstance(value, list | tuple):
+            return [self.stand_in(name, item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        value = subclasses.unwrap(name, value)
+        subclasses.check_memory(name, value)
+        if not value.is_meta:
+            self._real = self._real or value.device
+            checks.tensor(name, value, value.ndim, (value.dtype,), self._real)
+        self._given.append((name, value))
+        return meta_like(value)
+
+    @property
+    def device(self) -> Device:
+        return devices.asked_about(self._gpu, self._real)
+
+    def run(self, call: Callable[[], object], backend: str) -> Explanation:
+        token = current.set(self)
+        try:
+            with torch.no_grad():
+                call()
+        finally:
+            current.reset(token)
+        for name, tensor in self._given:
+            if name == "out":
+                checks.writable(name, tensor, (each for each in self._given if each[0] != name))
+        path = path_for(backend, self.device)
+        if path == "torch":
+            return Explanation(path, "reference", why_torch(backend), ())
+        form = self._form or Note("empty", "there is nothing to compute")
+        return Explanation(path, form.name, form.reason, tuple(self._steps))
+
+    def add_torch(self, name: str, reason: str) -> None:
+        self._steps.append(Step(name, "torch", None, None, reason))
+
+    def add(self, program: Program) -> None:
+        self._form = self._form or program.form
+        if program.prologue is not None:
+            self.add_torch("base GEMM", "it is left to torch")
+        for nth, launch in enumerate(program.launches):
+            note = program.notes[max(first for first in program.notes if first <= nth)]
+            kernel = launch.kernel.fn.__name__
+            self._steps.append(Step(note.name, kernel, launch.grid, note.tile, note.reason))
+
+
+# While this is set, an operator hands its program over, and neither compiles nor launches it.
+current: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)

@@ -49,7 +49,8 @@ class Attachment:
 
 def has_layer(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), module.forward)
-    return any(isinstance(getattr(hook, "__self__", hook), Layer | ForwardPatch) for hook in hooks)
+    owners = (getattr(hook, "__self__", hook) for hook in hooks)
+    return any(isinstance(owner, Layer | ForwardPatch | Batch) for owner in owners)
 
 
 def make(

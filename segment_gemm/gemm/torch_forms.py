@@ -1,5 +1,6 @@
 """torch's `grouped_mm`: its four forms, as calls of two kernels, and its gradients."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -190,9 +191,7 @@ def _check_ragged_k(call: calls.RaggedK[Tensor]) -> Tensor:
 def _stage_ragged_k(call: calls.RaggedK[Tensor]) -> calls.RaggedK[Tensor]:
     if not call.offs.is_cpu:
         return call
-    return calls.RaggedK(
-        call.out, call.a, call.b, staged_offsets("offs", call.offs, False, call.b), call.backend
-    )
+    return replace(call, offs=staged_offsets("offs", call.offs, False, call.b))
 
 
 ragged_k = ops.Op(

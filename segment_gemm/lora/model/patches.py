@@ -41,21 +41,40 @@ class LinearHook(TorchFunctionMode):
         return any(value is weight for weight in self._weights)
 
 
-class ForwardPatch:
+class Override:
+    """Replaces a method of one object, and not of its class, until `remove`."""
+
+    def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
+        self._owner, self._name, self._overridden = owner, name, name in vars(owner)
+        self.original: Any = getattr(owner, name)
+        setattr(owner, name, method)
+
+    def remove(self) -> None:
+        delattr(self._owner, self._name)
+        if self._overridden:
+            setattr(self._owner, self._name, self.original)
+
+
+class TransparentForward(Override):
+    """A forward that changes no result. If another has been put on top, `remove` leaves both."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__(module, "forward", forward)
+        self._forward = forward
+
+    def remove(self) -> None:
+        if vars(self._owner).get("forward") is self._forward:
+            super().remove()
+
+
+class ForwardPatch(Override):
     """Stands in for a module's forward until `remove`."""
 
     traceable = False  # otherwise it breaks a compiled graph
 
     def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
         self._path, self._module, self._hook, self._idle = path, module, hook, idle
-        self._overridden = "forward" in vars(module)
-        self.original: Any = module.forward
-        module.forward = self.forward  # type: ignore[method-assign]
-
-    def remove(self) -> None:
-        del self._module.forward
-        if self._overridden:
-            self._module.forward = self.original  # type: ignore[method-assign]
+        super().__init__(module, "forward", self.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self.traceable:
@@ -125,7 +144,7 @@ class AtLogits(ForwardPatch):
         return decisions
 
 
-class Unchanged:
+class Unchanged(TransparentForward):
     """Puts a module's own forward in its instance, until `remove`.
 
     torch.compile does not check for hooks before it reuses a graph, so one traced without the pool,
@@ -133,10 +152,4 @@ class Unchanged:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        module.forward = module.forward  # type: ignore[method-assign]
-        self._forward = module.forward
-
-    def remove(self) -> None:
-        if vars(self._module).get("forward") is self._forward:
-            del self._module.forward
+        super().__init__(module, module.forward)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.lora.model.patches import TransparentForward
 from segment_gemm.lora.planning import Plan
 from segment_gemm.runtime import autograd
 
@@ -32,21 +33,13 @@ def new_handle(layer: Any) -> int:
     return handle
 
 
-class Entry:
+class Entry(TransparentForward):
     """Stands in for the forward of a model or a sub-model, so that a trace sees its arguments."""
 
     def __init__(self, module: nn.Module, batch: Batch) -> None:
-        self._module, self._overridden = module, "forward" in vars(module)
-        self._original = module.forward
+        forward = functools.partial(_call, batch, module, module.forward)
         # Transformers reads the signature of `forward`.
-        self._forward = functools.partial(_call, batch, module, self._original)
-        module.forward = functools.update_wrapper(self._forward, self._original)  # type: ignore[method-assign]
-
-    def remove(self) -> None:
-        if vars(self._module).get("forward") is self._forward:
-            del self._module.forward
-            if self._overridden:
-                self._module.forward = self._original  # type: ignore[method-assign]
+        super().__init__(module, functools.update_wrapper(forward, module.forward))
 
 
 def _call(batch: Batch, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from segment_gemm.lora.model.patches import Override
 from segment_gemm.runtime import checks
 
 SLOT_WAIT_S = 60.0  # for other users of the pool, when they leave no slot for any request
@@ -280,7 +281,8 @@ class _Call:
             _MARK: self._mark,
         }
         for method, hook in hooks.items():
-            stack.enter_context(_hooked(*method.find(manager), hook))
+            owner, name = method.find(manager)
+            stack.callback(Override(owner, name, partial(hook, getattr(owner, name))).remove)
         self._stream = manager.batch_processor.inputs_and_outputs.compute_stream
 
     def _row(self, request_id: str) -> Any:
@@ -344,19 +346,6 @@ class _Call:
             row = self._row(state.request_id)
             state.initial_tokens = self._history.salted(row, state.initial_tokens)
             mark(state, complete_blocks)
-
-
-@contextmanager
-def _hooked(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    """On this object only, and not on its class."""
-    own = vars(owner).get(name)
-    setattr(owner, name, partial(hook, getattr(owner, name)))
-    try:
-        yield
-    finally:
-        delattr(owner, name)
-        if own is not None:
-            setattr(owner, name, own)
 
 
 def _restore_attention(model: Any, implementation: str) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from segment_gemm.lora.model.patches import Override
+
 
 @dataclass
 class Generation:
@@ -21,25 +23,18 @@ class Generation:
             )
 
 
-class GeneratePatch:
+class GeneratePatch(Override):
     """Stands in for a model's `generate` until `remove`, and keeps a `Generation` for each call."""
 
     def __init__(self, model: nn.Module, batch: Any) -> None:
-        self._model, self._batch = model, batch
-        self._overridden = "generate" in vars(model)
-        self._original: Any = model.generate
-        model.generate = self.generate  # type: ignore[assignment]
-
-    def remove(self) -> None:
-        del self._model.generate
-        if self._overridden:
-            self._model.generate = self._original
+        self._batch = batch
+        super().__init__(model, "generate", self.generate)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         is_text = isinstance(ids, Tensor) and not ids.is_floating_point()
         self._batch.generations[get_ident()] = Generation(ids if is_text else None)
         try:
-            return self._original(*args, **kwargs)
+            return self.original(*args, **kwargs)
         finally:
             self._batch.generations.pop(get_ident(), None)

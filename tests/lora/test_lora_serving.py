@@ -228,6 +228,20 @@ def test_a_generate_that_drops_rows_is_refused_even_if_the_names_still_divide_th
         assert len(model.generate(ids)[1].last_hidden_state) == 2
 
 
+@torch.no_grad()
+def test_an_empty_first_argument_is_not_the_batch():
+    class Prefixed(Toy):
+        def forward(self, prefix, ids):
+            return super().forward(ids)
+
+    oracle, ids = tuned(base := Prefixed()), tokens(2)
+    model, pool = serving(base, {"a": oracle})
+    with pool.use(["a", None]):
+        got = model(ids[:0], ids)
+    want = torch.stack([oracle(ids[:0], ids)[0], base(ids[:0], ids)[1]])
+    torch.testing.assert_close(got, want, atol=ATOL, rtol=0)
+
+
 def qwen2_vl():
     text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}

@@ -80,8 +80,9 @@ class Forward:
 
     def rows(self, shape: tuple[int, ...]) -> int:
         """Of the batch, for a layer whose tokens have `shape`."""
-        known = self.main_shape or shape
-        return known[0] if known else 1
+        if self.main_shape and self.main_shape[0]:
+            return self.main_shape[0]
+        return shape[0] if shape else 1
 
     def kept_positions(self, target: Target, shape: tuple[int, ...]) -> Tensor | slice | None:
         """For a head that gets only some tokens of a single row, which may be a packed batch."""

@@ -2,14 +2,16 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import peft
 import torch
 import transformers as tf
-from support import DEVICE, GPU
+from support import DEVICE, GPU, H100
 from torch import nn
 
 import segment_gemm as sg
+from segment_gemm.lora.pool import fused, layers
 
 VOCAB = 64
 ATOL = 1e-3 if GPU else 2e-4
@@ -110,6 +112,12 @@ def serving(base, adapters, **options):
     for name, adapter in adapters.items():
         load(pool, name, adapter)
     return model, pool
+
+
+def fuse_on_cpu(monkeypatch):
+    """The pool's side alone: the call itself then takes torch's GEMM."""
+    for module in () if GPU else (fused, layers):
+        monkeypatch.setattr(module, "devices", SimpleNamespace(facts=lambda device: H100))
 
 
 def tokens(rows, length=5):

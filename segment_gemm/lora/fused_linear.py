@@ -31,27 +31,9 @@ def linear(
     overwritten and returned. The other arguments are `add_delta`'s.
     """
     a, b, affine = delta.listed(a), delta.listed(b), delta.listed(affine)
-    return run(out, x, weight, bias, None, a, b, plan, ranks, scales, affine, backend)
-
-
-def run(
-    out: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    h: Tensor | None,
-    a: list[Tensor],
-    b: list[Tensor],
-    plan: Plan,
-    ranks: Tensor | None,
-    scales: Tensor | None,
-    affine: list[Tensor],
-    backend: str = "auto",
-) -> Tensor:
-    """`h` is None, or `shrink_split` of these same arguments, which saves folding a shrink."""
     buffer, capacity, slots = delta.opened(plan)
     return linear_op(
-        out, x, weight, bias, h, a, b, buffer, ranks, scales, affine, capacity, slots, backend
+        out, x, weight, bias, None, a, b, buffer, ranks, scales, affine, capacity, slots, backend
     )
 
 

@@ -94,6 +94,12 @@ class Op(Generic[Args, Record]):
         """The same, from a record."""
         return self(*self._values(call))  # type: ignore[call-arg]
 
+    def replay_of(self, call: Record) -> cache.Replay | None:
+        """What an eager call like this one replays, if one has been made."""
+        key = (*keys.describe(self._values(call), [], []), self._name)
+        replay: cache.Replay | None = programs.get(key)
+        return replay
+
     def program(self, call: Record, device: Device, index: int | None = None) -> Program:
         """The launches of a call on any GPU, present or not. The tensors may be meta tensors."""
         call = self._record(self.check(call), *self._values(call)[1:])
@@ -242,6 +248,15 @@ class Op(Generic[Args, Record]):
         with build_lock:
             self._launcher()(program, call)
         return program
+
+
+def is_unobserved() -> bool:
+    """Whether no tracer, dispatch mode or autograd has to see a call that is made now."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or subclasses.included_keys().raw_repr() not in subclasses.ORDINARY_KEYS
+    )
 
 
 def _is_stale(variant: cache.Variant) -> bool:

@@ -3,19 +3,17 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as tf
-from adapters import ATOL, Toy, build, load, logits, serving, tokens, tuned
-from support import GPU, H100, HALF
+from adapters import ATOL, Toy, build, fuse_on_cpu, load, logits, serving, tokens, tuned
+from support import GPU, HALF
 from test_lora_pool import Rearranged
 from test_lora_serving import assert_entries, merged, packed, setup  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import segment_gemm as sg
-from segment_gemm.lora.pool import layers
 
 
 @pytest.fixture
@@ -99,8 +97,7 @@ def test_threads_share_a_graph_and_not_a_selection(counter):
 
 
 def test_fused_layers(monkeypatch, counter):
-    if not GPU:  # the pool's side alone: the call itself then takes torch's GEMM
-        monkeypatch.setattr(layers, "devices", SimpleNamespace(facts=lambda device: H100))
+    fuse_on_cpu(monkeypatch)
     oracle, ids = tuned(base := Toy()), tokens(2)
     model, pool = serving(base.to(HALF), {"a": oracle})
     compiled = torch.compile(model, fullgraph=True, backend=counter)

@@ -1,19 +1,31 @@
 """The pool: slots, selections, generation and captured graphs."""
 
+import copy
+import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
-from adapters import ATOL, Toy, assert_served, build, load, logits, serving, state, tokens, tuned
-from support import DEVICE, FACTS, GPU, H100, HALF, captured
+from adapters import (
+    ATOL,
+    Toy,
+    assert_served,
+    build,
+    fuse_on_cpu,
+    load,
+    logits,
+    serving,
+    state,
+    tokens,
+    tuned,
+)
+from support import DEVICE, FACTS, GPU, HALF, captured
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import segment_gemm as sg
-from segment_gemm.lora import fused_linear
 from segment_gemm.lora.pool import batch, forward, layers
 from segment_gemm.runtime import ops
 
@@ -284,15 +296,14 @@ def test_half_precision(autocast):
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("length", [3, 2048 if GPU else 128])
 def test_plain_linear_layers_are_fused_at_any_length(monkeypatch, dora, length):
-    if not GPU:  # the pool's side alone: the call itself then takes torch's GEMM
-        monkeypatch.setattr(layers, "devices", SimpleNamespace(facts=lambda device: H100))
+    fuse_on_cpu(monkeypatch)
     sizes = (
         {"hidden_size": 512, "intermediate_size": 4096, "initializer_range": 0.01} if GPU else {}
     )
     base, ids = build(**sizes, num_hidden_layers=1), tokens(2, length)
     oracle, calls = (
         tuned(base, **ALL, r=8, use_dora=dora),
-        counted(monkeypatch, fused_linear, "run"),
+        counted(monkeypatch, layers.Linear, "fused_call"),
     )
     want = [logits(each, ids)[row] for row, each in enumerate((oracle, base))]
     model, pool = serving(base.to(HALF), {"a": oracle})
@@ -303,6 +314,43 @@ def test_plain_linear_layers_are_fused_at_any_length(monkeypatch, dora, length):
     assert max((got[row] - want[row]).norm() for row in range(2)) < 0.2 * change
     pool.detach()
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
+def test_a_repeated_step_follows_its_adapters_its_input_and_its_weights(monkeypatch):
+    fuse_on_cpu(monkeypatch)
+    made, fused_call = [], layers.Linear.fused_call
+
+    def on_kernels(*args):
+        made.append(None)
+        return dataclasses.replace(fused_call(*args), backend="sm90")
+
+    monkeypatch.setattr(layers.Linear, "fused_call", on_kernels)
+    base = nn.Sequential(nn.Linear(32, 48)).to(DEVICE)
+    options = {"target_modules": ["0"]}
+    oracles = {"a": tuned(base, **options), "b": tuned(base, **options)}
+    oracles["dora"] = tuned(base, **options, use_dora=True)
+    model, pool = serving(copy.deepcopy(base).to(HALF), oracles)
+
+    @torch.no_grad()
+    def repeats(names, length=2):
+        x, before = torch.randn(len(names), length, 32, device=DEVICE).to(HALF), len(made)
+        with pool.use(names):
+            got = model(x)
+        for row, name in enumerate(names):
+            want = oracles.get(name, base)(x[row].float())
+            assert ((got[row] - want).norm(dim=1) < 0.02 * want.norm(dim=1)).all()
+        return len(made) == before
+
+    assert [repeats(["a", None]), repeats([None, "b"]), repeats(["b", "a"])] == [False, True, True]
+    assert [repeats(["dora", "a"]), repeats(["b", "dora"]), repeats(["a", "b"])] == [0, 1, 0]
+    assert not repeats(["a", "b"], length=3) and not repeats(["a", "b", "a"])
+    model[0].weight.data = model[0].weight.data.clone()
+    assert repeats(["b", "b", None])
+    model[0].weight.data = model[0].weight.data.T.contiguous().T
+    assert not repeats(["b", "b", None])
+    copy.deepcopy(model)
 
 
 def test_forward_works_with_autograd_on_and_under_compile(toy):

@@ -14,8 +14,9 @@ from . import compiled
 from .batch import Batch
 from .embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
 from .experts import Experts, Router
+from .fused import FusedForward, can_fuse
 from .generation import GeneratePatch
-from .layers import Factors, Family, FusedForward, Head, Layer, Linear, can_fuse, families
+from .layers import Factors, Family, Head, Layer, Linear, families
 from .loader import Loader
 from .memory import Memory
 from .residency import Residency

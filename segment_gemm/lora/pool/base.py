@@ -10,7 +10,8 @@ from segment_gemm.lora.model.sharding import Part
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.runtime.checks import FLOATS
 
-from .layers import FusedForward, Linear
+from .fused import FusedForward
+from .layers import Linear
 
 _PROBE_ROWS = 2048
 

@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from segment_gemm.lora import fused_linear
-from segment_gemm.lora.delta import add_delta, expand, shrink_split
+from segment_gemm.lora.delta import add_delta, expand, opened, shrink_split
 from segment_gemm.lora.model import sharding
-from segment_gemm.lora.model.patches import AtProduct, ForwardPatch, InWrapper
+from segment_gemm.lora.model.patches import AtProduct, InWrapper
 from segment_gemm.lora.model.sharding import Reach
 from segment_gemm.lora.model.targets import Target
-from segment_gemm.runtime import devices
+from segment_gemm.runtime import calls, devices
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler.formats import HALF
 from segment_gemm.scheduler.lora import Problem
@@ -206,24 +206,38 @@ class Linear(Layer):
 
     def fused(self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens) -> Tensor:
         """The base product with its delta, [tokens, outputs]."""
-        rows, capturing, h = self.flat(x), self.batch.capturing(), None
-        if self.family and _takes_h(len(rows), self.b[0].shape, rows.shape[1], self.batch.device):
-            h = self.family.shrunk(self, x, tokens, capturing)
-        # A graph must be ready for adapters with gains or biases.
-        affine = self.affine if capturing or self.batch.selection.affine else []
-        return fused_linear.run(
-            None,
-            rows,
-            weight,
-            bias,
-            h,
-            self.a,
-            self.b,
-            tokens.plan,
-            self.ranks,
-            self.scales,
-            affine,
+        return fused_linear.linear_op.run(self.fused_call(x, weight, bias, tokens))
+
+    def fused_call(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens
+    ) -> calls.LoraLinear[Any]:
+        rows, h = self.flat(x), None
+        if self.family and self.takes_h(len(rows)):
+            h = self.family.shrunk(self, x, tokens, self.batch.capturing())
+        buffer, capacity, slots = opened(tokens.plan)
+        return calls.LoraLinear(
+            out=None,
+            x=rows,
+            weight=weight,
+            bias=bias,
+            h=h,
+            a=self.a,
+            b=self.b,
+            plan=buffer,
+            ranks=self.ranks,
+            scales=self.scales,
+            affine=self.affine_in_use(),
+            capacity=capacity,
+            slots=slots,
+            backend="auto",
         )
+
+    def takes_h(self, rows: int) -> bool:
+        return _takes_h(rows, self.b[0].shape, self.target.inputs, self.batch.device)
+
+    def affine_in_use(self) -> list[Tensor]:
+        """A graph must be ready for adapters with gains or biases."""
+        return self.affine if self.batch.capturing() or self.batch.selection.affine else []
 
 
 class Family:
@@ -321,54 +335,3 @@ def _takes_h(rows: int, b_shape: torch.Size, inputs: int, device: torch.device) 
     by_tma = scheduler.Operands(tma_reads_base=True, tma_reads_b=True, tma_writes_y=True)
     form = scheduler.form(problem, [outputs], by_tma, devices.facts(device), "sm90")
     return form is not scheduler.Form.CONCURRENT
-
-
-def can_fuse(layer: Layer) -> TypeGuard[Linear]:
-    """Its forward is known to be the product that the fused kernels compute, on their hardware."""
-    module = layer.target.module
-    return (
-        type(layer) is Linear
-        and layer.target.shard is None
-        and type(module).forward is nn.Linear.forward
-        and "forward" not in vars(module)
-        # It has a fast path that skips its layers' forward, unless they have hooks.
-        and not isinstance(layer.target.parent, nn.TransformerEncoderLayer)
-        and layer.dtype in (torch.bfloat16, torch.float16)
-        and devices.facts(layer.batch.device).capability == 90
-    )
-
-
-class FusedForward(ForwardPatch):
-    """Stands in for the layer's hook. Unusual inputs get the module's forward, then the hook."""
-
-    traceable = True
-
-    def __init__(self, layer: Linear) -> None:
-        super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
-        self._layer = layer
-
-    def _adapted(self, input: Tensor) -> Tensor:
-        module: Any = self._module
-        layer, x, weight, bias = self._layer, input, module.weight, module.bias
-        if not (self._is_plain(x, weight, bias) and x.numel()):
-            return self._changed(x, self.original(x))
-        if torch.compiler.is_compiling():
-            y = compiled.linear(layer, x, weight, bias, layer.tokens_of(x))
-        else:
-            y = layer.fused(x, weight, bias, layer.tokens_of(x))
-        return y.view(*x.shape[:-1], -1)
-
-    def _is_plain(self, x: Any, weight: Any, bias: Any) -> bool:
-        """Checked on each call: a model can be quantised, cast or moved after `attach`."""
-        layer = self._layer
-        return (
-            type(x) is Tensor
-            and not x.is_nested
-            and type(weight) is nn.Parameter
-            and (bias is None or (type(bias) is nn.Parameter and bias.dtype == layer.dtype))
-            and x.dtype == weight.dtype == layer.dtype
-            and x.device == weight.device == layer.batch.device
-            and x.shape[-1:] == (layer.target.inputs,)
-            and not torch.is_autocast_enabled(x.device.type)
-            and not (torch.compiler.is_compiling() and torch.is_grad_enabled())
-        )

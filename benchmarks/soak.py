@@ -1,4 +1,4 @@
-"""Requests on a pool, then random GEMM, LoRA and MoE calls on four streams and in CUDA graphs.
+"""Requests on a pool, and random GEMM, LoRA and MoE calls on four streams and in CUDA graphs.
 
     python benchmarks/soak.py [--calls 20000] [--forwards 80000] [--seed 0] [--json FILE]
     python benchmarks/soak.py --only 1234     # that call alone
@@ -22,7 +22,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import script
 import torch
@@ -89,6 +89,12 @@ class Lane:
         self.stream, self.anchor = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.anchor, stream=self.stream):  # a pool dies with its last graph
             torch.zeros(1, device="cuda")
+
+
+class Findings(NamedTuple):
+    counts: Counter[str]
+    failures: list[str]
+    memory: dict[str, list[dict[str, int]]]
 
 
 class Soak:
@@ -187,6 +193,18 @@ class Soak:
             left -= requests
         self.counts["pool loads"] = pool.loads
 
+    def add(self, other: Findings) -> None:
+        self.counts.update(other.counts)
+        self.failures += other.failures
+        self.memory |= other.memory
+
+
+def soak_pool(seed: int, forwards: int, device: torch.device) -> Findings:
+    soak = Soak(seed, device)
+    with torch.no_grad():
+        soak.run_pool(forwards)
+    return Findings(soak.counts, soak.failures, soak.memory)
+
 
 def run_unchecked(seed: int, device: torch.device, numbers: list[int]) -> None:
     for number in numbers:
@@ -225,14 +243,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     start, soak, whole = time.perf_counter(), Soak(args.seed, device), args.only is None
     if not args.tiny:
         torch.backends.cuda.matmul.fp32_precision = "ieee"
-    with torch.no_grad(), ThreadPoolExecutor(1) as background:
-        ahead = args.seed, args.calls, args.workers, device
-        compiling = background.submit(compile_ahead, *ahead) if args.workers and whole else None
-        if whole and args.forwards != 0:  # it needs few kernels, so it runs meanwhile
-            soak.run_pool(args.forwards or 4 * args.calls)
-        if compiling:
-            compiling.result()
-        soak.run(range(args.calls) if whole else [args.only])
+    # The pool's part is bound by the host, so on a GPU it runs meanwhile in a process of its own.
+    spawn = multiprocessing.get_context("spawn")
+    with ThreadPoolExecutor(1) if args.tiny else ProcessPoolExecutor(1, spawn) as background:
+        forwards = 4 * args.calls if args.forwards is None else args.forwards
+        pool = background.submit(soak_pool, args.seed, forwards * whole, device)
+        if args.tiny:  # the two parts would see each other's memory
+            pool.result()
+        if args.workers and whole:
+            compile_ahead(args.seed, args.calls, args.workers, device)
+        with torch.no_grad():
+            soak.run(range(args.calls) if whole else [args.only])
+        soak.add(pool.result())
     seconds = time.perf_counter() - start
     figures = {"seed": args.seed, "seconds": seconds, "counts": {"failures": 0, **soak.counts}}
     figures["wrapper's tiles"] = dict(sorted(soak.tiles.items()))

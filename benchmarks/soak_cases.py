@@ -55,7 +55,28 @@ def quantized(d: Draw, dtype: torch.dtype, *shape: int, weights: bool) -> tuple[
     return d.normal(dtype, *shape), d.uniform(*blocks, size=size)
 
 
-def real(values: Tensor, scale: Tensor | None) -> Tensor:
+def experts_of(kind: Kind, d: Draw, count: int, n: int, k: int) -> tuple[Any, Any]:
+    """As `quantized`, or with the option "mxfp4" in that format."""
+    if not kind.has("mxfp4"):
+        return quantized(d, kind.dtype, count, n, k, weights=True)
+    weights, smallest = (
+        sg.PackedWeights((count, n, k), "mxfp4", d.device),
+        124 - k.bit_length() // 2,
+    )
+
+    def refill() -> None:
+        options: dict[str, Any] = {"dtype": torch.uint8, "device": d.device}
+        codes = torch.randint(256, (count, n, k // 2), generator=d.generator, **options)
+        scales = codes[..., : math.ceil(k / 32)] % 3 + smallest
+        weights.load_state_dict(sg.pack_4bit(codes, scales, "mxfp4").state_dict())
+
+    d.each_fill(refill)
+    return weights, None
+
+
+def real(values: Any, scale: Tensor | None) -> Tensor:
+    if isinstance(values, sg.PackedWeights):
+        return values.dequantize()
     if scale is None:
         return values.float()
     rows, k = values.shape[-2:]
@@ -238,8 +259,8 @@ def moe(kind: Kind, d: Draw) -> Case:
     experts = d.between(2, 8 if tokens > 1000 else 16 if adapted else 32)
     activation = "gelu" if kind.has("gelu") else "silu"
     x = d.normal(kind.result, tokens, hidden)
-    w13, w13_scale = quantized(d, kind.dtype, experts, 2 * inner, hidden, weights=True)
-    w2, w2_scale = quantized(d, kind.dtype, experts, hidden, inner, weights=True)
+    w13, w13_scale = experts_of(kind, d, experts, 2 * inner, hidden)
+    w2, w2_scale = experts_of(kind, d, experts, hidden, inner)
     ids = d.integers(lambda: d.experts(tokens * kind.top_k, experts).reshape(tokens, -1))
     weights = d.uniform(tokens, kind.top_k)
     options = {"activation": activation, "w13_scale": w13_scale, "w2_scale": w2_scale}
@@ -270,6 +291,7 @@ SLICE, INNER = (64, 1280), (128, 640)
 KINDS = {
     "moe fp8": Kind(moe, FP8, n=(256, 512), k=(256, 1024)),
     "moe bf16": Kind(moe, n=INNER, k=(256, 1024), slices=2, rank=24, top_k=4),
+    "moe 4-bit": Kind(moe, n=(352, 352), k=(608, 608), options="mxfp4"),
     "moe fp16 unaligned": Kind(moe, FP16, "odd", (72, 256), (72, 512), "gelu shared", rank=13),
     "linear qkv": Kind(lora, n=SLICE, k=(256, 2048), options="linear bias ranks scales", slices=3),
     "linear down": Kind(lora, k=(256, 2048), options="linear", rank=64),

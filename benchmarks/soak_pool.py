@@ -1,4 +1,4 @@
-"""The soak's first part: requests on a LoRA pool from threads, tasks, generators and streams.
+"""One part of the soak: requests on a LoRA pool from threads, tasks, generators and streams.
 
 There are twice as many adapters as slots, so most requests evict one, and each thread also loads
 and unloads adapters of its own. Every row is compared with fp32 on the device, so nothing syncs,

@@ -45,9 +45,9 @@ def check(program, label):
         where, ir = f"{code.name}, {label}", code.asm["ttgir"]
         assert code.metadata.shared <= program.device.shared_memory, f"shared memory: {where}"
         spilled = int(re.search(r"STACK:(\d+)", dump(code, "-res-usage"))[1])
-        lora_stages = code.name.startswith("specialized") and "64x64x16" in dump(code, "-sass")
-        # That kernel keeps a few values for each tile in local memory.
-        assert spilled <= max(allowed, 64 * lora_stages), (
+        # With LoRA's stages or 4-bit weights, a few values for each tile stay in local memory.
+        per_tile = code.name.startswith("specialized") and "64x64x16" in dump(code, "-sass")
+        assert spilled <= max(allowed, 64 * per_tile), (
             f"{spilled} bytes of registers spill: {where}"
         )
         if program.device.capability < 90:
@@ -58,7 +58,7 @@ def check(program, label):
             assert wait < first or code is not codes[0], f"the first kernel waits late: {where}"
         if code.name.startswith("specialized"):  # ptxas silently serialises wgmma when it is unsure
             products = re.findall(r"[HQ]GMMA\.64x(?:128|256).*", dump(code, "-sass"))  # not LoRA's
-            assert 4 * sum("gsb0" in line for line in products) == len(products), (
-                f"serialised: {where}"
-            )
+            group = 2 if "packed" in code.name else 4
+            waits = sum("gsb0" in line for line in products)
+            assert group * waits == len(products), f"serialised: {where}"
     return [code.asm["ptx"] for code in codes]

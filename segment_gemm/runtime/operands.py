@@ -84,6 +84,14 @@ class Operand:
         added = max(ndim - self.ndim, 0)
         return replace(self, shape=(1,) * added + self.shape, strides=(0,) * added + self.strides)
 
+    def as_rows(self) -> "Operand | None":
+        """[E, M, columns] as [E * M, columns], if its strides allow it."""
+        (count, height, width), (outer, stride, inner) = self.shape, self.strides
+        if count > 1 and height > 1 and outer != height * stride:
+            return None
+        strides = stride if height > 1 else outer, inner
+        return replace(self, shape=(count * height, width), strides=strides)
+
     def transposed(self) -> "Operand":
         """With the last two axes exchanged."""
         (*shape, rows, cols), (*strides, down, across) = self.shape, self.strides

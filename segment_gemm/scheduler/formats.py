@@ -46,12 +46,22 @@ class Encoding:
         """Of one group's scale, with its zero point."""
         return 32 if self.zero_points else 16 if self.codes == "int4" else 8
 
+    @property
+    def step_bits(self) -> int:
+        """Of a row's fields in one step."""
+        return PACKED_K // self.group * self.field_bits
+
+    @property
+    def step_words(self) -> int:
+        """The 32-bit words that hold them. Two steps may share one."""
+        return max(self.step_bits // 32, 1)
+
     def steps(self, k: int) -> int:
         return -(-k // PACKED_K)
 
     def scale_words(self, k: int) -> int:
         """The 32-bit words that hold the fields of one row, padded to whole steps."""
-        return -(-self.steps(k) * (PACKED_K // self.group) * self.field_bits // 32)
+        return -(-self.steps(k) * self.step_bits // 32)
 
 
 def int4_name(group: int, scale: str, zero_points: bool) -> str:

@@ -187,8 +187,12 @@ def choose(problem: Problem, device: Device, path: str) -> Choice:
     reason = regime.value
     if problem.thin and not problem.format.packed and regime is Regime.ROWS_64:
         reason = "many rows by a thin weight: moving the rows decides"
+    if problem.format.packed:
+        reason += "; 4-bit weights are dequantised in registers"
     if no_tma := why_not_tma(problem, path):
         return Choice("sm80", tile, f"{reason}; {no_tma}")
+    if problem.format.packed:
+        return Choice("sm80" if tile.kernel == "pointer" else "sm90", tile, reason)
     if problem.listed and tile.kernel == "pointer":
         return Choice("sm80", tile, f"{reason}; listed weights are read through their addresses")
     if problem.no_tma_store and tile.m >= 64:
@@ -202,28 +206,33 @@ def tile_for(problem: Problem, device: Device, path: str) -> Tile:
     return tile
 
 
-def packed_tile(problem: Problem, device: Device) -> Tile:
+def packed_tile(problem: Problem, device: Device, path: str) -> Tile:
     """For 4-bit weights, whose rows the caller has a way to find."""
-    menu = menu_for(problem, device, "sm80")
+    menu = menu_for(problem, device, path)
     return next(menu[regime] for regime in regimes(problem, device) if regime in menu)
+
+
+def tiles_per_ticket(k: int) -> int:
+    """Side by side, in the Gluon kernel for 4-bit weights. Finding a tile's rows takes three trips
+    to memory, which a shallow tile is too short to hide."""
+    return max(H100.packed_ticket_k // k, 1)
 
 
 def ragged_k_tile(problem: Problem, device: Device, path: str) -> Tile:
     """For the gradient of `problem`'s weights. The tile's m runs over K, and its k over the rows.
 
-    With short segments the stores take as long as the products, so two CTAs share an SM, and one
-    multiplies while the other stores.
+    With short segments the stores take as long as the products. The Gluon kernel hides them behind
+    its next tile. Of the others, two CTAs share an SM, and one multiplies while the other stores.
     """
     if problem.format == FP32:
         return Tile("pointer", 64, 64, 32, stages=3)
     m, n = power_of_two(64, problem.k, 128), power_of_two(64, problem.n, 128)
     if why_not_tma(problem, path):
         return Tile("pointer", m, n, 32, stages=3, warps=8)
-    long = problem.rows >= H100.ragged_k_mean_rows * problem.segments
-    wide = Tile("tma", 128, 256, 64, stages=4, warps=8)
-    tiles = problem.segments * ceil_div(problem.k, wide.m) * ceil_div(problem.n, wide.n)
-    if long and m == wide.m and problem.n > n and tiles >= device.sms:
-        return wide
+    tiles = problem.segments * ceil_div(problem.k, GLUON_TILE.m) * ceil_div(problem.n, GLUON_TILE.n)
+    fills = m == GLUON_TILE.m and problem.n > n and tiles >= device.sms
+    if fills and device.gluon and not problem.no_tma_store:
+        return GLUON_TILE
     return Tile("tma", m, n, 64, stages=3)
 
 

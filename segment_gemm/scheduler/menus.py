@@ -59,9 +59,9 @@ BY_HEIGHT = {Regime.ROWS_16: 16, Regime.ROWS_32: 32, Regime.ROWS_64: 64, Regime.
 def why_not_tma(problem: Problem, path: str) -> str:
     if path != "sm90":
         return "the sm80 path reads through pointers"
-    if problem.format.packed:
-        return "4-bit weights are dequantised in registers, so they are read through pointers"
-    return "fp32 runs on the pointer kernel" if problem.format == FP32 else problem.no_tma_load
+    if problem.format.x_bits == 32:
+        return "fp32 runs on the pointer kernel"
+    return problem.no_tma_load
 
 
 def fp8_tile(kernel: Kernel, regime: Regime) -> Tile:
@@ -87,7 +87,7 @@ def _fp32_menu(problem: Problem) -> Menu:
     }
 
 
-def _packed_menu(problem: Problem, device: Device) -> Menu:
+def _packed_menu(problem: Problem, device: Device, gluon: bool) -> Menu:
     """A warp has 32 rows of weights. With 16, Triton passes them through shared memory again."""
     if problem.format == W4A32:
         return {Regime.ROWS_16: Tile("pointer", 16, 32, PACKED_K, stages=2, warps=8, swap_ab=True)}
@@ -99,7 +99,13 @@ def _packed_menu(problem: Problem, device: Device) -> Menu:
         Regime.ROWS_32: replace(tile, m=32),
         Regime.ROWS_64: replace(tile, m=64, stages=3),
     }
-    if device.mma_reads_smem and problem.n > 128 and problem.k > H100.packed_shallow_k:
+    if gluon:
+        large = Tile(
+            "specialized", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1, k_slices=11
+        )
+        menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = replace(large, m=64, stages=5)
+        menu[Regime.LARGE] = large
+    elif device.mma_reads_smem and problem.n > 128 and problem.k > H100.packed_shallow_k:
         menu[Regime.LARGE] = replace(tile, m=128, n=256, warps=8)
     return menu
 
@@ -169,9 +175,9 @@ def _triton_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
 
 
 def menu_for(problem: Problem, device: Device, path: str) -> Menu:
-    if problem.format.packed:
-        return _packed_menu(problem, device)
     tma = not why_not_tma(problem, path)
+    if problem.format.packed:
+        return _packed_menu(problem, device, device.gluon and tma and not problem.no_tma_store)
     # A small tile does too little work to repay building a descriptor for a listed weight.
     menu = _triton_menu(problem, device, "tma" if tma and not problem.listed else "pointer")
     depth = 8 * GLUON_STAGE_BYTES // problem.format.x_bits

@@ -54,12 +54,13 @@ def _unsorted_tile(problem: Problem, device: Device, plain: bool) -> Tile:
     return Tile("pointer", _SMALL_EXPERT_ROWS, 32, 256, stages=3, warps=2, swap_ab=True)
 
 
-def _packed_tile(problem: Problem, device: Device, adapted: bool) -> tuple[Tile, str]:
-    tile, menu = gemm.packed_tile(problem, device), menus.menu_for(problem, device, "sm80")
+def _packed_tile(problem: Problem, device: Device, path: str, adapted: bool) -> tuple[Tile, str]:
+    unsorted = not sorts(problem.rows, problem.segments)
+    path = "sm80" if unsorted else path  # only the pointer kernel finds its own rows
+    tile, menu = gemm.packed_tile(problem, device, path), menus.menu_for(problem, device, path)
     reason = next(regime.value for regime in menu if menu[regime] == tile)
     if adapted and tile.m > 64:
         tile, reason = menu[Regime.ROWS_64], "an adapter's product needs registers too"
-    unsorted = not sorts(problem.rows, problem.segments)
     tile = replace(tile, scan_width=H100.unsorted_pairs if unsorted else 0)
     return tile, f"{reason}; 4-bit weights are dequantised in registers"
 
@@ -68,7 +69,7 @@ def _tile_and_reason(
     problem: Problem, device: Device, path: str, plain: bool, slots: int
 ) -> tuple[Tile, str]:
     if problem.format.packed:
-        return _packed_tile(problem, device, adapted=slots > 0)
+        return _packed_tile(problem, device, path, adapted=slots > 0)
     if not sorts(problem.rows, problem.segments):
         tile = replace(_unsorted_tile(problem, device, plain), scan_width=H100.unsorted_pairs)
         return tile, "a row or two for each expert: reading the weights decides"

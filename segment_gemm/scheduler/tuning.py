@@ -61,9 +61,6 @@ class Tuning:
     thin_n_long_k: int = 2048
     direct_segments_per_row: int = 4  # with more, a CTA for each segment is mostly wasted
 
-    # The weights' gradient. This is an estimate that no sweep has tested.
-    ragged_k_mean_rows: int = 1024  # from here one wide tile on an SM beats two that take turns
-
     # LoRA.
     l2_resident_bytes: int = 20 * MIB  # an H100's L2 is 50 MB, in two halves that copy each other
     lora_decode_rows: int = 128  # up to here a batch is taken to be single tokens
@@ -108,6 +105,7 @@ class Tuning:
     # 4-bit weights. These are estimates that no sweep has tested. A second row tile dequantises the
     # whole weight again, so a tile should hold the mean rows and about two standard deviations.
     packed_mean_rows: tuple[int, ...] = (4, 10, 22, 96)  # that tiles of 8, 16, 32 and 64 rows suit
+    packed_ticket_k: int = 1536  # of all the tiles for one ticket together
     packed_shallow_k: int = 512  # up to here a large tile's stores take as long as its loop
 
 

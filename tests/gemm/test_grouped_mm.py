@@ -23,8 +23,6 @@ from support import (
 import segment_gemm as sg
 from segment_gemm.gemm.torch_forms import ragged_k
 from segment_gemm.runtime import devices, ops
-from segment_gemm.scheduler import gemm as scheduler
-from segment_gemm.scheduler.tiles import Tile
 
 FORMS = ["2x3", "3x2", "2x2", "3x3"]
 each_form = pytest.mark.parametrize("form", FORMS)
@@ -184,27 +182,22 @@ def test_a_transposed_weight_gets_a_transposed_gradient():
 
 
 @each_backend
-@pytest.mark.parametrize("tile", [None, Tile("tma", 128, 256, 64, stages=4, warps=8)], ids=str)
-def test_the_ragged_k_kernel_writes_only_its_output(backend, monkeypatch, tile):
-    if tile is not None:
-        if backend != "sm90":
-            pytest.skip("it is a tile of sm90's")
-        monkeypatch.setattr(scheduler, "ragged_k_tile", lambda *args: tile)
+@pytest.mark.parametrize("spare", [0, 1])  # with none between the groups, Hopper's kernel runs
+def test_the_ragged_k_kernel_writes_only_its_output(backend, spare):
     ends = [70, 70, 71, 200] + [200 + i for i in range(300 if GPU else 7)]
     m, n = (264, 520) if GPU else (136, 8)
     a, b, offs = operands("2x2", ends, ends[-1] + 3, m, n=n)
-    buffer = poisoned(len(ends) + 1, m + 1, n + 8)
-    ops.programs.clear()
-    out = ragged_k(buffer[1:, 1:, 8:], a.T.contiguous(), b, offs, backend)
-    ops.programs.clear()
+    buffer = poisoned(len(ends) + 2, m + spare, n + 8)
+    out = ragged_k(buffer[1:-1, spare:, 8:], a.T.contiguous(), b, offs, backend)
     assert_rows(out, looped(a.double(), b.double(), offs))
     out.fill_(POISON)
     assert (buffer == POISON).all()
 
 
 @pytest.mark.gpu
-def test_bad_ends_on_the_gpu_are_clamped_and_a_graph_follows_new_ones():
-    a, b, offs = operands("2x2", [10, 20, 30, 500], 500, 64, n=64)
+@pytest.mark.parametrize("size", [64, 1416])
+def test_bad_ends_on_the_gpu_are_clamped_and_a_graph_follows_new_ones(size):
+    a, b, offs = operands("2x2", [10, 20, 30, 500], 500, size, n=size)
     a = a.T.contiguous().T
     graph, got = captured(lambda: sg.grouped_mm(a, b, offs))
     offs.copy_(ints([-5, 300, 100, 2**31 - 1]))

@@ -32,7 +32,7 @@ from segment_gemm.runtime import ops
 from segment_gemm.scheduler import formats
 from segment_gemm.scheduler import gemm as scheduler
 
-# Both kernel paths run the same kernel.
+# Without a GPU, both kernel paths run the same kernel.
 BACKENDS = ["torch", *(pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATHS[:1])]
 both_backends = pytest.mark.parametrize("backend", BACKENDS)
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -128,7 +128,13 @@ def test_segments_of_every_sort(backend, kind, k):
 @pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
 @pytest.mark.parametrize(
     "tile",
-    scheduler.candidates(scheduler.Problem(1, 1, 264, 544, formats.W4A16), FACTS, "sm80"),
+    dict.fromkeys(
+        tile
+        for path in KERNEL_PATHS
+        for tile in scheduler.candidates(
+            scheduler.Problem(1, 1, 264, 544, formats.W4A16), FACTS, path
+        )
+    ),
     ids=str,
 )
 @pytest.mark.parametrize("kind", KINDS if GPU else ["g32 zp"])
@@ -140,6 +146,20 @@ def test_every_tile(monkeypatch, tile, kind):
     got = run(KERNEL_PATHS[0], x, source.pack(), lens)
     ops.programs.clear()
     assert_rows(got, expected(x, source.values(), lens), 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [8, 200, 1608])
+@pytest.mark.parametrize("mean", [40, 150])
+def test_segments_of_every_length_up_to_several_tiles(k, mean):
+    source, lens = stored("mxfp4", 3, 904, k), torch.randperm(2 * mean).tolist()
+    indices = torch.randint(-1, 4, (2 * mean,)).tolist()
+    x, buffer = randn(sum(lens) + 9, k), poisoned(sum(lens) + 11, 920)
+    x[100, 3] = torch.nan
+    out = run("auto", x, source.pack(), lens, indices, buffer[1:-1, 8:-8])
+    assert_rows(out, expected(x, source.values(), lens, indices, POISON), 2)
+    out.fill_(POISON)
+    assert (buffer == POISON).all()
 
 
 @pytest.mark.parametrize("group,k", [(256, 640), (96, 192), (50, 50), (4096, 200)])
@@ -285,14 +305,18 @@ def test_compiled():
 
 
 @pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
-def test_explain_names_a_tile_that_warmup_compiles():
+def test_explain_names_a_tile_that_warmup_compiles(monkeypatch):
     weights = stored("g128", 2, 264, 1024).pack()
     sg.warmup([weights], HALF, backend="torch")
-    programs = precompile.programs(weights, HALF, HALF, True, H100, "sm90")
-    warmed = {program.launches[-1].constants["BLOCK_M"] for program in programs}
-    rows = [randn(count, 1024) for count in (1, 16, 40, 100, 5000)]
-    choices = [sg.explain(x, weights, 2, True, backend=KERNEL_PATHS[0]) for x in rows]
-    assert {choice.tile.m for choice in choices} <= warmed == {8, 16, 32, 64, 128}
+    warmed = set()
+    monkeypatch.setattr(
+        "segment_gemm.kernels.gemm.packed.launch", lambda *args: warmed.add(args[3])
+    )
+    list(precompile.programs(weights, HALF, HALF, True, H100, "sm90"))
+    rows = [randn(count, 1024) for count in (1, 16, 40, 100, 5000, 50000)]
+    choices = [sg.explain(x, weights, 2, True, gpu="H100") for x in rows]
+    assert {choice.tile for choice in choices} <= warmed
+    assert {choice.tile.kernel for choice in choices} == {"pointer", "specialized"}
     assert all("4-bit" in choice.reason for choice in choices)
 
 

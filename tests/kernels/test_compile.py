@@ -141,10 +141,10 @@ def test_padding_compiles():
 
 def compile_ragged_k_and_runs(capability):
     gpu, bf16, codes = GPUS[capability], torch.bfloat16, []
-    for rows, dtype in ((512, bf16), (65536, bf16), (512, torch.float32)):
-        a, ends = dense(0, dtype, rows, 2048), dense(0, torch.int32, 8)
-        call = calls.RaggedK(dense(0, dtype, 8, 2048, 2048), a, a, ends, "auto")
-        codes += machine_code.check(recorded(gpu, kernels.gemm.ragged_k, call), f"{rows} rows")
+    for size, dtype in ((512, bf16), (2048, bf16), (512, torch.float32)):
+        a, ends = dense(0, dtype, 4096, size), dense(0, torch.int32, 8)
+        call = calls.RaggedK(dense(0, dtype, 8, size, size), a, a, ends, "auto")
+        codes += machine_code.check(recorded(gpu, kernels.gemm.ragged_k, call), f"size {size}")[-1:]
     by_tma = ["cp.async.bulk.tensor" in ptx and "wgmma" in ptx for ptx in codes]
     if capability == 90:
         x, w = dense(0, torch.float8_e4m3fn, 8192, 512), dense(0, torch.float8_e4m3fn, 8, 512, 512)

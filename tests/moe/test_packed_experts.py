@@ -79,10 +79,11 @@ def test_every_tile_with_gpt_oss(backend, monkeypatch, regime):
 
 @both_backends
 @pytest.mark.parametrize("activation", [name for name in GATES if name != "gpt_oss"])
-def test_activations_with_and_without_a_gate(backend, activation):
+@pytest.mark.parametrize("tokens", [FEW, MANY][: 1 + GPU])
+def test_activations_with_and_without_a_gate(backend, activation, tokens):
     gated = "gelu" in activation
     options = {"weight_on_input": gated, "w13_bias": randn(3, I * (1 + gated))}
-    check(backend, *packed_layer(FEW, "g64", gated=gated), activation=activation, **options)
+    check(backend, *packed_layer(tokens, "g64", gated=gated), activation=activation, **options)
 
 
 @both_backends

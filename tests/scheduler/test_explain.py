@@ -18,7 +18,7 @@ from segment_gemm.scheduler import gpus
 pytest.importorskip("triton")
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 E, H, INNER, TOP_K = 32, 2048, 1024, 4
-GEMMS = {"expert_gemm", "tma_gemm", "specialized_gemm"}
+GEMMS = {"expert_gemm", "tma_gemm", "specialized_gemm", "specialized_packed_gemm"}
 KERNELS = {
     "shrink": {"shrink"},
     "expand": {"expand"},
@@ -42,6 +42,7 @@ TILED = {
     "tma_gemm": "tma",
     "base_product": "tma",
     "specialized_gemm": "specialized",
+    "specialized_packed_gemm": "specialized",
 }
 
 

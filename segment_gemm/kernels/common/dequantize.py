@@ -6,7 +6,7 @@ fp32 rows and for Triton's interpreter.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -123,7 +123,7 @@ def _field(
 ) -> tl.tensor:
     """Of a step's group number GROUP, in the low bits."""
     BITS: tl.constexpr = ENCODING.field_bits
-    if BITS * (_STEP // ENCODING.group) < 32:  # two steps share a word
+    if ENCODING.step_bits < 32:  # two steps share a word
         return words[0] >> step % 2 * BITS
     else:
         return words[GROUP * BITS // 32] >> GROUP * BITS % 32
@@ -148,26 +148,46 @@ def _decode_plainly(
 
 
 @triton.jit
-def _decode(
-    words: tl.tensor,
-    scale_words: tl.tuple,
+def scales_at(
+    words: tl.tuple,
     step: tl.tensor,
     PLACE: tl.constexpr,
     ENCODING: tl.constexpr,
     dtype: tl.constexpr,
-) -> tl.tensor:
-    """The weights at one place of `words`: a slice of 32 along K.
+) -> Any:
+    """A column of scales for each of the one or two groups at a place, and the first one's field.
 
-    If they depended on a constant tensor, such as a mask, Triton would compute them in another
-    layout and pass them through shared memory.
+    `words` are the step's words of scales.
     """
     FIRST: tl.constexpr = PLACE * _SLICE // ENCODING.group
-    field = _field(scale_words, step, FIRST, ENCODING)[:, None]
-    scale = _scale(field, ENCODING, dtype)
+    field = _field(words, step, FIRST, ENCODING)[:, None]
+    scales = (_scale(field, ENCODING, dtype),)  # type: tuple[tl.tensor, ...]
     if ENCODING.group < _SLICE:
-        second = _scale(_field(scale_words, step, FIRST + 1, ENCODING)[:, None], ENCODING, dtype)
-        both = tl.join(scale, second).broadcast_to(words.shape[0], ENCODING.group, 2)
-        scale = both.permute(0, 2, 1).reshape(words.shape[0], _SLICE)
+        scales += (_scale(_field(words, step, FIRST + 1, ENCODING)[:, None], ENCODING, dtype),)
+    return scales, field
+
+
+@triton.jit
+def _side_by_side(scales: tl.tuple) -> tl.tensor:
+    """If the weights depended on a constant tensor, such as a mask, Triton would compute them in
+    another layout and pass them through shared memory."""
+    if len(scales) == 1:
+        return scales[0]
+    else:
+        both = tl.join(scales[0], scales[1]).broadcast_to(scales[0].shape[0], _SLICE // 2, 2)
+        return both.permute(0, 2, 1).reshape(scales[0].shape[0], _SLICE)
+
+
+@triton.jit
+def decode(
+    words: tl.tensor,
+    scale: tl.tensor,
+    field: tl.tensor,
+    PLACE: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> tl.tensor:
+    """The weights at one place of `words`: a slice of 32 along K, in the dtype of `scale`."""
+    dtype: tl.constexpr = scale.dtype
     if _COMPILED and dtype != tl.float32:
         operands = (words, scale)  # type: tuple[tl.tensor, ...]
         if ENCODING.zero_points:
@@ -199,7 +219,8 @@ def packed_product(
     """
     dtype: tl.constexpr = x_rows.dtype.element_ty
     ENCODING: tl.constexpr = LOOP.encoding
-    STEP_BITS: tl.constexpr = ENCODING.field_bits * (_STEP // ENCODING.group)
+    STEP_BITS: tl.constexpr = ENCODING.step_bits
+    STEP_WORDS: tl.constexpr = ENCODING.step_words
     i, n, weight = tl.arange(0, _SLICE), tl.where(w_live, w_rows, 0), weight.to(tl.int64)
     word_ptrs = words.ptr + weight * words.stride_weight
     word_ptrs += (n.to(tl.int64)[:, None] * _SLICE + i[None, :]) * words.stride_n
@@ -213,14 +234,15 @@ def packed_product(
     for step in tl.range(LOOP.steps, num_stages=LOOP.stages):
         codes = tl.load(word_ptrs)
         scale_words = ()  # type: tuple[tl.tensor, ...]
-        for word in tl.static_range(max(STEP_BITS // 32, 1)):
+        for word in tl.static_range(STEP_WORDS):
             scale_words += (tl.load(scale_ptrs + (1 + step * STEP_BITS // 32 + word) * scale_step),)
         for place in tl.static_range(4):
             live = x_live[None, :]
             if place >= LOOP.whole_slices:
                 live &= i[:, None] < LOOP.depth - step * _STEP - place * _SLICE
             rows = tl.load(x_ptrs + place * x_step, live, 0.0)
-            weights = _decode(codes, scale_words, step, place, ENCODING, dtype)
+            own, field = scales_at(scale_words, step, place, ENCODING, dtype)
+            weights = decode(codes, _side_by_side(own), field, place, ENCODING)
             acc = tl.dot(weights, rows, acc, input_precision=PRECISION)
         word_ptrs += word_step
         x_ptrs += 4 * x_step

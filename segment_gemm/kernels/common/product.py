@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from segment_gemm.runtime.checks import format_of
+from segment_gemm.runtime import calls
+from segment_gemm.runtime.checks import format_of, packed_format
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.scheduler.formats import FP8, Format
 from segment_gemm.scheduler.menus import Problem
@@ -32,3 +33,20 @@ class Product(NamedTuple):
         _, n, k = self.w.shape
         no_store = tma.why_not_stored("out", self.out)
         return Problem(self.out.shape[0], segments, n, k, self.format, no_load, no_store)
+
+
+def why_not_copied(x: Operand) -> str:
+    """Why cp.async cannot load the rows of `x`; empty if it can."""
+    if x.shape[1] % x.vector or not x.is_vectorizable():
+        return "the rows of x are not whole vectors, which cp.async needs to load them"
+    return ""
+
+
+def packed_problem(out: Operand, x: Operand, w: calls.Packed[Operand], segments: int) -> Problem:
+    """As `Product.problem`, for 4-bit weights."""
+    no_load = why_not_copied(x) or tma.why_not("weights", w.words)
+    (_, steps, size), (_, n, k) = w.words.shape, w.shape
+    if w.words.strides != (steps * size, size, 1) or w.scales.strides[2] != 1:
+        no_load = no_load or "the packed weights are not contiguous"
+    no_store = tma.why_not_stored("out", out)
+    return Problem(out.shape[0], segments, n, k, packed_format(x.dtype), no_load, no_store)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from segment_gemm.kernels.common import packing, pointers
-from segment_gemm.kernels.common.product import Product
+from segment_gemm.kernels.common.product import Product, packed_problem
 from segment_gemm.kernels.common.scales import scales_of
 from segment_gemm.kernels.common.segments import Segments, describe, max_row_tiles
 from segment_gemm.runtime import calls
@@ -45,8 +45,7 @@ def _bank(call: calls.SegmentGemm[Operand]) -> Operand:
 
 def problem_of(call: calls.SegmentGemm[Operand]) -> Problem:
     if isinstance(call, calls.PackedSegmentGemm):
-        _, n, k = call.packed.shape
-        return Problem(call.out.shape[0], call.count, n, k, call.format)
+        return packed_problem(call.out, call.x, call.packed, call.count)
     problem = Product(call.out, call.x, _bank(call)).problem(call.count)
     return replace(problem, listed=call.weights[0].ndim == 2)
 
@@ -82,15 +81,6 @@ def contiguous_gemm(program: Program, call: calls.ContiguousGemm[Operand]) -> No
     segment_gemm(program, by_segment, scheduler.tile_for(problem, program.device, program.path))
 
 
-def _as_rows(stack: Operand) -> Operand | None:
-    """[E, M, columns] as [E * M, columns], if its strides allow it."""
-    (count, height, width), (outer, stride, inner) = stack.shape, stack.strides
-    if count > 1 and height > 1 and outer != height * stride:
-        return None
-    strides = stride if height > 1 else outer, inner
-    return replace(stack, shape=(count * height, width), strides=strides)
-
-
 def _one_weight(call: calls.MaskedGemm[Operand], i: int) -> calls.MaskedGemm[Operand]:
     def its(scale: Operand | None) -> Operand | None:
         return scale.narrow(0, i, 1) if scale and scale.ndim else scale
@@ -109,7 +99,7 @@ def _one_weight(call: calls.MaskedGemm[Operand], i: int) -> calls.MaskedGemm[Ope
 def masked_gemm(program: Program, call: calls.MaskedGemm[Operand]) -> None:
     if not all(call.out.shape):
         return
-    (count, height, n), out, x = call.out.shape, _as_rows(call.out), _as_rows(call.x)
+    (count, height, n), out, x = call.out.shape, call.out.as_rows(), call.x.as_rows()
     if out is None or x is None:  # no single descriptor fits, so each weight gets a launch
         for i in range(count):
             masked_gemm(program, _one_weight(call, i))

@@ -67,6 +67,11 @@ def launch(
     tile: Tile,
     ctas: int,
 ) -> None:
+    if tile.kernel == "specialized":
+        from segment_gemm.kernels.hopper import packed
+
+        table = packing.pack(program, segments, tile.m)
+        return packed.launch(program, call.out, call.x, call.packed, table, tile)
     _, n, k = call.packed.shape
     program.launch(
         packed_gemm,

@@ -1,11 +1,12 @@
 """The GEMM whose groups divide K, which is the weights' gradient of a segment GEMM.
 
-Each CTA computes one tile of one group, and sums over all of that group's K itself. So there are no
-atomics, and an empty group's result is zero.
+One CTA computes a tile of a group, and sums over all of that group's K itself. So there are no
+atomics, and an empty group's result is zero. Large results go to the Gluon kernel.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -30,6 +31,19 @@ def _bounds(ends: Integers, group: tl.tensor, depth: tl.tensor, WIDTH: tl.conste
         before = tl.maximum(before, load_integers(ends, base + lanes, base + lanes < group))
     start = tl.minimum(tl.max(before), depth)
     return start, tl.minimum(tl.maximum(load_integers(ends, group, group >= 0), start), depth)
+
+
+@triton.jit
+def list_groups(
+    table: tl.tensor, ends: Integers, K: tl.tensor, WIDTH: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """The Gluon kernel's table: a counter at zero, then each group's start and end."""
+    pdl_wait_and_launch(PDL)
+    group = tl.program_id(0)
+    start, end = _bounds(ends, group, K, WIDTH)
+    tl.store(table + 2 * group + 2, start)
+    tl.store(table + 2 * group + 3, end)
+    tl.store(table, 0, group == 0)
 
 
 @triton.jit
@@ -89,8 +103,16 @@ def launch(program: Program, call: calls.RaggedK[Operand]) -> None:
         return
     (groups, m, n), a, b = call.out.shape, call.a, call.b
     no_tma = tma.why_not("mat_a.T", a) or tma.why_not("mat_b", b)
-    problem = Problem(b.shape[0], groups, n, m, call.format, no_tma)
+    rows = call.out.as_rows() if groups * m < tma.RAGGED_ROWS.value else None
+    no_store = tma.why_not_stored("out", rows) if rows else "out is not one matrix of rows"
+    problem = Problem(b.shape[0], groups, n, m, call.format, no_tma, no_store)
     tile = scheduler.ragged_k_tile(problem, program.device, program.path)
+    if rows and tile.kernel == "specialized":
+        from segment_gemm.kernels.hopper import ragged_k
+
+        table, width = program.scratch(torch.int32, 1 + groups, 2), program.device.scan_width
+        program.launch(list_groups, (groups,), table, integers(call.offs), b.shape[0], WIDTH=width)
+        return ragged_k.launch(program, rows, a, b, table, tile)
     by_tma = tile.kernel == "tma"
     program.launch(
         ragged_k_gemm,

@@ -75,7 +75,10 @@ def _multiply(
         slot = pipeline.when_full(shared.stages, step + i)
         _see_gathered_rows(work)
         w = ws.index(VIEWS * slot).permute((1, 0)) if K_MAJOR else ws.index(VIEWS * slot)
-        acc = hopper.warpgroup_mma(xs.index(2 * slot + WHO), w, acc, use_acc=i > 0, is_async=True)
+        x = xs.index(2 * slot + WHO)
+        if work.schedule.K is None:  # its boxes are square, with K outermost
+            x = x.permute((1, 0))
+        acc = hopper.warpgroup_mma(x, w, acc, use_acc=i > 0, is_async=True)
         if IN_FLIGHT:
             acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
             mbarrier.arrive(shared.stages.empty.index(slot - 1 & STAGES - 1), pred=i > 0)
@@ -170,10 +173,11 @@ def consume(
         and work.output.bias is None
         and (ACTIVATION == "none" or work.output.epilogue.bias is None)
     )
-    turn, step, depth = 0, 0, steps_of(work, depth_of(shared.w.dtype))
+    turn, step = 0, 0
     row, end, code, weight = pipeline.announced(shared, turn)
     held = Held(epilogue.filled(0.0, DTYPE, PARTS), 0 * row, row, end, code)
     while (end > 0) | (held.count > 0):
+        depth = weight if work.schedule.K is None else steps_of(work, depth_of(shared.w.dtype))
         steps = gl.where((weight < 0) | (end == 0), 0, depth)
         wide, col, idle = code & WIDE, code & -HALF, (code & TALL == 0) & (WHO == 1)
         if HOLDS and idle | (steps < PARTS):

@@ -32,8 +32,7 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _pipeline(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
-    gl.static_assert(SLOTS & SLOTS - 1 == 0, "a turn's slot and phase are its low bits")
+def new_pipeline(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
@@ -43,7 +42,7 @@ def _pipeline(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr, READERS: gl.constexpr
 
 
 @gluon.jit
-def _boxes(desc: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> Any:
+def boxes_of(desc: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> Any:
     return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)
 
 
@@ -57,32 +56,42 @@ def allocate(
     READERS: gl.constexpr,
 ) -> Shared:
     """There are ARRIVALS on a stage's `full` barrier, and READERS of the queue."""
+    gl.static_assert(STAGES & STAGES - 1 == 0, "the consumers find a turn's slot in its low bits")
     SCALED: gl.constexpr = STAGES if w_desc.dtype.is_fp8() else 1
     return Shared(
-        _boxes(x_desc, 2 * STAGES),
-        _boxes(w_desc, 2 * STAGES),
-        _boxes(out_desc, 4),
+        boxes_of(x_desc, 2 * STAGES),
+        boxes_of(w_desc, 2 * STAGES),
+        boxes_of(out_desc, 4),
         gl.allocate_shared_memory(gl.float32, [SCALED, 2 * x_desc.block_type.shape[2]], PLAIN),
         gl.allocate_shared_memory(gl.float32, [SCALED, 2], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
-        _pipeline(STAGES, 1, READERS),
-        _pipeline(STAGES, ARRIVALS, 2),
+        new_pipeline(STAGES, 1, READERS),
+        new_pipeline(STAGES, ARRIVALS, 2),
     )
 
 
 @gluon.jit
-def when_empty(pipeline: Pipeline, turn: gl.tensor) -> gl.tensor:
+def _slot_and_phase(pipeline: Pipeline, turn: gl.tensor) -> Any:
     SLOTS: gl.constexpr = pipeline.full.shape[0]
-    mbarrier.wait(pipeline.empty.index(turn & SLOTS - 1), (turn & SLOTS == 0).to(gl.int32))
-    return turn & SLOTS - 1
+    if SLOTS & SLOTS - 1 == 0:
+        return turn & SLOTS - 1, turn & SLOTS != 0
+    else:
+        return turn % SLOTS, turn // SLOTS & 1 != 0
+
+
+@gluon.jit
+def when_empty(pipeline: Pipeline, turn: gl.tensor) -> gl.tensor:
+    slot, phase = _slot_and_phase(pipeline, turn)
+    mbarrier.wait(pipeline.empty.index(slot), (~phase).to(gl.int32))
+    return slot
 
 
 @gluon.jit
 def when_full(pipeline: Pipeline, turn: gl.tensor) -> gl.tensor:
-    SLOTS: gl.constexpr = pipeline.full.shape[0]
-    mbarrier.wait(pipeline.full.index(turn & SLOTS - 1), (turn & SLOTS != 0).to(gl.int32))
-    return turn & SLOTS - 1
+    slot, phase = _slot_and_phase(pipeline, turn)
+    mbarrier.wait(pipeline.full.index(slot), phase.to(gl.int32))
+    return slot
 
 
 @gluon.jit

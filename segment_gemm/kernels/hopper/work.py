@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
     tiles: Any  # the packed table, or the `Segments` for the producer to scan
     dense: Any  # instead of those
     N: Any  # columns of the result
-    K: Any
+    K: Any  # None if each tile has its own: see `ragged_k`
     short: Any  # the most rows of a tile for which the second consumer does no work
     lockstep: Any
 

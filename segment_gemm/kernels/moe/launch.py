@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from segment_gemm.kernels.common import dequantize, packing, sorting, tma
 from segment_gemm.kernels.common.fusions import Epilogue, Gather
-from segment_gemm.kernels.common.product import Product
+from segment_gemm.kernels.common.product import Product, packed_problem, why_not_copied
 from segment_gemm.kernels.common.scales import Scales, in_row_blocks, quantize_fp8, scales_of
 from segment_gemm.kernels.gemm import sm90
 from segment_gemm.runtime import calls
-from segment_gemm.runtime.checks import packed_format
 from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import moe as scheduler
@@ -51,7 +50,7 @@ class Step(NamedTuple):
     def problem(self) -> Problem:
         if self.packed is None:
             return self.product.problem(segments=self.w.shape[0])
-        return Problem(self.out.shape[0], *self.packed.shape, packed_format(self.x.dtype))
+        return packed_problem(self.out, self.x, self.packed, segments=self.w.shape[0])
 
 
 def _loose(operand: Operand | None) -> Matrix | None:
@@ -83,9 +82,9 @@ def _why_pointer_kernel(step: Step) -> str:
     """Empty if the other kernels can run it too."""
     if step.row_blocks:
         return "only the pointer kernel takes weights' scales in 1x128 blocks"
-    if step.share and (step.x.shape[1] % step.x.vector or not step.x.is_vectorizable()):
-        return "the rows of x are not whole vectors, which cp.async needs to gather them"
-    if step.lora and (step.scales or not step.lora.suits_gluon(step.layout)):
+    if step.share and (reason := why_not_copied(step.x)):
+        return reason
+    if step.lora and (step.scales or step.packed or not step.lora.suits_gluon(step.layout)):
         return "only the pointer kernel takes these adapters with these weights"
     # The Gluon kernel takes one scale for each 128 columns of the gate, and of its partner.
     whole_blocks = step.layout == "halves" and step.out.shape[1] % SCALE_BLOCK == 0
@@ -183,7 +182,7 @@ def _pointer_gemm(
 
 
 def _gluon_gemm(program: Program, step: Step, tile: Tile, route: experts.Sorted) -> None:
-    from segment_gemm.kernels.hopper import kernel
+    from segment_gemm.kernels.hopper import kernel, packed
 
     gather = lora = None
     if step.share:
@@ -192,7 +191,12 @@ def _gluon_gemm(program: Program, step: Step, tile: Tile, route: experts.Sorted)
         own = step.lora.adapters
         lora = kernel.LoraOperands(step.lora.h, own.b, step.lora.row_slots, own.ranks, own.scales)
     output = kernel.Output(step.epilogue, activation=step.activation, layout=step.layout)
-    kernel.launch(program, step.product, route.table, tile, gather=gather, lora=lora, output=output)
+    if step.packed:
+        operands = step.out, step.x, step.packed
+        packed.launch(program, *operands, route.table, tile, gather=gather, output=output)
+    else:
+        options: dict[str, Any] = {"gather": gather, "lora": lora, "output": output}
+        kernel.launch(program, step.product, route.table, tile, **options)
 
 
 def _combine(

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 from adapters import ATOL, Toy, build, fuse_on_cpu, load, logits, serving, tokens, tuned
-from support import GPU, HALF
+from support import DEVICE, GPU, HALF, randn
 from test_lora_pool import Rearranged
 from test_lora_serving import assert_entries, merged, packed, setup  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -107,6 +107,34 @@ def test_fused_layers(monkeypatch, counter):
         assert (got - want).norm() < 0.02 * want.norm()
     assert (got[0] - logits(base, ids)[0]).norm() > 0.1 * want[0].norm()
     assert count_of(counter, "pool_linear") == 3 or GPU
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+@pytest.mark.parametrize("change", ["weight", "bias", "parametrization", "copy"])
+def test_fused_layers_of_one_kind_keep_their_own_weights(monkeypatch, counter, change):
+    fuse_on_cpu(monkeypatch)
+    base = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3))).to(DEVICE)
+    oracle, x = tuned(base, target_modules=["1", "2"]), randn(2, 5, 32)
+    model, pool = serving(base.to(HALF), {"a": oracle})
+
+    @torch.no_grad()
+    def compiled_and_eager(model):
+        with pool.use(["a", None]):
+            return torch.compile(model, backend=counter)(x), model(x)
+
+    before, _ = compiled_and_eager(model)
+    if change == "copy":
+        model = copy.deepcopy(model)
+    elif change == "parametrization":
+        torch.nn.utils.parametrize.register_parametrization(model[2], "weight", Doubled())
+    else:
+        setattr(model[2], change, torch.nn.Parameter(-3 * getattr(model[2], change).data))
+    got, want = compiled_and_eager(model)
+    assert (got - want).norm() < 0.02 * want.norm() < (got - before).norm()
 
 
 def test_a_copy_and_a_new_pool_do_not_run_the_old_adapters(counter):

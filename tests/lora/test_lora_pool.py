@@ -350,6 +350,9 @@ def test_a_repeated_step_follows_its_adapters_its_input_and_its_weights(monkeypa
     assert repeats(["b", "b", None])
     model[0].weight.data = model[0].weight.data.T.contiguous().T
     assert not repeats(["b", "b", None])
+    model[0].weight.data = torch.empty(1 + 48 * 32, dtype=HALF, device=DEVICE)[1:].view(32, 48).T
+    model[0].weight.data.copy_(base[0].weight)
+    assert not repeats(["b", "b", None])  # it is no longer aligned
     copy.deepcopy(model)
 
 

@@ -20,6 +20,7 @@ from adapters import (
     state,
     tuned,
 )
+from packaging.version import Version
 from support import DEVICE, HALF
 from test_lora_pool import recorded
 from torch import distributed
@@ -97,6 +98,8 @@ def test_an_embedding_that_was_changed_before_training(family, options, max_head
 @pytest.fixture
 def toy():
     base = Toy()
+    if Version(peft.__version__) < Version("0.22"):  # it drops the bias of a head with such tokens
+        base.lm_head.bias.data.zero_()
     return base, {
         "few": tuned(base, trainable_token_indices={"embed": FEW, "lm_head": [4, 9]}),
         "other": tuned(base, trainable_token_indices={"embed": [5]}),

@@ -163,6 +163,18 @@ def test_lora_decode_notices_adapters_that_do_nothing(capsys):
     assert "WRONG" in capsys.readouterr().out
 
 
+def test_lora_generate_checks_and_times_both_caches(tmp_path):
+    saved = tmp_path / "generate.json"
+    main = example("lora_generate", "benchmarks")["main"]
+    assert main(["--tiny", "--layers", "1", "--json", str(saved)]) == 0
+    results = json.loads(saved.read_text())
+    for cache in ("dynamic", "static"):
+        assert results["checks"][f"pool, {cache} cache"]["passed"]
+        base, pool = (results["speeds"][f"{who} {cache}"]["step_ms"] for who in ("base", "pool"))
+        assert results[f"pool {cache} / base {cache}"] == pytest.approx(base / pool)
+    assert results["replace"] > 0
+
+
 @torch.no_grad()
 def test_lora_decode_steps_equal_one_forward_pass_after_a_rewind():
     script = example("lora_decode", "benchmarks")

@@ -20,7 +20,7 @@ from segment_gemm.lora.planning import Plan
 from segment_gemm.runtime import autograd
 
 from .batch import Batch
-from .forward import Forward, Tokens, Traced
+from .forward import Forward, Tokens, Traced, is_swapped
 from .selections import BASE_MODEL
 
 _layers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -54,28 +54,32 @@ def _call(batch: Batch, module: nn.Module, forward: Any, /, *args: Any, **kwargs
         batch.traced = outer
 
 
-def tokens(layer: Any, x: Tensor, shape: torch.Size, swapped: bool) -> Tokens:
-    """`Batch.tokens`, while tracing. Layers that see the whole batch share one result."""
-    forward = layer.batch.traced or Forward(BASE_MODEL)
+def tokens(layer: Any, handle: int, x: Tensor) -> Tokens:
+    """`Batch.tokens`, while tracing. Layers that see the whole batch share one result.
+
+    `layer` is the one that has `handle`, or one whose tokens are laid out in the same way.
+    """
+    forward, shape = layer.batch.traced or Forward(BASE_MODEL), layer.token_shape(x)
+    swapped = is_swapped(x, shape)
     if (kept := forward.kept_positions(layer.target, shape)) is not None:
-        whole = _shared(layer, x, forward, forward.main_shape[:2])
+        whole = _shared(layer, handle, x, forward, forward.main_shape[:2])
         return Tokens(whole.choices[kept], layer.batch.num_slots)
     doubt = forward.doubt(layer.target, shape, swapped)
     forward.shapes.append(shape)
     if forward.module is not None and not doubt and "head" not in layer.target.groups:
-        return _shared(layer, x, forward, shape)
+        return _shared(layer, handle, x, forward, shape)
     choose = torch.ops.segment_gemm.pool_choose_for_layer.default
-    choices = choose(x.detach(), layer.handle, [*shape], [*forward.main_shape], swapped, doubt)
+    choices = choose(x.detach(), handle, [*shape], [*forward.main_shape], swapped, doubt)
     return Tokens(choices, layer.batch.num_slots)
 
 
-def _shared(layer: Any, x: Tensor, forward: Forward, shape: tuple[int, ...]) -> Tokens:
+def _shared(layer: Any, handle: int, x: Tensor, forward: Forward, shape: tuple[int, ...]) -> Tokens:
     count, rows = prod(shape), forward.rows(shape)
     for each in forward.traced:
         if each.count == count and each.rows == rows:
             return each.tokens
     choose = torch.ops.segment_gemm.pool_choose.default
-    choices = choose(x.detach(), layer.handle, [*shape], [*forward.main_shape])
+    choices = choose(x.detach(), handle, [*shape], [*forward.main_shape])
     forward.traced.append(Traced(count, rows, Tokens(choices, layer.batch.num_slots)))
     return forward.traced[-1].tokens
 
@@ -131,10 +135,10 @@ def _add(y: Tensor, x: Tensor, choices: Tensor, plan: Tensor, handle: int) -> No
             layer.add(y, x, _opened(layer, choices, plan), layer.batch.capturing())
 
 
-def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tokens) -> Tensor:
+def linear(handle: int, x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tokens) -> Tensor:
     """`Linear.fused`, while tracing with autograd off."""
     fused = torch.ops.segment_gemm.pool_linear.default
-    y: Tensor = fused(x, weight, bias, chosen.choices, chosen.plan._buffer, layer.handle)
+    y: Tensor = fused(x, weight, bias, chosen.choices, chosen.plan._buffer, handle)
     return y
 
 

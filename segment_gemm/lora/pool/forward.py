@@ -122,6 +122,11 @@ class Forward:
         return False
 
 
+def is_swapped(x: Tensor, token_shape: torch.Size) -> bool:
+    """Whether its first two axes are transposed."""
+    return len(token_shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
+
+
 def check_batch(selection: Selection, main_shape: tuple[int, ...]) -> None:
     """Of the first input of a model."""
     if not main_shape or not selection.names:

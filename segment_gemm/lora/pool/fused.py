@@ -1,5 +1,6 @@
 """The forward of a plain linear layer, as one call for its base product and its adapters."""
 
+import weakref
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -7,12 +8,19 @@ from torch import Tensor, nn
 
 from segment_gemm.lora.fused_linear import linear_op
 from segment_gemm.lora.model.patches import ForwardPatch
-from segment_gemm.runtime import devices, keys, ops
+from segment_gemm.runtime import devices, ops
 from segment_gemm.runtime.cache import Replay
 
 from . import compiled
-from .forward import Tokens
 from .layers import Layer, Linear
+
+# Compares tensors' types, layouts and dispatch keys, with the thread's modes, in one C call.
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_address = Tensor.data_ptr
+
+# Before each call of a compiled model, torch.compile checks every attribute that its trace read.
+# So a trace reads nearly all of them from one layer of each kind.
+_first_of_kind: dict[str, "weakref.ref[Linear]"] = {}
 
 
 def can_fuse(layer: Layer) -> TypeGuard[Linear]:
@@ -30,12 +38,62 @@ def can_fuse(layer: Layer) -> TypeGuard[Linear]:
     )
 
 
+def _kind_of(layer: Linear) -> str:
+    target = layer.target
+    kind = f"{id(layer.batch)} {layer.dtype} {target.inputs} {target.layout} {target.groups}"
+    if kind not in _first_of_kind:
+        _first_of_kind[kind] = weakref.ref(layer, lambda _: _first_of_kind.pop(kind, None))
+    return kind
+
+
+def _is_plain(layer: Linear, x: Any, weight: Any, bias: Any) -> bool:
+    """Checked on each call: a model can be quantised, cast or moved after `attach`."""
+    return (
+        type(x) is Tensor
+        and not x.is_nested
+        and type(weight) is nn.Parameter
+        and (bias is None or (type(bias) is nn.Parameter and bias.dtype == layer.dtype))
+        and x.dtype == weight.dtype == layer.dtype
+        and x.device == weight.device == layer.batch.device
+        and x.shape[-1:] == (layer.target.inputs,)
+        and not torch.is_autocast_enabled(x.device.type)
+        and x.numel() > 0
+    )
+
+
+def _are_aligned(tensors: list[Any]) -> bool:
+    """A tensor whose storage has been freed is at address 0."""
+    for address in map(_address, tensors):
+        if not address or address & 15:
+            return False
+    return True
+
+
+def _traced(kind: str, handle: int, parameters: dict[str, Any], x: Any) -> Tensor | None:
+    """None for an unusual call."""
+    if (
+        not kind
+        or torch.is_grad_enabled()
+        or "weight" not in parameters
+        or "bias" not in parameters
+    ):
+        return None
+    like, weight, bias = _first_of_kind[kind](), parameters["weight"], parameters["bias"]
+    if like is None or not _is_plain(like, x, weight, bias):
+        return None
+    tokens = compiled.tokens(like, handle, x)
+    return compiled.linear(handle, x, weight, bias, tokens).view(*x.shape[:-1], -1)
+
+
 class _Step(NamedTuple):
     """The layer's last call, which a decode loop makes again and again."""
 
-    key: list[Any]  # all that can differ between two calls, apart from addresses
+    guards: Any  # of x, the weight and any bias
+    has_bias: bool
+    has_affine: bool
     replay: Replay
-    shape: tuple[int, ...]  # of the result
+    token_shape: torch.Size
+    shape: torch.Size  # of the result
 
 
 class FusedForward(ForwardPatch):
@@ -45,59 +103,61 @@ class FusedForward(ForwardPatch):
 
     def __init__(self, layer: Linear) -> None:
         super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
-        self._layer, self._device_type = layer, layer.batch.device.type
+        self._layer, self._kind, self._handle = layer, _kind_of(layer), layer.handle
+        self._held: dict[str, Any] = self._module._parameters
         self._last: _Step | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}  # loaded kernels can be neither copied nor saved
+        """Loaded kernels can be neither copied nor saved, and a copy is of no pool's kind."""
+        return vars(self) | {"_last": None, "_kind": ""}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:
+            y = None
+        elif torch.compiler.is_compiling():
+            y = _traced(self._kind, self._handle, self._held, args[0])
+        else:
+            y = self._repeated(args[0])
+        return super().forward(*args, **kwargs) if y is None else y
+
+    def _repeated(self, x: Any) -> Tensor | None:
+        """Eager decoding is bound by the host, so a call like the last goes straight to its
+        launches. The pool's own tensors never change their layout. None for any other call."""
+        layer, last, held = self._layer, self._last, self._held
+        batch, bias = layer.batch, held.get("bias")
+        if last is None or (forward := batch.forward) is None or torch.is_grad_enabled():
+            return None
+        given = [x, held.get("weight"), bias] if last.has_bias else [x, held.get("weight")]
+        if not (
+            layer.row in forward.selection.active
+            and last.has_affine == forward.selection.affine
+            and last.has_bias == (bias is not None)
+            and last.guards.check(*given)
+            and _are_aligned(given)
+            and not batch.capturing()
+        ):
+            return None
+        plan = batch.tokens(forward, layer.target, last.token_shape, False).plan
+        y = x.new_empty(last.shape)
+        tensors = [y, *given, *layer.a, *layer.b, plan._buffer, layer.ranks, layer.scales]
+        if last.has_affine:
+            tensors += layer.affine
+        last.replay.variant.program.run(tensors, [*map(_address, tensors)], last.replay.values)
+        return y
 
     def _adapted(self, input: Tensor) -> Tensor:
         module: Any = self._module
         layer, x, weight, bias = self._layer, input, module.weight, module.bias
-        if not (self._is_plain(x, weight, bias) and x.numel()):
+        if torch.compiler.is_compiling() or not _is_plain(layer, x, weight, bias):
             return self._changed(x, self.original(x))
-        tokens = layer.tokens_of(x)
-        if torch.compiler.is_compiling():
-            y = compiled.linear(layer, x, weight, bias, tokens)
-        elif ops.is_unobserved() and x.is_contiguous():
-            return self._step(x, weight, bias, tokens)
-        else:
-            y = layer.fused(x, weight, bias, tokens)
-        return y.view(*x.shape[:-1], -1)
-
-    def _step(self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens) -> Tensor:
-        """Eager decoding is bound by the host, so a call like the last goes straight to its
-        launches. The pool's own tensors never change their layout, and need no describing."""
-        layer, last = self._layer, self._last
-        affine, plan = layer.affine_in_use(), tokens.plan
-        tensors: list[Tensor] = []
-        addresses: list[int] = []
-        key = keys.describe((x, weight, bias, plan.capacity, len(affine)), tensors, addresses)
-        if last is not None and last.key == key:
-            y = x.new_empty(last.shape)
-            own = [*layer.a, *layer.b, plan._buffer, layer.ranks, layer.scales, *affine]
-            addresses = [y.data_ptr(), *addresses, *map(Tensor.data_ptr, own)]
-            last.replay.variant.program.run([y, *tensors, *own], addresses, last.replay.values)
-            return y
-        call = layer.fused_call(x, weight, bias, tokens)
+        call = layer.fused_call(x, weight, bias, layer.tokens_of(x))
         y = linear_op.run(call).view(*x.shape[:-1], -1)
+        given = [x, weight] if bias is None else [x, weight, bias]
         # Longer batches may share a shrink, or call torch on a flattened x.
-        if not layer.takes_h(len(call.x)) and (replay := linear_op.replay_of(call)):
+        repeats = ops.is_unobserved() and x.is_contiguous() and not layer.takes_h(len(call.x))
+        if repeats and _are_aligned(given) and (replay := linear_op.replay_of(call)):
             if replay.variant.program.prologue is None:
-                self._last = _Step(key, replay, y.shape)
+                guards = _TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+                has = bias is not None, bool(call.affine)
+                self._last = _Step(guards, *has, replay, x.shape[:-1], y.shape)
         return y
-
-    def _is_plain(self, x: Any, weight: Any, bias: Any) -> bool:
-        """Checked on each call: a model can be quantised, cast or moved after `attach`."""
-        layer = self._layer
-        return (
-            type(x) is Tensor
-            and not x.is_nested
-            and type(weight) is nn.Parameter
-            and (bias is None or (type(bias) is nn.Parameter and bias.dtype == layer.dtype))
-            and x.dtype == weight.dtype == layer.dtype
-            and x.device == weight.device == layer.batch.device
-            and x.shape[-1:] == (layer.target.inputs,)
-            and not torch.is_autocast_enabled(self._device_type)
-            and not (torch.compiler.is_compiling() and torch.is_grad_enabled())
-        )

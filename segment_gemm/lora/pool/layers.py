@@ -21,7 +21,7 @@ from segment_gemm.scheduler.lora import Problem
 
 from . import compiled
 from .batch import Batch
-from .forward import Forward, Tokens
+from .forward import Forward, Tokens, is_swapped
 from .memory import Cell, Memory
 
 # Siblings that usually read one input, in the order in which they are called.
@@ -90,12 +90,10 @@ class Layer:
         return x.shape[:-1]
 
     def tokens_of(self, x: Tensor) -> Tokens:
-        shape = self.token_shape(x)
-        swapped = len(shape) > 1 and not x.is_contiguous() and 0 < x.stride(0) < x.stride(1)
         if torch.compiler.is_compiling():
-            return compiled.tokens(self, x, shape, swapped)
-        forward = self.batch.forward or Forward(self.batch.selection)
-        return self.batch.tokens(forward, self.target, shape, swapped)
+            return compiled.tokens(self, self.handle, x)
+        forward, shape = self.batch.forward or Forward(self.batch.selection), self.token_shape(x)
+        return self.batch.tokens(forward, self.target, shape, is_swapped(x, shape))
 
     def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
         """Changes `y`, [tokens, outputs], in place. `x` is the module's own input."""

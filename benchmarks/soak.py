@@ -20,7 +20,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ from soak_operands import ROWS, SHAPES, Draw
 from soak_pool import FORWARDS, PoolSoak
 
 STREAMS, ROUND, CHECKPOINT, REPORTED = 4, 8, 2000, 10
-POOL_CHECKPOINT = 8000
+POOL_CHECKPOINT, POOL_PROCESSES = 8000, 4
 HOLD_CYCLES = 5_000_000  # about 3 ms, in which the host queues a round's calls
 RSS_SLACK = 32 * 2**20  # for the library's bounded cache of launch arguments, and the driver's
 
@@ -187,9 +187,9 @@ class Soak:
         while left > 0:
             requests = min(left, POOL_CHECKPOINT // FORWARDS)
             if wrong := pool.run(requests):
-                self.fail(f"--seed {self.seed}: the pool gave {wrong} wrong rows")
+                self.fail(f"the pool of seed {self.seed} gave {wrong} wrong rows")
             self.counts["pool forwards"] += requests * FORWARDS
-            self.checkpoint("pool")
+            self.checkpoint(f"pool {self.seed}")
             left -= requests
         self.counts["pool loads"] = pool.loads
 
@@ -243,18 +243,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     start, soak, whole = time.perf_counter(), Soak(args.seed, device), args.only is None
     if not args.tiny:
         torch.backends.cuda.matmul.fp32_precision = "ieee"
-    # The pool's part is bound by the host, so on a GPU it runs meanwhile in a process of its own.
-    spawn = multiprocessing.get_context("spawn")
-    with ThreadPoolExecutor(1) if args.tiny else ProcessPoolExecutor(1, spawn) as background:
+    # A pool is bound by the host, so on a GPU several run meanwhile, in processes of their own.
+    spawn, count = multiprocessing.get_context("spawn"), 1 if args.tiny else POOL_PROCESSES
+    with ThreadPoolExecutor(1) if args.tiny else ProcessPoolExecutor(count, spawn) as background:
         forwards = 4 * args.calls if args.forwards is None else args.forwards
-        pool = background.submit(soak_pool, args.seed, forwards * whole, device)
+        seeds, each = range(args.seed * count, (args.seed + 1) * count), -(-forwards // count)
+        pools = [background.submit(soak_pool, seed, each * whole, device) for seed in seeds]
         if args.tiny:  # the two parts would see each other's memory
-            pool.result()
+            wait(pools)
         if args.workers and whole:
             compile_ahead(args.seed, args.calls, args.workers, device)
         with torch.no_grad():
             soak.run(range(args.calls) if whole else [args.only])
-        soak.add(pool.result())
+        for pool in pools:
+            soak.add(pool.result())
     seconds = time.perf_counter() - start
     figures = {"seed": args.seed, "seconds": seconds, "counts": {"failures": 0, **soak.counts}}
     figures["wrapper's tiles"] = dict(sorted(soak.tiles.items()))

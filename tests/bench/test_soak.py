@@ -34,7 +34,7 @@ def test_a_short_soak_passes(soak, tmp_path):
 def test_a_pool_that_mixes_up_requests_is_found(soak, tmp_path, monkeypatch):
     monkeypatch.setattr(ownership, "current", lambda pool, blocks: blocks[-1])
     failures = results_of(soak, tmp_path, "--calls", "1", "--forwards", "48")["failures"]
-    assert len(failures) == 1 and "the pool gave" in failures[0]
+    assert len(failures) == 1 and "the pool of seed 0 gave" in failures[0]
 
 
 def wrong_row(y):

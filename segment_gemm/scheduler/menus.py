@@ -100,9 +100,7 @@ def _packed_menu(problem: Problem, device: Device, gluon: bool) -> Menu:
         Regime.ROWS_64: replace(tile, m=64, stages=3),
     }
     if gluon:
-        large = Tile(
-            "specialized", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1, k_slices=11
-        )
+        large = Tile("specialized", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1)
         menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = replace(large, m=64, stages=5)
         menu[Regime.LARGE] = large
     elif device.mma_reads_smem and problem.n > 128 and problem.k > H100.packed_shallow_k:

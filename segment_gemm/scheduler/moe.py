@@ -150,7 +150,7 @@ def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
 
 def is_latency_bound(tile: Tile, path: str) -> bool:
     """For a few small experts. The next GEMM's weights are then prefetched."""
-    return path == "sm90" and tile.m == _SMALL_EXPERT_ROWS and tile.scan_width > 0
+    return path == "sm90" and tile.m <= _SMALL_EXPERT_ROWS and tile.scan_width > 0
 
 
 def loads_by_tma(tile: Tile, format: Format, path: str) -> bool:

@@ -31,6 +31,7 @@ from segment_gemm.gemm import precompile
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import formats
 from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.scheduler.tiles import Tile
 
 # Without a GPU, both kernel paths run the same kernel.
 BACKENDS = ["torch", *(pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATHS[:1])]
@@ -146,6 +147,20 @@ def test_every_tile(monkeypatch, tile, kind):
     got = run(KERNEL_PATHS[0], x, source.pack(), lens)
     ops.programs.clear()
     assert_rows(got, expected(x, source.values(), lens), 2)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
+@pytest.mark.parametrize("kind,k", [("g128", 640), ("g128 zp", 384), ("g64", 128), ("nvfp4", 592)])
+def test_slices_of_k_that_end_early_or_are_empty(monkeypatch, kind, k):
+    tile = Tile("pointer", 2, 32, formats.PACKED_K, stages=4, swap_ab=True, k_slices=4)
+    monkeypatch.setattr(scheduler, "tile_for", lambda *args: tile)
+    source, x = stored(kind, 2, 40, k), randn(5, k + 512)
+    x[:, k:] = torch.nan
+    ops.programs.clear()
+    got = run(KERNEL_PATHS[0], x[:, :k], source.pack(), [3, 1])
+    ops.programs.clear()
+    assert_rows(got, expected(x[:, :k], source.values(), [3, 1]), 2)
 
 
 @pytest.mark.gpu

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 
 from segment_gemm.runtime import calls
-from segment_gemm.runtime.operands import Bank, Operand, bank
+from segment_gemm.runtime.operands import Bank, Matrix, Operand, bank
 from segment_gemm.scheduler.formats import PACKED_K, PACKED_WORDS, Encoding
+from segment_gemm.scheduler.tiles import Tile, ceil_div
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 _STEP, _SLICE = tl.constexpr(PACKED_K), tl.constexpr(PACKED_WORDS)
@@ -26,15 +27,31 @@ class Loop:
     encoding: Encoding
     depth: int  # as a constant, it leaves a mask along K only on slices that can reach past the end
     stages: int
+    k_slices: int = 1  # runs of steps, each for warps of its own
+    scales_sums: bool = False  # a step is one group, whose scale multiplies its few sums instead
 
     @property
     def steps(self) -> int:
         return self.encoding.steps(self.depth)
 
     @property
-    def whole_slices(self) -> int:
-        """Of the last step."""
-        return ((self.depth - 1) % PACKED_K + 1) // PACKED_WORDS
+    def run(self) -> int:
+        """The steps of one slice. It starts at the start of a word of scales."""
+        shared = 2 if self.k_slices > 1 and self.encoding.step_bits < 32 else 1
+        return ceil_div(self.steps, self.k_slices * shared) * shared
+
+    @property
+    def whole_places(self) -> int:
+        """Those that lie within K in every step."""
+        last_step = self.depth - (self.k_slices * self.run - 1) * PACKED_K
+        return max(last_step, 0) // PACKED_WORDS
+
+
+def loop_of(packed: calls.Packed[Operand], tile: Tile) -> Loop:
+    encoding = packed.encoding
+    few_sums = tile.m * tile.k_slices <= 8
+    scales_sums = few_sums and encoding.codes == "int4" and encoding.group == PACKED_K
+    return Loop(encoding, packed.depth, tile.stages, tile.k_slices, scales_sums)
 
 
 class _Half(NamedTuple):
@@ -78,7 +95,7 @@ def negated_whole(dtype: tl.dtype) -> int:
 
 
 @triton.constexpr_function
-def decode_ptx(encoding: Encoding, dtype: tl.dtype, place: int) -> str:
+def decode_ptx(encoding: Encoding, dtype: tl.dtype, place: int, scaled: bool = True) -> str:
     """$0 = two weights, from two words in $1, their scale in $2 and any zero point's offset in $3.
 
     lop3 with 0xea is (a & b) | c. Before sm90, fma is the only arithmetic on bf16.
@@ -94,7 +111,9 @@ def decode_ptx(encoding: Encoding, dtype: tl.dtype, place: int) -> str:
         offset = "$3" if encoding.zero_points else _both(negated_whole(dtype) | 8)
         lines += [f"mov.b32 b, {_both(half.one)}", f"mov.b32 c, {offset}"]
         lines.append(f"fma.rn.{half.ptx} a, a, b, c")
-    lines += [f"mov.b32 b, {_both(_SIGN)}", f"fma.rn.{half.ptx} $0, a, $2, b"]
+    if scaled:
+        lines += [f"mov.b32 b, {_both(_SIGN)}", f"fma.rn.{half.ptx} a, a, $2, b"]
+    lines.append("mov.b32 $0, a")
     return f"{{ {'; '.join(lines)}; }}"
 
 
@@ -185,6 +204,7 @@ def decode(
     field: tl.tensor,
     PLACE: tl.constexpr,
     ENCODING: tl.constexpr,
+    SCALED: tl.constexpr = True,
 ) -> tl.tensor:
     """The weights at one place of `words`: a slice of 32 along K, in the dtype of `scale`."""
     dtype: tl.constexpr = scale.dtype
@@ -192,19 +212,32 @@ def decode(
         operands = (words, scale)  # type: tuple[tl.tensor, ...]
         if ENCODING.zero_points:
             operands += (_as(field >> 16 | negated_whole(dtype), dtype),)
-        ptx: tl.constexpr = decode_ptx(ENCODING, dtype, PLACE)
+        ptx: tl.constexpr = decode_ptx(ENCODING, dtype, PLACE, SCALED)
         registers: tl.constexpr = "=r,r,r,r" if ENCODING.zero_points else "=r,r,r"
         return tl.inline_asm_elementwise(ptx, registers, operands, scale.dtype, True, 2)
     else:
         zero = field >> 16 if ENCODING.zero_points else 8
-        return _decode_plainly(words, scale, zero, PLACE, ENCODING)
+        factor = scale if SCALED else tl.zeros_like(scale) + 1
+        return _decode_plainly(words, factor, zero, PLACE, ENCODING)
+
+
+@triton.jit
+def _for_each_slice(values: tl.tensor, LOOP: tl.constexpr) -> Any:
+    """`values` once for each slice of K, and the slice of each entry."""
+    SLICES: tl.constexpr = LOOP.k_slices
+    COUNT: tl.constexpr = values.shape[0]
+    if SLICES == 1:
+        return values, 0
+    else:
+        repeated = values[None, :].broadcast_to(SLICES, COUNT).reshape(SLICES * COUNT)
+        return repeated, tl.arange(0, SLICES * COUNT) // COUNT
 
 
 @triton.jit
 def packed_product(
+    x: Matrix,
     x_rows: tl.tensor,
     x_live: tl.tensor,
-    stride_xk: tl.tensor,
     words: Bank,
     scales: Bank,
     weight: tl.tensor,
@@ -213,40 +246,62 @@ def packed_product(
     LOOP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """[m, n] from pointers to m rows of x, and the numbers of n rows of one weight.
+    """[m, n] from the numbers of m rows of x, and of n rows of one weight.
 
     The banks are those of `banks`. A column that is not `w_live` repeats the weight's first row.
+
+    Slices of K stand side by side in one wider product, as further rows of both operands. With few
+    rows of x that costs nothing, since the tensor cores take at least eight. The blocks on its
+    diagonal are then added up.
     """
-    dtype: tl.constexpr = x_rows.dtype.element_ty
+    dtype: tl.constexpr = x.ptr.dtype.element_ty
     ENCODING: tl.constexpr = LOOP.encoding
+    SLICES: tl.constexpr = LOOP.k_slices
     STEP_BITS: tl.constexpr = ENCODING.step_bits
     STEP_WORDS: tl.constexpr = ENCODING.step_words
-    i, n, weight = tl.arange(0, _SLICE), tl.where(w_live, w_rows, 0), weight.to(tl.int64)
-    word_ptrs = words.ptr + weight * words.stride_weight
-    word_ptrs += (n.to(tl.int64)[:, None] * _SLICE + i[None, :]) * words.stride_n
-    scale_ptrs = scales.ptr + weight * scales.stride_weight + n.to(tl.int64) * scales.stride_n
-    x_ptrs = x_rows[None, :] + i.to(tl.int64)[:, None] * stride_xk
+    SCALED: tl.constexpr = not LOOP.scales_sums
     word_step, scale_step = tl.cast(words.stride_k, tl.int64), tl.cast(scales.stride_k, tl.int64)
-    x_step = tl.cast(stride_xk, tl.int64) * _SLICE
-    multipliers = tl.load(scale_ptrs).to(tl.float32, bitcast=True)
-    acc = tl.zeros((w_rows.shape[0], x_rows.shape[0]), tl.float32)
+    i, own, weight = tl.arange(0, _SLICE), tl.where(w_live, w_rows, 0), weight.to(tl.int64)
+    first_scales = scales.ptr + weight * scales.stride_weight
+    multipliers = tl.load(first_scales + own.to(tl.int64) * scales.stride_n)
+
+    n, w_slice = _for_each_slice(own.to(tl.int64), LOOP)
+    m, x_slice = _for_each_slice(x_rows.to(tl.int64), LOOP)
+    x_live, _ = _for_each_slice(x_live, LOOP)
+    skipped = tl.zeros(n.shape, tl.int32) + w_slice * LOOP.run  # steps
+    k = i[:, None] + x_slice * (LOOP.run * _STEP)
+    word_ptrs = words.ptr + weight * words.stride_weight + skipped[:, None] * word_step
+    word_ptrs += (n[:, None] * _SLICE + i[None, :]) * words.stride_n
+    scale_ptrs = first_scales + n * scales.stride_n + (1 + skipped * STEP_BITS // 32) * scale_step
+    x_ptrs = x.ptr + m[None, :] * x.stride_row + k.to(tl.int64) * x.stride_col
+    x_step = tl.cast(x.stride_col, tl.int64) * _SLICE
+    acc = tl.zeros((n.shape[0], m.shape[0]), tl.float32)
     # Triton loads the scales ahead only if the loop itself names its stages.
-    for step in tl.range(LOOP.steps, num_stages=LOOP.stages):
-        codes = tl.load(word_ptrs)
+    for step in tl.range(LOOP.run, num_stages=LOOP.stages):
+        exists = tl.full(n.shape, True, tl.int1)
+        if SLICES * LOOP.run > LOOP.steps:
+            exists = skipped < LOOP.steps - step
+        codes = tl.load(word_ptrs, exists[:, None], 0)
         scale_words = ()  # type: tuple[tl.tensor, ...]
         for word in tl.static_range(STEP_WORDS):
-            scale_words += (tl.load(scale_ptrs + (1 + step * STEP_BITS // 32 + word) * scale_step),)
+            at = (step * STEP_BITS // 32 + word) * scale_step
+            scale_words += (tl.load(scale_ptrs + at, exists, 0),)
+        sums = acc if SCALED else tl.zeros_like(acc)
         for place in tl.static_range(4):
             live = x_live[None, :]
-            if place >= LOOP.whole_slices:
-                live &= i[:, None] < LOOP.depth - step * _STEP - place * _SLICE
+            if place >= LOOP.whole_places:
+                live &= k < LOOP.depth - step * _STEP - place * _SLICE
             rows = tl.load(x_ptrs + place * x_step, live, 0.0)
-            own, field = scales_at(scale_words, step, place, ENCODING, dtype)
-            weights = decode(codes, _side_by_side(own), field, place, ENCODING)
-            acc = tl.dot(weights, rows, acc, input_precision=PRECISION)
+            columns, field = scales_at(scale_words, step, place, ENCODING, dtype)
+            weights = decode(codes, _side_by_side(columns), field, place, ENCODING, SCALED)
+            sums = tl.dot(weights, rows, sums, input_precision=PRECISION)
+        acc = sums if SCALED else acc + sums * columns[0].to(tl.float32)
         word_ptrs += word_step
         x_ptrs += 4 * x_step
-    return (acc * multipliers[:, None]).T
+    if SLICES > 1:
+        acc = tl.where(w_slice[:, None] == x_slice[None, :], acc, 0.0)
+        acc = tl.sum(tl.sum(acc.reshape(SLICES, own.shape[0], SLICES, x_rows.shape[0]), 2), 0)
+    return (acc * multipliers.to(tl.float32, bitcast=True)[:, None]).T
 
 
 def banks(packed: calls.Packed[Operand]) -> tuple[Bank, Bank]:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from segment_gemm.kernels.common import packing
-from segment_gemm.kernels.common.dequantize import Loop, banks, packed_product
+from segment_gemm.kernels.common.dequantize import banks, loop_of, packed_product
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
 from segment_gemm.kernels.common.segments import (
     Segments,
@@ -49,11 +49,9 @@ def packed_gemm(
         row, col = swizzle_tile(tile, first, end - start, col_tiles, BLOCK_M)
         m = (start + row + tl.arange(0, BLOCK_M)).to(tl.int64)
         n = col * BLOCK_N + tl.arange(0, BLOCK_N)
-        x_rows, live = x.ptr + m * x.stride_row, m < end
+        live = m < end
         if weight >= 0:
-            acc = packed_product(
-                x_rows, live, x.stride_col, words, scales, weight, n, n < N, LOOP, PRECISION
-            )
+            acc = packed_product(x, m, live, words, scales, weight, n, n < N, LOOP, PRECISION)
         else:
             acc = filler(weight).broadcast_to(BLOCK_M, BLOCK_N)
         outs = out.ptr + m[:, None] * out.stride_row + n.to(tl.int64) * out.stride_col
@@ -68,11 +66,10 @@ def launch(
     ctas: int,
 ) -> None:
     if tile.kernel == "specialized":
-        from segment_gemm.kernels.hopper import packed
+        from segment_gemm.kernels.hopper.packed import kernel
 
         table = packing.pack(program, segments, tile.m)
-        return packed.launch(program, call.out, call.x, call.packed, table, tile)
-    _, n, k = call.packed.shape
+        return kernel.launch(program, call.out, call.x, call.packed, table, tile)
     program.launch(
         packed_gemm,
         (ctas,),
@@ -80,11 +77,11 @@ def launch(
         matrix(call.x),
         *banks(call.packed),
         segments if tile.scan_width else packing.pack(program, segments, tile.m),
-        Hint(n),
+        Hint(call.out.shape[1]),
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         SCAN_WIDTH=tile.scan_width,
-        LOOP=Loop(call.packed.encoding, k, tile.stages),
+        LOOP=loop_of(call.packed, tile),
         PRECISION=program.precision(call.x.dtype),
         warps=tile.warps,
         stages=tile.stages,

@@ -130,14 +130,13 @@ def expert_gemm(
             slots = tl.load(lora.slots_ptr + places, live, -1)
             if PDL and BLOCK_M <= 32:
                 prefetch_b(lora, slots, expert, col * COLUMNS, N, COLUMNS, LAYOUT)
-        x_rows = x.ptr + sources * x.stride_row
         if PACKED is not None:
             acc = packed_product(
-                x_rows, live, x.stride_col, w, scales, weight, w_rows, w_live, PACKED, PRECISION
+                x, sources, live, w, scales, weight, w_rows, w_live, PACKED, PRECISION
             )
         else:
             acc = pointer_product(
-                x_rows,
+                x.ptr + sources * x.stride_row,
                 live,
                 x.stride_col,
                 w.ptr + weight * w.stride_weight + w_rows * w.stride_n,

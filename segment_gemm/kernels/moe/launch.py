@@ -167,8 +167,7 @@ def _pointer_gemm(
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
         BLOCK_R=scheduler.rank_step(step.lora.rank, tile) if step.lora else 0,
-        PACKED=step.packed
-        and dequantize.Loop(step.packed.encoding, step.packed.depth, tile.stages),
+        PACKED=step.packed and dequantize.loop_of(step.packed, tile),
         SWAP_AB=tile.swap_ab,
         SCAN_WIDTH=tile.scan_width,
         ACTIVATION=step.activation,
@@ -182,7 +181,8 @@ def _pointer_gemm(
 
 
 def _gluon_gemm(program: Program, step: Step, tile: Tile, route: experts.Sorted) -> None:
-    from segment_gemm.kernels.hopper import kernel, packed
+    from segment_gemm.kernels.hopper import kernel
+    from segment_gemm.kernels.hopper.packed import kernel as packed
 
     gather = lora = None
     if step.share:

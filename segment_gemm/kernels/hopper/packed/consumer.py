@@ -1,0 +1,234 @@
+"""The warps that dequantise, multiply and store."""
+
+from typing import Any
+
+from segment_gemm.kernels.common import dequantize, tma
+from segment_gemm.kernels.common.fusions import biases_of, finish
+from segment_gemm.kernels.common.segments import filler
+from segment_gemm.kernels.hopper import pipeline
+from segment_gemm.kernels.hopper.work import swizzled
+from segment_gemm.runtime.gluon_compat import (
+    barrier,
+    gl,
+    gluon,
+    hopper,
+    mbarrier,
+    reinterpret,
+    tma_store,
+    tma_store_wait,
+)
+
+from .work import BLOCK, SLICE, STEP, Place, Shared, Work, columns_of
+
+
+@gluon.constexpr_function
+def _least(height: int) -> int:
+    """The width of the narrowest product."""
+    return max(height // 4, 16)
+
+
+@gluon.jit
+def _block(
+    shared: Shared, slot: gl.tensor, WHO: gl.constexpr, NTH: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The words of a consumer's first or second block."""
+    ROW: gl.constexpr = shared.words.shape[3]
+    COUNT: gl.constexpr = 4 * SLICE // ROW
+    shape: gl.constexpr = [shared.words.shape[0] * COUNT, BLOCK, ROW]
+    blocks = reinterpret(shared.words, gl.int16, shape, gl.NVMMASharedLayout(2 * ROW, 16))
+    if LAYOUT == "interleaved":
+        return blocks.index(COUNT * slot + WHO).slice(NTH * SLICE, SLICE, 1)
+    else:
+        return blocks.index(COUNT * slot + (2 * NTH + WHO if LAYOUT == "halves" else 2 * WHO + NTH))
+
+
+@gluon.jit
+def _decoded(
+    words: gl.tuple,
+    scale_words: gl.tuple,
+    step: gl.tensor,
+    PLACE: gl.constexpr,
+    ENCODING: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> Any:
+    """Both blocks' weights at one place of a step."""
+    weights = ()  # type: tuple[Any, ...]
+    for block in gl.static_range(2):
+        scales, field = dequantize.scales_at(scale_words[block], step, PLACE, ENCODING, DTYPE)
+        scale = scales[0]
+        if len(scales) == 2:
+            k = gl.arange(0, SLICE, gl.SliceLayout(0, words[block].type.layout))[None, :]
+            scale = gl.where(k < ENCODING.group, scale, scales[1])
+        weights += (dequantize.decode(words[block], scale, field, PLACE, ENCODING),)
+    return weights
+
+
+@gluon.jit
+def _multiply(
+    shared: Shared,
+    step: gl.tensor,
+    steps: gl.tensor,
+    WHO: gl.constexpr,
+    WIDTH: gl.constexpr,
+    ENCODING: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> Any:
+    """The consumer's two blocks, each [WIDTH, BLOCK], from the stages that start at `step`."""
+    WORDS: gl.constexpr = ENCODING.step_words
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    BATCH: gl.constexpr = 4 if WIDTH <= 64 else 2  # places, whose weights must fit the registers
+    slot = 0 * step
+    first = hopper.warpgroup_mma_init(gl.zeros([BLOCK, WIDTH], gl.float32, SUMS))
+    second = hopper.warpgroup_mma_init(gl.zeros([BLOCK, WIDTH], gl.float32, SUMS))
+    for s in range(steps):
+        slot = pipeline.when_full(shared.stages, step + s)
+        hopper.fence_async_shared()  # cp.async writes through the generic proxy
+        words, scale_words = (), ()  # type: Any, Any
+        for block in gl.static_range(2):
+            words += (_block(shared, slot, WHO, block, LAYOUT).load(OPERAND),)
+            own = ()  # type: Any
+            for word in gl.static_range(WORDS):
+                rows = shared.scales.index(slot).slice((4 * word + 2 * WHO + block) * BLOCK, BLOCK)
+                own += (rows.load(gl.SliceLayout(1, OPERAND)),)
+            scale_words += (own,)
+        # ptxas serialises products from registers if any is left in flight from step to step. So
+        # each batch is finished, and the other consumer has the tensor cores during the next one.
+        for start in gl.static_range(0, 4, BATCH):
+            weights = ()  # type: Any
+            for place in gl.static_range(start, start + BATCH):
+                weights += (_decoded(words, scale_words, s, place, ENCODING, shared.x.dtype),)
+            for place in gl.static_range(start, start + BATCH):
+                x = shared.x.index(slot).slice(0, WIDTH).slice(place * SLICE, SLICE, 1)
+                x, w = x.permute((1, 0)), weights[place - start]
+                adds = s > 0 if place == 0 else True
+                first = hopper.warpgroup_mma(w[0], x, first, use_acc=adds, is_async=True)
+                second = hopper.warpgroup_mma(w[1], x, second, use_acc=adds, is_async=True)
+            first, second = hopper.warpgroup_mma_wait(0, (first, second))
+            first, second = hopper.warpgroup_mma_init(first), hopper.warpgroup_mma_init(second)
+        barrier()
+        mbarrier.arrive(shared.stages.empty.index(slot), pred=s < steps - 1)
+    sums, scaled = hopper.warpgroup_mma_wait(0, (first, second)), ()  # type: Any, Any
+    for block in gl.static_range(2):
+        rows = shared.multipliers.index(slot).slice((2 * WHO + block) * BLOCK, BLOCK)
+        multipliers = rows.load(gl.SliceLayout(1, SUMS)).to(gl.float32, bitcast=True)
+        scaled += ((sums[block] * multipliers[:, None]).permute(1, 0),)
+    barrier()
+    mbarrier.arrive(shared.stages.empty.index(slot))
+    return scaled
+
+
+@gluon.jit
+def _activated(
+    work: Work,
+    gate: gl.tensor,
+    up: gl.tensor,
+    own: Place,
+    ACTIVATION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    FAST: gl.constexpr,
+) -> gl.tensor:
+    m = own.row + gl.arange(0, gate.shape[0], gl.SliceLayout(1, gate.type.layout))[:, None]
+    n = own.col + gl.arange(0, BLOCK, gl.SliceLayout(0, gate.type.layout))
+    pairs = gl.load(work.x.order + m, m < own.end, 0)
+    biases = biases_of(work.epilogue, n, work.N, own.weight, LAYOUT)
+    return finish(gate, up, pairs, biases, work.epilogue, ACTIVATION, LAYOUT, FAST)
+
+
+@gluon.jit
+def _store(
+    out_desc: hopper.tma.tensor_descriptor,
+    shared: Shared,
+    parts: gl.tuple,
+    own: Place,
+    WHO: gl.constexpr,
+) -> None:
+    """A box's rows past those of its part lie past the segment's end, so TMA leaves them out."""
+    WIDTH: gl.constexpr = parts[0].shape[0]
+    VIEWS: gl.constexpr = shared.x.shape[1] // WIDTH
+    shape: gl.constexpr = [shared.out.shape[0] * VIEWS, WIDTH, BLOCK]
+    buffers = reinterpret(shared.out, out_desc.dtype, shape, swizzled(out_desc.dtype))
+    tma_store_wait(0)
+    barrier()
+    for i in gl.static_range(len(parts)):
+        buffers.index((WHO * len(parts) + i) * VIEWS).store(parts[i].to(out_desc.dtype))
+    hopper.fence_async_shared()
+    barrier()
+    for i in gl.static_range(len(parts)):
+        at = tma.ragged_at(own.row, own.end, own.col + i * BLOCK)
+        tma_store(out_desc, at, shared.out.index(WHO * len(parts) + i))
+
+
+@gluon.jit
+def _run_tile(
+    out_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    own: Place,
+    step: gl.tensor,
+    WHO: gl.constexpr,
+    WIDTH: gl.constexpr,
+    ENCODING: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    FAST: gl.constexpr = out_desc.dtype.is_bf16()
+    steps = (work.K + STEP - 1) // STEP
+    first, second = _multiply(shared, step, steps, WHO, WIDTH, ENCODING, LAYOUT)
+    if ACTIVATION == "none":
+        parts = first, second  # type: Any
+    elif LAYOUT == "plain":
+        beside = Place(own.row, own.end, own.col + BLOCK, own.weight)
+        parts = (
+            _activated(work, first, first, own, ACTIVATION, LAYOUT, FAST),
+            _activated(work, second, second, beside, ACTIVATION, LAYOUT, FAST),
+        )
+    else:
+        parts = (_activated(work, first, second, own, ACTIVATION, LAYOUT, FAST),)
+    _store(out_desc, shared, parts, own, WHO)
+
+
+@gluon.jit
+def consume(
+    out_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    WHO: gl.constexpr,
+    ENCODING: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    HEIGHT: gl.constexpr = shared.x.shape[1]
+    turn, step, steps = 0, 0, (work.K + STEP - 1) // STEP
+    row, end, col, weight = pipeline.announced(shared, turn)
+    while end > 0:
+        own = Place(row, end, col + WHO * columns_of(LAYOUT), weight)
+        if ACTIVATION == "none" and weight < 0:
+            layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
+            part = gl.full([HEIGHT, BLOCK], filler(weight), gl.float32, layout)
+            _store(out_desc, shared, (part, part), own, WHO)
+        elif own.col >= work.N:  # this consumer only frees the stages
+            for s in range(steps):
+                slot = pipeline.when_full(shared.stages, step + s)
+                barrier()  # a warp that missed this phase would wait for the next but one
+                mbarrier.arrive(shared.stages.empty.index(slot))
+        else:
+            for halvings in gl.static_range(3):
+                if HEIGHT >> halvings >= _least(HEIGHT):
+                    rows, width = gl.minimum(end - row, HEIGHT), HEIGHT >> halvings
+                    if (rows <= width) & ((rows > width // 2) | (width == _least(HEIGHT))):
+                        _run_tile(
+                            out_desc,
+                            work,
+                            shared,
+                            own,
+                            step,
+                            WHO,
+                            HEIGHT >> halvings,
+                            ENCODING,
+                            ACTIVATION,
+                            LAYOUT,
+                        )
+        turn, step = turn + 1, step + gl.where(weight < 0, 0, steps)
+        row, end, col, weight = pipeline.announced(shared, turn)
+    tma_store_wait(0)

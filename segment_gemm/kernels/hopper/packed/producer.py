@@ -1,0 +1,120 @@
+"""The warps that claim tiles, and load their words, scales and rows."""
+
+from typing import Any, NamedTuple
+
+from segment_gemm.kernels.common import packing
+from segment_gemm.kernels.common.segments import swizzle_tile
+from segment_gemm.kernels.hopper import pipeline
+from segment_gemm.runtime import l2_hints
+from segment_gemm.runtime.gluon_compat import (
+    copies_arrive,
+    copy_async,
+    gl,
+    gluon,
+    hopper,
+    mbarrier,
+    tma_load,
+)
+
+from .work import BLOCK, STEP, Place, Shared, Work, columns_of
+
+
+class Sources(NamedTuple):
+    """Some rows of x, one step deep."""
+
+    ptrs: Any
+    k: Any
+    live: Any
+
+
+@gluon.jit
+def _sources(work: Work, row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> Sources:
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    k = gl.arange(0, STEP, gl.SliceLayout(0, layout))[None, :]
+    m = row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    rows = m if work.x.order is None else gl.load(work.x.order + m, m < end, 0) // work.x.share
+    return Sources(work.x.ptr + rows.to(gl.int64) * work.x.stride_row + k, k, m < end)
+
+
+@gluon.jit
+def _copy_rows(
+    box: gl.shared_memory_descriptor, x: Sources, depth: gl.tensor, K: gl.tensor
+) -> None:
+    copy_async(box, x.ptrs + depth, x.live & (x.k < K - depth))
+
+
+@gluon.jit
+def _scale_rows(work: Work, col: gl.tensor, i: gl.tensor, LAYOUT: gl.constexpr) -> Any:
+    """For entries `i` of a stage's scales: the word, the row of the weight, and if it exists."""
+    word, block = i // (4 * BLOCK), i // BLOCK % 4
+    if LAYOUT == "plain":
+        n = col + i % (4 * BLOCK)
+        return word, n, n < work.N
+    else:
+        n, partner = col + block // 2 * BLOCK + i % BLOCK, block % 2
+        return word, n + partner * work.N if LAYOUT == "halves" else 2 * n + partner, n < work.N
+
+
+@gluon.jit
+def _load_tile(
+    words_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    tile: Place,
+    halves: gl.tuple,
+    step: gl.tensor,
+    ENCODING: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    HALF: gl.constexpr = shared.x.shape[1] // 2
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    steps, i = (work.K + STEP - 1) // STEP, gl.arange(0, shared.scales.shape[1], layout)
+    words, w_rows, live = _scale_rows(work, tile.col, i, LAYOUT)
+    scales = work.scales.ptr + tile.weight.to(gl.int64) * work.scales.stride_weight
+    fields = scales + w_rows + (1 + words) * work.scales.stride_k
+    _, w_rows, own = _scale_rows(work, tile.col, gl.arange(0, 4 * BLOCK, layout), LAYOUT)
+    for s in range(steps):
+        slot = pipeline.when_empty(shared.stages, step + s)
+        full, matrix = shared.stages.full.index(slot), tile.weight * steps + s
+        mbarrier.expect(full, 4 * BLOCK * STEP // 2)
+        at = [matrix * words_desc.block_type.shape[0], tile.col, 0]
+        tma_load(words_desc, at, full, shared.words.index(slot))
+        ahead = gl.cast(s * ENCODING.step_bits // 32, gl.int64) * work.scales.stride_k
+        copy_async(shared.scales.index(slot), fields + ahead, live)
+        if s == steps - 1:
+            copy_async(shared.multipliers.index(slot), scales + w_rows, own)
+        _copy_rows(shared.x.index(slot).slice(0, HALF), halves[0], s * STEP, work.K)
+        if tile.row + HALF < tile.end:  # otherwise no product is wide enough to read them
+            _copy_rows(shared.x.index(slot).slice(HALF, HALF), halves[1], s * STEP, work.K)
+        copies_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def produce(
+    words_desc: hopper.tma.tensor_descriptor,
+    work: Work,
+    shared: Shared,
+    ENCODING: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    HEIGHT: gl.constexpr = shared.x.shape[1]
+    spans = (work.N + work.span - 1) // work.span
+    turn, step, ticket, tickets = 0, 0, gl.program_id(0), gl.load(work.table) * spans
+    while ticket < tickets:
+        start, end, weight, first = packing.coordinates_of(work.table, ticket // spans)
+        row, nth = swizzle_tile(ticket, first, end - start, spans, HEIGHT)
+        halves = (
+            _sources(work, start + row, end, HEIGHT // 2),
+            _sources(work, start + row + HEIGHT // 2, end, HEIGHT // 2),
+        )
+        l2_hints.evict_first(end - start <= HEIGHT, True)
+        last = gl.minimum((nth + 1) * work.span, work.N)
+        for col in range(nth * work.span, last, 2 * columns_of(LAYOUT)):
+            pipeline.announce(shared, turn, start + row, end, col, weight)
+            turn += 1
+            if weight >= 0:
+                tile = Place(start + row, end, col, weight)
+                _load_tile(words_desc, work, shared, tile, halves, step, ENCODING, LAYOUT)
+                step += (work.K + STEP - 1) // STEP
+        ticket = gl.num_programs(0) + gl.atomic_add(work.table + 1, 1, sem="relaxed")
+    pipeline.announce(shared, turn, 0, 0, 0, 0)  # a tile that ends at row 0 stops the consumers

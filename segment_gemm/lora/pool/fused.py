@@ -124,10 +124,12 @@ class FusedForward(ForwardPatch):
         """Eager decoding is bound by the host, so a call like the last goes straight to its
         launches. The pool's own tensors never change their layout. None for any other call."""
         layer, last, held = self._layer, self._last, self._held
-        batch, bias = layer.batch, held.get("bias")
+        batch = layer.batch
+        bias: Any = held.get("bias")
         if last is None or (forward := batch.forward) is None or torch.is_grad_enabled():
             return None
-        given = [x, held.get("weight"), bias] if last.has_bias else [x, held.get("weight")]
+        weight: Any = held.get("weight")
+        given = [x, weight, bias] if last.has_bias else [x, weight]
         if not (
             layer.row in forward.selection.active
             and last.has_affine == forward.selection.affine

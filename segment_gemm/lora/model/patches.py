@@ -74,11 +74,11 @@ class ForwardPatch(Override):
 
     def __init__(self, path: str, module: nn.Module, hook: Hook, idle: Callable[[], bool]) -> None:
         self._path, self._module, self._hook, self._idle = path, module, hook, idle
-        super().__init__(module, "forward", self.forward)
+        super().__init__(module, "forward", self)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self.traceable:
-            return torch.compiler.disable(self.forward)(*args, **kwargs)
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         return (self.original if self._idle() else self._adapted)(*args, **kwargs)
 
     def _adapted(self, *args: Any, **kwargs: Any) -> Any:

@@ -54,10 +54,8 @@ def out_by_in(module: nn.Module, weight: Tensor) -> Tensor:
 def _respond(layer: Linear, x: Tensor) -> Tensor:
     """The base layer's output. Calling `forward` leaves out the hooks."""
     forward: Any = layer.target.module.forward
-    patch = getattr(forward, "__self__", None)
-    return (patch.original if isinstance(patch, FusedForward) else forward)(
-        x.to(layer.dtype)
-    ).float()
+    unpatched = forward.original if isinstance(forward, FusedForward) else forward
+    return unpatched(x.to(layer.dtype)).float()
 
 
 def bias(layer: Linear) -> Tensor:

@@ -19,7 +19,8 @@ _TensorGuards = torch._C._dynamo.guards.TensorGuards
 _address = Tensor.data_ptr
 
 # Before each call of a compiled model, torch.compile checks every attribute that its trace read.
-# So a trace reads nearly all of them from one layer of each kind.
+# So a trace reads nearly all of them from one layer of each kind. Of each layer it reads only the
+# parameters and one key, which holds the layer's handle and its kind.
 _first_of_kind: dict[str, "weakref.ref[Linear]"] = {}
 
 
@@ -69,16 +70,14 @@ def _are_aligned(tensors: list[Any]) -> bool:
     return True
 
 
-def _traced(kind: str, handle: int, parameters: dict[str, Any], x: Any) -> Tensor | None:
+def _traced(key: str, parameters: dict[str, Any], x: Any) -> Tensor | None:
     """None for an unusual call."""
-    if (
-        not kind
-        or torch.is_grad_enabled()
-        or "weight" not in parameters
-        or "bias" not in parameters
-    ):
+    if not key or torch.is_grad_enabled():
         return None
-    like, weight, bias = _first_of_kind[kind](), parameters["weight"], parameters["bias"]
+    number, kind = key.split(" ", 1)
+    # A parametrised weight or bias is missing from the table, and `_is_plain` then refuses it.
+    weight, bias = parameters.get("weight", False), parameters.get("bias", False)
+    like, handle = _first_of_kind[kind](), int(number)
     if like is None or not _is_plain(like, x, weight, bias):
         return None
     tokens = compiled.tokens(like, handle, x)
@@ -93,7 +92,7 @@ class _Step(NamedTuple):
     has_affine: bool
     replay: Replay
     token_shape: torch.Size
-    shape: torch.Size  # of the result
+    shape: tuple[int, ...]  # of the result
 
 
 class FusedForward(ForwardPatch):
@@ -103,22 +102,24 @@ class FusedForward(ForwardPatch):
 
     def __init__(self, layer: Linear) -> None:
         super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
-        self._layer, self._kind, self._handle = layer, _kind_of(layer), layer.handle
+        self._layer, self._key = layer, f"{layer.handle} {_kind_of(layer)}"
+        # Its default, which is quicker for torch.compile to check on the module than on its class.
+        vars(self._module).setdefault("_compiled_call_impl", None)
         self._held: dict[str, Any] = self._module._parameters
         self._last: _Step | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Loaded kernels can be neither copied nor saved, and a copy is of no pool's kind."""
-        return vars(self) | {"_last": None, "_kind": ""}
+        return vars(self) | {"_last": None, "_key": ""}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             y = None
         elif torch.compiler.is_compiling():
-            y = _traced(self._kind, self._handle, self._held, args[0])
+            y = _traced(self._key, self._held, args[0])
         else:
             y = self._repeated(args[0])
-        return super().forward(*args, **kwargs) if y is None else y
+        return super().__call__(*args, **kwargs) if y is None else y
 
     def _repeated(self, x: Any) -> Tensor | None:
         """Eager decoding is bound by the host, so a call like the last goes straight to its
@@ -140,7 +141,7 @@ class FusedForward(ForwardPatch):
         ):
             return None
         plan = batch.tokens(forward, layer.target, last.token_shape, False).plan
-        y = x.new_empty(last.shape)
+        y = x.new_empty(*last.shape)  # torch parses plain numbers twice as fast
         tensors = [y, *given, *layer.a, *layer.b, plan._buffer, layer.ranks, layer.scales]
         if last.has_affine:
             tensors += layer.affine
@@ -161,5 +162,5 @@ class FusedForward(ForwardPatch):
             if replay.variant.program.prologue is None:
                 guards = _TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
                 has = bias is not None, bool(call.affine)
-                self._last = _Step(guards, *has, replay, x.shape[:-1], y.shape)
+                self._last = _Step(guards, *has, replay, x.shape[:-1], tuple(y.shape))
         return y

@@ -90,11 +90,16 @@ def _fp8_regimes(batch: _Batch) -> Iterator[Regime]:
 
 
 def _packed_regimes(batch: _Batch) -> Iterator[Regime]:
-    problem = batch.problem
+    problem, waves = batch.problem, batch.waves(8, 128)
+    if batch.mean_rows <= H100.packed_sliced_mean_rows or problem.rows <= 2:
+        if waves <= (H100.packed_waves_k_in_4_deep if batch.deep else H100.packed_waves_k_in_4):
+            yield Regime.K_IN_4
+        if waves <= H100.packed_waves_k_in_2:
+            yield Regime.K_IN_2
     by_height = {8: Regime.ROWS_8, 16: Regime.ROWS_16, 32: Regime.ROWS_32, 64: Regime.ROWS_64}
     for (height, regime), most in zip(by_height.items(), H100.packed_mean_rows, strict=True):
         if batch.mean_rows <= most or problem.rows <= height or batch.waves(height, 128) <= 1:
-            if height == 8 and batch.waves(height, 128) <= 2:
+            if height == 8 and waves <= H100.packed_waves_narrow:
                 yield Regime.NARROW
             yield regime
     yield from (Regime.LARGE, Regime.ROWS_64, Regime.ROWS_16)
@@ -204,12 +209,6 @@ def tile_for(problem: Problem, device: Device, path: str) -> Tile:
     tile = choose(problem, device, path).tile
     assert tile is not None
     return tile
-
-
-def packed_tile(problem: Problem, device: Device, path: str) -> Tile:
-    """For 4-bit weights, whose rows the caller has a way to find."""
-    menu = menu_for(problem, device, path)
-    return next(menu[regime] for regime in regimes(problem, device) if regime in menu)
 
 
 def tiles_per_ticket(k: int) -> int:

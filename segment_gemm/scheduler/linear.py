@@ -86,8 +86,9 @@ def _concurrency_pays(problem: lora.Problem, device: Device) -> bool:
     rows, n, k = _rounded(problem.rows), problem.n, problem.k
     vendor = _vendor_us(rows - 32, n, k)
     if rows > 256:
-        return vendor <= H100.brief_product_us
-    return _base_us(base(problem, device), rows, n, k, device) <= vendor + H100.hidden_shrink_us
+        return vendor <= H100.brief_product_us and problem.rank <= H100.usual_rank
+    hidden = H100.hidden_shrink_us + 2 * rows * k / H100.memory_bytes_per_us
+    return _base_us(base(problem, device), rows, n, k, device) <= vendor + hidden
 
 
 def _gluon_tiles(problem: lora.Problem) -> int:
@@ -119,6 +120,8 @@ def _folding_pays(problem: lora.Problem, device: Device) -> bool:
     if folded_shrink(problem, device).splits > 1:  # one more launch adds the partial sums
         folded += H100.launch_us
     expand = (4 * rows + 2 * min(slots, 16) * rank) * n / H100.memory_bytes_per_us
+    if rank > H100.usual_rank:  # its products then take longer than its loads
+        expand *= rank / H100.usual_rank
     return folded <= _vendor_us(rows, n, k) + expand + H100.launch_us
 
 
@@ -189,10 +192,12 @@ def concurrent_shrink(problem: lora.Problem, device: Device) -> lora.Shrink:
     tile = replace(lora.SOME_ROWS, k=64)
     alone = ceil_div(k, tile.k) * H100.shrink_step_us
     needed = math.ceil(alone / _vendor_us(rows, problem.n, k))
-    if rows <= 64 and width <= 64:
+    if rows <= 16 or (rows <= 64 and width <= 64):
         tile, splits = lora.FEW_ROWS, 2
+    elif problem.rank > H100.usual_rank:  # each CTA goes over its K more than once
+        splits = lora.MAX_SPLITS
     elif rows <= H100.concurrent_rows:  # one long CTA would hold up a later wave of the GEMM
-        splits = 2 if width >= 64 and rows > 64 else max(needed, 2)
+        splits = 2 if width >= 64 and rows > 64 and needed <= 4 else max(needed, 2)
     elif width <= 16:
         tile, splits = lora.FEW_ROWS, 1
     else:

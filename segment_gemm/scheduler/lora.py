@@ -117,20 +117,27 @@ def usual_tiles(problem: Problem, tile: Tile) -> float:
     return expected_tiles(problem.rows, slots, usual_width(problem), tile.m, tile.n)
 
 
+def _tall_shrink_tile(problem: Problem) -> Tile:
+    columns = power_of_two(16, problem.rank * problem.slices, 128)
+    return Tile("pointer", 64, columns, 128, stages=4, warps=8)
+
+
 def _shrink_tile(problem: Problem) -> tuple[Tile, int]:
     """The tile, and how many CTAs of it keep the memory system busy."""
     rows, width, k = problem.rows, usual_width(problem), problem.k
     if rows > H100.lora_prefill_rows:
-        columns = power_of_two(16, problem.rank * problem.slices, 128)
-        if width <= 32:
-            return Tile("pointer", 64, columns, 128, stages=3), 264
-        return Tile("pointer", 64, columns, 128, stages=4, warps=8), 100
+        tall = _tall_shrink_tile(problem)
+        return (replace(tall, stages=3, warps=4), 264) if width <= 32 else (tall, 100)
     if rows <= H100.lora_decode_rows:
         fills_a_wide_tile = 32 < width <= 64 and rows > 16
         narrow = k > H100.narrow_shrink_k and not fills_a_wide_tile
     else:
         narrow = k > H100.deep_k and width <= 16
-    return (FEW_ROWS, 400) if narrow else (SOME_ROWS, 264)
+        long_runs = rows >= 64 * problem.slots or problem.rank > H100.usual_rank
+        if long_runs and 16 < problem.rank * problem.slices <= 128:
+            return _tall_shrink_tile(problem), 132
+    passes = ceil_div(problem.rank, H100.usual_rank) if rows > H100.lora_decode_rows else 1
+    return (FEW_ROWS, 400) if narrow else (SOME_ROWS, 264 // passes)
 
 
 def _splits(problem: Problem, tile: Tile, wanted_ctas: int) -> int:
@@ -196,6 +203,7 @@ def _expand_shape(problem: Problem) -> tuple[int, int]:
         tall = rows > H100.tall_expand_rows_rank_16
     else:
         tall = rows > H100.tall_expand_rows or rows > max(32 * slots, H100.lora_decode_rows)
+        tall = tall and outputs * min(rank, 96) > H100.tall_expand * 32
     if tall:
         return 64, 128 if rank <= 16 or outputs > H100.large_expand else 64
     return 16, 128 if outputs > H100.small_expand else 64

@@ -41,6 +41,8 @@ class Regime(Enum):
     """An entry of a menu. Its value is the reason that `explain` gives."""
 
     ROWWISE = "a few rows by a thin weight: latency decides"
+    K_IN_4 = "so few rows and weights that four warps share a deep K"
+    K_IN_2 = "so few rows and weights that two warps share a deep K"
     ROWS_8 = "a row or two in a segment: reading the weights decides"
     ROWS_16 = "a few rows in a segment: reading the weights decides"
     ROWS_32 = "tens of rows in a segment: reading the weights decides"
@@ -92,17 +94,26 @@ def _packed_menu(problem: Problem, device: Device, gluon: bool) -> Menu:
     if problem.format == W4A32:
         return {Regime.ROWS_16: Tile("pointer", 16, 32, PACKED_K, stages=2, warps=8, swap_ab=True)}
     tile = Tile("pointer", 8, 128, PACKED_K, stages=4, swap_ab=True)
+    narrow_stages = 3 if problem.k <= H100.shallow_k else 4
     menu = {
-        Regime.NARROW: replace(tile, n=64, warps=2),
+        Regime.NARROW: replace(tile, n=64, stages=narrow_stages, warps=2),
         Regime.ROWS_8: tile,
         Regime.ROWS_16: replace(tile, m=16),
         Regime.ROWS_32: replace(tile, m=32),
         Regime.ROWS_64: replace(tile, m=64, stages=3),
     }
+    if device.mma_reads_smem and problem.k >= H100.packed_k_in_2:
+        menu[Regime.K_IN_2] = replace(tile, m=4, n=32, warps=2, k_slices=2)
+    if device.mma_reads_smem and problem.k >= H100.packed_k_in_4:
+        menu[Regime.K_IN_4] = replace(tile, m=2, n=32, k_slices=4)
+    if device.mma_reads_smem and problem.k <= H100.packed_shallow_k and problem.n > 128:
+        menu[Regime.ROWS_8] = replace(tile, n=256, stages=3)
     if gluon:
         large = Tile("specialized", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1)
         menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = replace(large, m=64, stages=5)
         menu[Regime.LARGE] = large
+        if problem.k <= H100.packed_shallow_k:  # it loads across tiles, and the pointer kernel not
+            menu[Regime.ROWS_16] = menu[Regime.ROWS_32]
     elif device.mma_reads_smem and problem.n > 128 and problem.k > H100.packed_shallow_k:
         menu[Regime.LARGE] = replace(tile, m=128, n=256, warps=8)
     return menu

@@ -45,7 +45,11 @@ def gathering_tile(regime: Regime, problem: Problem, device: Device, adapted: bo
     return fit(replace(tile, n=power_of_two(64, problem.n, widest)), device, problem.format)
 
 
-def _unsorted_tile(problem: Problem, device: Device, plain: bool) -> Tile:
+def _unsorted_tile(problem: Problem, device: Device, plain: bool, adapted: bool) -> Tile:
+    if problem.format == FP8 and device.mma_reads_smem and not adapted:
+        waves = problem.rows * ceil_div(problem.n, 64) / device.sms
+        deep = problem.k > H100.shallow_k and waves <= H100.fp8_waves_deep_pipeline
+        return Tile("pointer", _SMALL_EXPERT_ROWS, 64, FP8.scale_k, 6 if deep else 3, swap_ab=True)
     small = problem.k <= H100.deep_k and problem.n * problem.k <= H100.small_expert
     if not (small and problem.format == HALF and device.mma_reads_smem):
         return gathering_tile(Regime.ROWS_16, problem, device)
@@ -57,10 +61,11 @@ def _unsorted_tile(problem: Problem, device: Device, plain: bool) -> Tile:
 def _packed_tile(problem: Problem, device: Device, path: str, adapted: bool) -> tuple[Tile, str]:
     unsorted = not sorts(problem.rows, problem.segments)
     path = "sm80" if unsorted else path  # only the pointer kernel finds its own rows
-    tile, menu = gemm.packed_tile(problem, device, path), menus.menu_for(problem, device, path)
-    reason = next(regime.value for regime in menu if menu[regime] == tile)
-    if adapted and tile.m > 64:
-        tile, reason = menu[Regime.ROWS_64], "an adapter's product needs registers too"
+    menu = menus.menu_for(problem, device, path)
+    if adapted:  # an adapter's product takes at least 8 rows, and registers for each column
+        menu = {key: tile for key, tile in menu.items() if tile.m >= 8 and tile.n <= 128}
+    regime = next(each for each in gemm.regimes(problem, device) if each in menu)
+    tile, reason = menu[regime], regime.value
     tile = replace(tile, scan_width=H100.unsorted_pairs if unsorted else 0)
     return tile, f"{reason}; 4-bit weights are dequantised in registers"
 
@@ -71,7 +76,8 @@ def _tile_and_reason(
     if problem.format.packed:
         return _packed_tile(problem, device, path, adapted=slots > 0)
     if not sorts(problem.rows, problem.segments):
-        tile = replace(_unsorted_tile(problem, device, plain), scan_width=H100.unsorted_pairs)
+        tile = _unsorted_tile(problem, device, plain, adapted=slots > 0)
+        tile = replace(tile, scan_width=H100.unsorted_pairs)
         return tile, "a row or two for each expert: reading the weights decides"
     problem = replace(problem, gathered=not plain)
     tile = gemm.tile_for(problem, device, path)
@@ -85,11 +91,21 @@ def _tile_and_reason(
             tile, reason = large, "smaller tiles would take several waves"
         elif waves <= 1 and not plain:
             regime, reason = Regime.ROWS_32, "larger tiles would not fill the GPU"
+    if problem.format == FP8 and regime is Regime.ROWS_16:
+        if not plain and large.kernel == "specialized":
+            tile, reason = large, "it loads the weights by TMA while it gathers the rows"
+        elif tile.k_slices > 1 and problem.k <= H100.fp8_shallow_k:
+            tile = replace(tile, stages=3, k_slices=1)
     if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
         return replace(tile, scan_width=0, lockstep=False), reason  # lockstep measured no faster
     if no_tma := menus.why_not_tma(problem, path):
         reason += f"; {no_tma}"
-    return gathering_tile(regime, problem, device, adapted=slots > 0), reason
+    tile = gathering_tile(regime, problem, device, adapted=slots > 0)
+    if problem.format == HALF and regime is Regime.ROWS_32:
+        tiles = expected_tiles(problem.rows, problem.segments, problem.n, tile.m, tile.n)
+        if 2 * device.sms < tiles <= 3 * device.sms:  # three CTAs then fit an SM, and make one wave
+            tile = replace(tile, stages=3)
+    return tile, reason
 
 
 def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> Tile:
@@ -133,8 +149,10 @@ def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
     """`problem.rows` counts pairs."""
     width, pairs = lora.usual_width(problem), problem.rows
     few = pairs <= 16 * experts or pairs <= min(32 * experts, 512)
+    if problem.rank >= H100.usual_rank:  # pairs that share so large an A should read it once
+        few = few and pairs <= problem.slots * experts
     by_pair = (few and problem.slots > 1) or pairs <= 2 * experts or not sorts(pairs, experts)
-    height = 8 if by_pair else 16 if pairs <= 100 * experts else 64
+    height = 8 if by_pair else 16 if pairs <= max(100 * experts, 2048) else 64
     if problem.format == FP32:
         tile = Tile("pointer", max(height, 16), 16, 32, stages=3)
     elif height == 64:
@@ -143,7 +161,7 @@ def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
         tile = lora.FEW_ROWS
     else:
         tile = replace(lora.SOME_ROWS, m=height)
-    lanes = 1 if by_pair else min(problem.slots, 2 if height == 64 else 4)
+    lanes = 1 if by_pair else min(problem.slots, 4)
     tile, registers = fit(tile, device, problem.format), lora.shrink_registers(problem, device)
     return Shrink(tile, ceil_div(width, tile.n), lanes, by_pair, registers)
 

@@ -70,6 +70,7 @@ class Tuning:
     narrow_shrink_k: int = 3072  # a shallower K has too few steps to share among a CTA's warps
     tall_expand_rows: int = 400  # from here 64-row tiles win
     tall_expand_rows_rank_16: int = 1600  # later, as reading so thin a B again costs little
+    tall_expand: int = 4_000_000  # elements of y, below which tall tiles are too few at rank 32
     small_expand: int = 400_000  # elements of y, up to which narrow tiles fill more SMs
     large_expand: int = 12_000_000  # and from which several waves of wide tiles win
     huge_expand: int = 80_000_000  # and twice as many
@@ -77,7 +78,7 @@ class Tuning:
     # A linear layer with LoRA.
     concurrent_rows: int = 128  # up to here the base GEMM always runs beside shrink
     most_concurrent_rows: int = 640  # and above this never
-    hidden_shrink_us: float = 10  # what that saves, up to 256 rows
+    hidden_shrink_us: float = 10  # what that saves up to 256 rows, besides a read of x
     brief_product_us: float = 11  # with more rows it pays only for a product this short
     shrink_step_us: float = 0.6  # allowed for 64 of K, in a shrink beside the base GEMM
     shrink_bytes_per_us: float = 75e3  # what a shrink that has an SM to itself loads
@@ -101,10 +102,20 @@ class Tuning:
     prefetch_between_kernels: int = 6 * MIB  # what memory delivers between two short kernels
     prefetch_during_sort: int = 12 * MIB  # and while the pairs are sorted
     discard_bytes: int = 48 * MIB  # results up to this size are mostly still in L2 when summed
+    fp8_shallow_k: int = 512  # up to here steps of two slices are too few to make a pipeline
+    fp8_waves_deep_pipeline: float = 2  # of unsorted tiles, up to which more stages help
 
-    # 4-bit weights. These are estimates that no sweep has tested. A second row tile dequantises the
-    # whole weight again, so a tile should hold the mean rows and about two standard deviations.
-    packed_mean_rows: tuple[int, ...] = (4, 10, 22, 96)  # that tiles of 8, 16, 32 and 64 rows suit
+    # 4-bit weights, fitted to three models' experts at 1 to 2,048 tokens. A second row tile
+    # dequantises the whole weight again, so a tile should hold nearly every segment's rows.
+    packed_mean_rows: tuple[int, ...] = (4, 10, 22, 56)  # that tiles of 8, 16, 32 and 64 rows suit
+    packed_waves_narrow: float = 16  # of 8x128, up to which tiles half as wide even out better
+    # One warp dequantises too slowly to keep memory busy, so with few tiles several share K.
+    packed_sliced_mean_rows: float = 0.5  # such a tile holds only two or four rows
+    packed_k_in_2: int = 2048  # the least K for two warps
+    packed_k_in_4: int = 2560
+    packed_waves_k_in_2: float = 1.5  # the most waves of 8x128
+    packed_waves_k_in_4: float = 0.75
+    packed_waves_k_in_4_deep: float = 6
     packed_ticket_k: int = 1536  # of all the tiles for one ticket together
     packed_shallow_k: int = 512  # up to here a large tile's stores take as long as its loop
 

@@ -110,6 +110,7 @@ def compile_layers(capability):
         (256, "int4-g32-bf16", "int4-g64-fp16", bf16, 0),
         (8192, "int4-g32-bf16", "mxfp4", bf16, 64),
         (64, "nvfp4", "int4-g128-bf16-zp", torch.float32, 0),
+        (2, "mxfp4", "int4-g32-bf16", bf16, 0),
     ]
     for tokens, up, down, dtype, rank in {90: cases, 80: cases[:3]}.get(capability, cases[1:2]):
         w13 = sg.PackedWeights((128, 2 * 1440, 2880), up, "meta")

@@ -30,6 +30,7 @@ from segment_gemm.runtime import ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import menus
 from segment_gemm.scheduler import moe as scheduler
+from segment_gemm.scheduler.formats import W4A16
 from segment_gemm.scheduler.menus import Regime
 
 BACKENDS = ["torch", *(pytest.param(path, marks=pytest.mark.kernels) for path in KERNEL_PATHS[:1])]
@@ -74,6 +75,21 @@ def test_every_tile_with_gpt_oss(backend, monkeypatch, regime):
     options |= {"w13_bias": randn(3, 2 * I), "w2_bias": randn(3, H)}
     ops.programs.clear()
     check(backend, *packed_layer(MANY, "mxfp4", "g32 zp"), **options)
+    ops.programs.clear()
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
+@pytest.mark.parametrize("regime", ["K_IN_2", "K_IN_4"])
+@pytest.mark.parametrize("tokens,interleaved", [(FEW, True), (MANY, False)])
+def test_warps_that_share_k(monkeypatch, regime, tokens, interleaved):
+    tile = menus.menu_for(menus.Problem(1, 1, H, 4096, W4A16), H100, "sm80")[Regime[regime]]
+    monkeypatch.setattr(menus, "menu_for", lambda *args: {Regime[regime]: tile})
+    monkeypatch.setattr(gemm_scheduler, "regimes", lambda *args: [Regime[regime]])
+    options = {"activation": "gpt_oss", "alpha": 1.5, "limit": 1, "interleaved": interleaved}
+    options |= {"w13_bias": randn(3, 2 * I)}
+    ops.programs.clear()
+    check(KERNEL_PATHS[0], *packed_layer(tokens, "mxfp4", "g128 zp"), **options)
     ops.programs.clear()
 
 

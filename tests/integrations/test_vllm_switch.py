@@ -25,7 +25,7 @@ def test_switched_off_it_imports_nothing_heavy():
     "value,parts",
     [
         ("0", ()),
-        ("1", ("lora", "moe")),
+        ("1", ("lora", "moe", "moe4")),
         ("moe", ("moe",)),
         ("moe4", ("moe4",)),
         ("moe4, lora", ("lora", "moe4")),

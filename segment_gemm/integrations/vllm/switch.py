@@ -4,7 +4,6 @@ import os
 
 SWITCH = "SEGMENT_GEMM_VLLM"
 PARTS = ("lora", "moe", "moe4")
-DEFAULT_PARTS = ("lora", "moe")  # what 1 stands for: those that have been timed beside vLLM's own
 
 
 def refusal(cause: str) -> RuntimeError:
@@ -27,5 +26,4 @@ def requested() -> tuple[str, ...]:
             f"{SWITCH} is {os.environ[SWITCH]!r}; it should be 0, or any of 1, {', '.join(PARTS)} "
             "with commas between them"
         )
-    words.update(DEFAULT_PARTS if "1" in words else ())
-    return tuple(part for part in PARTS if part in words)
+    return tuple(part for part in PARTS if words & {part, "1"})

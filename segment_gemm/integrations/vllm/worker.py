@@ -18,6 +18,6 @@ class Worker(gpu_worker.Worker):
         if any(map(experts.is_packed, self.get_model().modules())):
             raise RuntimeError(
                 "segment_gemm has repacked this model's 4-bit experts, so its weights cannot be "
-                f"reloaded. Start vLLM without moe4 in {SWITCH}."
+                f"reloaded. Start vLLM with {SWITCH}=lora,moe, which leaves them to vLLM."
             )
         super().reload_weights(*args, **kwargs)

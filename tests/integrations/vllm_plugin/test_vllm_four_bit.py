@@ -145,6 +145,6 @@ def test_only_a_model_with_repacked_experts_refuses_a_reload(engine, checkpoints
     own.get_model = engine.moe_layer
     own.reload_weights("plain")
     own.get_model = lambda: engine.check_4bit("gptq")
-    with pytest.raises(RuntimeError, match=r"cannot be reloaded\. Start vLLM without moe4"):
+    with pytest.raises(RuntimeError, match=r"cannot be reloaded.*VLLM=lora,moe"):
         own.reload_weights("packed")
     assert reloaded == ["plain"]

@@ -131,9 +131,9 @@ def test_4bit_experts_compile(capability):
 def compile_segment_gemm():
     weights, bf16 = sg.PackedWeights((8, 1024, 1024), "int4-g128-bf16", "meta"), torch.bfloat16
     programs = list(gemm_precompile.programs(weights, bf16, bf16, True, GPUS[90], "sm90"))
-    return sum(check(program, "segments", bf16) for program in programs[::2])
+    return sum(check(program, "segments", bf16) for program in programs[::2] + programs[-1:])
 
 
 @pytest.mark.compiles
 def test_4bit_tiles_compile():
-    assert machine_code.in_compiler(compile_segment_gemm) == "6"
+    assert machine_code.in_compiler(compile_segment_gemm) == "3"  # the rest are Gluon's

@@ -72,6 +72,8 @@ class Writer:
 
     def add(self, code: CompiledKernel, launch: Launch) -> None:
         direct, encoders = triton_compat.can_launch_directly(code), 0
+        # The C call has only the kernel's handle, and Triton 3.9 unloads a kernel that is dropped.
+        self._names[f"kernel{len(self._lines)}"] = code
 
         def argument(arg: Any) -> Any:
             nonlocal encoders

@@ -1,5 +1,7 @@
 """The launcher on a CPU, with Triton's own Python launcher in front of a stub for its C call."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -85,6 +87,19 @@ def test_each_launch_gets_its_own_addresses():
         assert call[:5] == [5, 2, 1, STREAM, FUNCTION]
         descriptor = [f"descriptor at {w}", 2, 64, 64, 4096, 64, 1]
         assert call[-14:] == [*descriptor, x + 256, 64, 1, None, w, 9, 0.5]
+
+
+def test_a_launcher_keeps_its_kernel_loaded():
+    writer, code = launcher.Writer(), Code()
+    code.run.launch = print
+    writer.add(code, Launch(None, GRID, (X,), {}, {}))
+    launch, kernel = writer.define(), weakref.ref(code)
+    del writer, code
+    gc.collect()
+    assert kernel() is not None
+    del launch
+    gc.collect()
+    assert kernel() is None
 
 
 def test_an_unknown_release_launches_the_same_through_the_public_launcher(monkeypatch):

@@ -70,6 +70,18 @@ def test_the_picks_on_the_saved_sweep_stay_near_the_best_tile():
     assert sum(ratio > 1.1 for ratio in behind) <= 7
 
 
+def test_the_saved_sweep_of_layers_is_of_todays_rules():
+    pytest.importorskip("triton")
+    import sweep_layers
+
+    saved = Path(__file__).parents[2] / "benchmarks" / "results" / "sweep_layers.json"
+    cases = json.loads(saved.read_text())["cases"]
+    for each in cases:
+        case = sweep_layers.Case(*(each[name] for name in sweep_layers.Case._fields))
+        assert sweep_layers.picks(case, H100) == each["pick"], case
+    assert sum(each["us"][""] <= 1.1 * min(each["us"].values()) for each in cases) == 183
+
+
 def test_regimes():
     prefill = Problem(8192, 16, 4096, 2048, HALF)
     assert choose(prefill, H100, "sm90").tile.kernel == "specialized"

@@ -1,5 +1,7 @@
 """`contiguous_gemm`, and ue8m0 scales in every call that takes scales."""
 
+import random
+
 import pytest
 import torch
 from support import (
@@ -57,6 +59,24 @@ def test_runs_in_any_order(backend, runs, dtype):
     assert_rows(out, expected(x, w, indices))
     out.fill_(POISON)
     assert (buffer == POISON).all()
+
+
+@each_backend
+@pytest.mark.parametrize(
+    "experts,most,n,k",
+    [(5, 70, 24, 16)] + [(8, 2000, 1024, 4096), (300, 900, 264, 256), (40, 9, 4104, 512)] * GPU,
+)
+def test_padding_is_zero_even_beside_a_nan_weight(backend, experts, most, n, k):
+    """The rows make several chunks of the search for runs, and on a GPU several steps in each."""
+    rng, multiple, runs = random.Random(experts), 128 if GPU else 16, []
+    for expert in rng.sample(range(experts), experts):
+        rows = rng.randint(0, most)
+        runs += [(expert, rows), (-1, -rows % multiple)]
+    indices = indices_of(runs)
+    (x, w), out = operands(len(indices), experts, n, k), poisoned(len(indices), n)
+    w[1, 3, 5] = torch.nan
+    sg.contiguous_gemm(x, w, indices, out=out, backend=backend)
+    assert_rows(out, expected(x, w, indices))
 
 
 @pytest.mark.kernels

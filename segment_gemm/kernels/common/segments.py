@@ -30,6 +30,7 @@ class Segments(NamedTuple):
     num_weights: Any
     rows: Any
     fill: Any  # rows in no segment are written as zero
+    skips: Any  # segments with no weight need no tiles, as another kernel writes their zeros
 
 
 class Problems(NamedTuple):
@@ -67,6 +68,7 @@ def describe(
     indices: Operand | None = None,
     num_weights: int = 0,
     fill: bool = False,
+    skips: bool = False,
 ) -> Segments:
     """`form` is "indptr", "ends", "lens" or "counts"."""
     return Segments(
@@ -80,6 +82,7 @@ def describe(
         num_weights=num_weights,
         rows=rows,
         fill=int(fill),
+        skips=int(skips),
     )
 
 
@@ -157,6 +160,7 @@ def scan(
     if skipped is not None:
         start = tl.where(real, tl.minimum(start + skipped, end), start)
     written = real | ((segments.fill != 0) & (problem <= segments.count + 1))
+    written &= (segments.skips == 0) | (weight != NO_WEIGHT)
     tiles = tl.where(written, (end - start + block_m - 1) // block_m, 0)
     last = tiles_before + tl.cumsum(tiles, 0)
     problems = Problems(start, end, weight, last - tiles, last)

@@ -51,9 +51,12 @@ def problem_of(call: calls.SegmentGemm[Operand]) -> Problem:
 
 
 def segment_gemm(
-    program: Program, call: calls.SegmentGemm[Operand], tile: Tile | None = None
+    program: Program,
+    call: calls.SegmentGemm[Operand],
+    tile: Tile | None = None,
+    skips: bool = False,
 ) -> None:
-    """A given `tile` overrides the scheduler's choice."""
+    """A given `tile` overrides the scheduler's choice. `skips` is as in `Segments`."""
     if not all(call.out.shape):
         return
     problem, w, w_scale = problem_of(call), _bank(call), call.w_scale
@@ -62,9 +65,8 @@ def segment_gemm(
     tile = tile or scheduler.tile_for(problem, program.device, program.path)
     scales = scales_of(program, call.x_scale, w_scale, w) if call.format.scaled else None
     listed = pointers.listed(program, _weights(call)) if problem.listed else None
-    segments = describe(
-        call.offsets, call.form, call.count, problem.rows, call.indices, w.shape[0], call.fill
-    )
+    metadata = call.offsets, call.form, call.count, problem.rows, call.indices
+    segments = describe(*metadata, w.shape[0], call.fill, skips)
     row_tiles = max_row_tiles(problem.rows, call.count, tile.m)
     ctas = grid_size(tile, row_tiles, problem.n, program.device)
     if isinstance(call, calls.PackedSegmentGemm):
@@ -78,7 +80,9 @@ def contiguous_gemm(program: Program, call: calls.ContiguousGemm[Operand]) -> No
         return
     by_segment, experts = runs.as_segments(program, call), call.weights.shape[0]
     problem = replace(problem_of(by_segment), segments=experts, spare=by_segment.count - experts)
-    segment_gemm(program, by_segment, scheduler.tile_for(problem, program.device, program.path))
+    tile = scheduler.tile_for(problem, program.device, program.path)
+    runs.zero_padding(program, call, lockstep=tile.lockstep and tile.scan_width > 0)
+    segment_gemm(program, by_segment, tile, skips=True)
 
 
 def _one_weight(call: calls.MaskedGemm[Operand], i: int) -> calls.MaskedGemm[Operand]:

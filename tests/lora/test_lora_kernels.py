@@ -70,7 +70,8 @@ def check_delta(backend, y, x, a, b, slots, capacity=None, **options):
 @pytest.mark.parametrize(
     "rows,slots,extra",
     [(0, 1, 0), (50, 3, 9), (1100, 2, 1000)]
-    + [(3000, 2, 1500), (256, 64, 0), (90000, 4096, 7)] * GPU,
+    + [(400, 600, 3)]
+    + [(3000, 2, 1500), (256, 64, 0), (2000, 1024, 0), (20000, 4096, 5), (90000, 4096, 7)] * GPU,
 )
 def test_a_plan_equals_its_reference(backend, rows, slots, extra):
     token_slots = torch.randint(-2, slots + 2, (rows, 2), device=DEVICE)[:, 1]

@@ -85,6 +85,19 @@ def _histogram(
 
 
 @triton.jit
+def _equals(
+    keys: Keys, key: tl.tensor, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """For each of `key`, how many of the keys [start, end) equal it."""
+    found = tl.zeros_like(key)
+    for base in range(start, end, STEP):
+        at = base + tl.arange(0, STEP)
+        others = tl.gather(tl.where(at < end, bucket_of(keys, at), -1), at - base, 0)
+        found += tl.sum((others[:, None] == key[None, :]).to(tl.int32), 0)
+    return found
+
+
+@triton.jit
 def count_keys(
     counts_ptr: tl.tensor,
     keys: Keys,
@@ -158,13 +171,18 @@ def place_keys(
             if (tl.program_id(0) - placing) % len(tables) == i:
                 _write_tiles(tables[i].ptr, tables[i].height, counts, cta, ctas)
     else:
-        earlier += _histogram(keys, start // span * span, start, BINS, STEP)
+        # A histogram's time grows with its bins. With many, a single group instead compares its
+        # keys with the chunk's earlier ones.
+        counted = tl.where((BINS >= STEP) & (run == GROUP), start // span * span, start)
+        earlier += _histogram(keys, start // span * span, counted, BINS, STEP)
         free, lanes = tl.cumsum(counts, 0) - counts + earlier, tl.arange(0, GROUP)
         for base in range(start, tl.minimum(start + run, num_labels), GROUP):
             at = base + lanes
             key = tl.gather(bucket_of(keys, at), lanes, 0)  # or each comparison would load it anew
             before = (key[:, None] == key[None, :]) & (lanes[:, None] < lanes[None, :])
             places = tl.gather(free, tl.maximum(key, 0), 0) + tl.sum(before.to(tl.int32), 0)
+            if BINS >= STEP:
+                places += _equals(keys, key, counted, start, 4 * GROUP)
             tl.store(order_ptr + places, at, key >= 0)
             tl.store(
                 labels_ptr + at, tl.where(key >= 0, places, -1) if PLACES else key, at < num_labels

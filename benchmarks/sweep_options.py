@@ -9,7 +9,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from segment_gemm.scheduler import Device, linear, lora, menus, moe
+from segment_gemm.scheduler import Device, concurrent, linear, lora, menus, moe
 from segment_gemm.scheduler.lora import FEW_ROWS, SOME_ROWS
 from segment_gemm.scheduler.tiles import Tile, ceil_div, expected_tiles, power_of_two
 from segment_gemm.scheduler.tuning import H100
@@ -48,24 +48,26 @@ def expand(problem: lora.Problem, device: Device) -> Iterator[lora.Expand]:
 
 def form(problem: lora.Problem, *_: Any) -> Iterator[linear.Form]:
     yield linear.Form.UNFUSED
-    if problem.rows <= 768:
+    if problem.rows <= 2048:
         yield linear.Form.CONCURRENT
     if problem.rows > 128:
         yield linear.Form.FOLDED
 
 
-def base(problem: lora.Problem, device: Device) -> Iterator[linear.Base]:
-    for choice in linear.base_menu(problem.rows):
-        ctas = ceil_div(problem.rows, choice.tile.m) * ceil_div(problem.n, choice.tile.n)
-        if choice.splits == 1 or ctas * choice.splits <= 2 * device.sms:
+def base(problem: lora.Problem, device: Device) -> Iterator[concurrent.Base]:
+    for choice in concurrent.base_menu(problem.rows):
+        if choice.splits == 1 or choice.ctas(problem) <= 2 * device.sms:
             yield choice
 
 
-def concurrent_shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
-    tiles = [FEW_ROWS, replace(SOME_ROWS, k=64)]
-    if problem.rows > 16 * problem.slots:
-        tiles[0] = Tile("pointer", 64, power_of_two(16, lora.usual_width(problem), 64), 64, 3)
-    return _shrinks(problem, tiles, 4 * device.sms)
+def concurrent_shrink(
+    problem: lora.Problem, gemm: concurrent.Base, device: Device
+) -> Iterator[lora.Shrink]:
+    tiles = concurrent.shrink_tiles(problem, gemm, device)
+    if problem.rows <= 8 * problem.slots:
+        tiles[1] = NARROW
+    for choice in _shrinks(problem, tiles, 4 * device.sms):
+        yield concurrent.shrink_beside(problem, choice.tile, choice.splits, gemm, device)
 
 
 def folded_shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
@@ -128,8 +130,8 @@ RULES = {
     "lora": [Rule(lora, "shrink", shrink), Rule(lora, "expand", expand)],
     "linear": [
         Rule(linear, "form", form),
-        Rule(linear, "base", base),
-        Rule(linear, "concurrent_shrink", concurrent_shrink),
+        Rule(concurrent, "base", base),
+        Rule(concurrent, "shrink", concurrent_shrink),
         Rule(linear, "folded_shrink", folded_shrink),
     ],
     "moe": [

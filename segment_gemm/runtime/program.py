@@ -91,11 +91,15 @@ class Program:
         warps: int = 4,
         stages: int = 1,
         registers: int | None = None,
+        early: bool = True,
         **constants: Any,
     ) -> None:
-        """Add a launch. Every kernel has a `PDL` parameter, and must wait when it is set."""
+        """Add a launch. Every kernel has a `PDL` parameter, and must wait when it is set.
+
+        One that is not `early` starts only when the kernel before it has left the GPU.
+        """
         pdl = self.device.dependent_launch
-        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl and early}
         options["enable_fp_fusion"] = True  # Triton 3.9 warns that its default is about to change
         if registers:
             options["maxnreg"] = registers

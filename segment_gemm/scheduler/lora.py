@@ -64,9 +64,12 @@ class Shrink(NamedTuple):
     columns: int  # CTAs across those ranks
     splits: int  # CTAs along K, each writing a partial sum
     registers: int | None = None
-    row_ctas: int = 0  # CTAs that take the row tiles in turn; 0 for one each
+    row_ctas: int = 0  # the most CTAs that take the row tiles in turn; 0 for one each
+    beside: bool = False  # it follows a base GEMM, and runs while that still does
 
     def reason(self) -> str:
+        if self.beside:
+            return "it runs beside the base GEMM, in the shared memory that this leaves"
         if self.row_ctas:
             return "it runs on a few SMs, while the others start the base GEMM"
         split = f"; K is split {self.splits} ways, for more CTAs" if self.splits > 1 else ""
@@ -156,7 +159,7 @@ def _x_would_evict_y(problem: Problem) -> bool:
     Only a loop of one stage can give that mark, and such a loop needs several CTAs on each SM.
     """
     x_bytes = problem.rows * problem.k * problem.format.x_bits // 8
-    return problem.n > 0 and x_bytes > H100.l2_resident_bytes and problem.rows > 1024
+    return problem.n > 0 and x_bytes > H100.l2_resident_bytes and problem.rows > H100.evicting_rows
 
 
 def shrink(problem: Problem, device: Device) -> Shrink:
@@ -197,15 +200,18 @@ def expand_menu(rank: int) -> dict[tuple[int, int], Tile]:
 def _expand_shape(problem: Problem) -> tuple[int, int]:
     """A low tile reads an adapter's B more often, and a tall one wastes more on single tokens."""
     rows, slots, rank, outputs = problem.rows, problem.slots, problem.rank, problem.rows * problem.n
-    if rows <= 16 or (rows <= 4 * slots and rows <= H100.lora_decode_rows):
-        return 8, 64 if rank <= 16 and outputs <= H100.small_expand else 128
+    if rows <= 16 or (rows <= 4 * slots and rows <= 2 * H100.lora_decode_rows):
+        return 8, 64 if rank <= 16 and outputs <= H100.small_expand // 2 else 128
+    if rank <= 16 and outputs <= 2 * H100.small_expand:
+        return 8, 128
     if rank <= 16:
-        tall = rows > H100.tall_expand_rows_rank_16
+        most = H100.tall_expand_rows_rank_16  # fewer will do, if each slot has two tiles of them
+        tall = rows > min(most, max(most // 2, 128 * slots))
     else:
         tall = rows > H100.tall_expand_rows or rows > max(32 * slots, H100.lora_decode_rows)
         tall = tall and outputs * min(rank, 96) > H100.tall_expand * 32
     if tall:
-        return 64, 128 if rank <= 16 or outputs > H100.large_expand else 64
+        return 64, 128 if outputs > H100.large_expand else 64
     return 16, 128 if outputs > H100.small_expand else 64
 
 

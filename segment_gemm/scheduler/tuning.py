@@ -63,6 +63,7 @@ class Tuning:
 
     # LoRA.
     l2_resident_bytes: int = 20 * MIB  # an H100's L2 is 50 MB, in two halves that copy each other
+    evicting_rows: int = 1500  # fewer make too few CTAs for the loop that marks x to leave L2
     lora_decode_rows: int = 128  # up to here a batch is taken to be single tokens
     lora_prefill_rows: int = 512  # and above this to be mostly prompts
     adapters_with_prompts: int = 8  # that a longer batch is taken to have
@@ -77,24 +78,25 @@ class Tuning:
 
     # A linear layer with LoRA.
     concurrent_rows: int = 128  # up to here the base GEMM always runs beside shrink
-    most_concurrent_rows: int = 640  # and above this never
-    hidden_shrink_us: float = 10  # what that saves up to 256 rows, besides a read of x
-    brief_product_us: float = 11  # with more rows it pays only for a product this short
-    shrink_step_us: float = 0.6  # allowed for 64 of K, in a shrink beside the base GEMM
+    most_concurrent_rows: int = 1280  # and above this never
+    hidden_shrink_us: float = 6.5  # what that saves over cuBLAS and a shrink after it,
+    hidden_read_share: float = 0.65  # besides this much of the time to read x and A
+    low_shrink_rows: int = 192  # beside the GEMM, 16 ranks take a tall tile from here on
     shrink_bytes_per_us: float = 75e3  # what a shrink that has an SM to itself loads
     shrink_tile_start_us: float = 1  # and what each of its tiles takes besides
-    lora_stage_us: float = 0.5  # one adapter, and 32 of its rank, in a tile of the Gluon kernel
+    folded_slowdown: float = 1.05  # of the Gluon kernel's base product, against `flops_per_us`
+    lora_stage_us: float = 0.75  # one adapter, and 32 of its rank, in a tile of the Gluon kernel
     last_wave_shares: tuple[float, ...] = (0.4, 0.22, 0.38)  # what each quarter of the SMs adds
     launch_us: float = 3
     flops_per_us: float = 780e6
     memory_bytes_per_us: float = 3.05e6
-    # Only the ratios of these matter. They rank the concurrent form's tiles.
-    sm_flops_per_us: float = 7.4e6
-    sm_bytes_per_us: float = 104e3  # from L2
-    base_shared_bytes: int = 190 * 1024
-    load_latency_us: float = 0.75
-    split_us: float = 1.2
-    split_bytes_per_us: float = 1e6
+    # The concurrent form's GEMM. These were fitted together, to about 350 random shapes.
+    sm_bytes_per_us: float = 120e3  # from L2
+    l2_bytes_per_us: float = 10.8e6
+    base_shared_bytes: int = 192 * 1024
+    load_latency_us: float = 1.27
+    split_us: float = 1.1
+    split_bytes_per_us: float = 1.8e6
 
     # Experts.
     unsorted_pairs: int = 64  # up to this many (token, expert) pairs, each CTA finds its own rows

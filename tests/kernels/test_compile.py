@@ -185,7 +185,7 @@ def test_lora_compiles(capability):
 
 
 def compile_linear():
-    projection = lora_precompile.Projection(1024, (512, 128), 64, torch.bfloat16, 8, True, True)
+    projection = lora_precompile.Projection(4096, (640, 128), 64, torch.bfloat16, 8, True, True)
     names = set()
     for program in lora_precompile.programs(
         projection._replace(linear=True, bias=True, affine=True), H100

@@ -1,6 +1,7 @@
 """The fused linear layer with LoRA, in each of its forms, against fp32."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from test_lora_kernels import adapters, expected
 import segment_gemm as sg
 from segment_gemm import kernels
 from segment_gemm.runtime import ops
+from segment_gemm.scheduler import concurrent
 from segment_gemm.scheduler import linear as scheduler
 
 SM90 = pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
@@ -124,13 +126,49 @@ def test_no_rows(form):
 @pytest.mark.parametrize("rows", [70, 200] + [17, 64, 128, 300] * GPU)
 def test_every_tile_of_the_concurrent_form(rows, monkeypatch):
     slots = random.Random(rows).choices([-1] * 12 * (not GPU) + [-1, 0, 1, 3], k=rows)
-    operands, bias = layer(rows, 264, (136,), 8), randn(136)
+    operands, bias = layer(rows, 264, (200,), 8), randn(200)
     monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
-    for choice in scheduler.base_menu(rows):
+    for choice in concurrent.base_menu(rows):
         if choice.splits == 1 or (GPU and choice.splits == 4):
-            monkeypatch.setattr(scheduler, "base", lambda *args, choice=choice: choice)
+            monkeypatch.setattr(concurrent, "base", lambda *args, choice=choice: choice)
             ops.programs.clear()
             check("concurrent", *operands, slots, bias)
+    ops.programs.clear()
+
+
+@SM90
+@pytest.mark.kernels
+@pytest.mark.parametrize("row_ctas", [1, 1000])
+def test_expand_waits_for_the_base_gemm_and_for_the_shrink_beside_it(row_ctas, monkeypatch):
+    """With one CTA for all row tiles shrink ends last, and otherwise the base GEMM does."""
+    slots, choose = some_slots("concurrent"), concurrent.shrink
+    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
+    monkeypatch.setattr(
+        concurrent, "shrink", lambda *args: choose(*args)._replace(row_ctas=row_ctas)
+    )
+    ops.programs.clear()
+    for _ in range(3 if GPU else 1):  # each with new values, so that the last call's would show
+        check("concurrent", *layer(len(slots), *(8192, (2048,)) if GPU else (64, (24,)), 16), slots)
+    ops.programs.clear()
+
+
+@SM90
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [24, 300])
+def test_a_chain_of_concurrent_layers_reads_each_finished_input(rows, monkeypatch):
+    """Shrink reads x with no wait of its own, and here the call before is still writing it."""
+    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
+    ops.programs.clear()
+    slots = random.Random(rows).choices([-1, 0, 1, 2, 3], k=rows)
+    (x, weight, a, b), plan = layer(rows, 2048, (2048,), 16), sg.lora.plan(ints(slots), 4)
+    ys = [x, *(poisoned(rows, 2048) for _ in range(4))]
+    graph, _ = captured(
+        lambda: [sg.lora.linear(x, weight, a, b, plan, out=y) for x, y in pairwise(ys)]
+    )
+    x.normal_()
+    graph.replay()
+    for x, y in pairwise(ys):
+        assert_rows(y, expected(x.float() @ weight.float().T, x, a, b, slots), roundings=2)
     ops.programs.clear()
 
 

@@ -1,59 +1,80 @@
-"""The base GEMM of a linear layer with few rows, which runs while shrink still does."""
+"""The base GEMM of a linear layer in its concurrent form, where shrink runs beside it."""
 
 import triton
 import triton.language as tl
 
-from segment_gemm.kernels.common.intrinsics import pdl_launch_dependents, pdl_wait
+from segment_gemm.kernels.common.intrinsics import (
+    pdl_launch_dependents,
+    pdl_wait,
+    pdl_wait_and_launch,
+)
 from segment_gemm.kernels.common.tma import ragged_at
 from segment_gemm.runtime import l2_hints
 from segment_gemm.runtime.operands import Matrix, Vector
 
 
 @triton.jit
+def _zeros(w_desc: tl.tensor_descriptor, ROWS: tl.constexpr, SWAP_AB: tl.constexpr) -> tl.tensor:
+    WIDTH: tl.constexpr = w_desc.block_shape[1]
+    return tl.zeros((WIDTH, ROWS) if SWAP_AB else (ROWS, WIDTH), tl.float32)
+
+
+@triton.jit
 def base_product(
     x_desc: tl.tensor_descriptor,
     w_desc: tl.tensor_descriptor,
+    second_w_desc: tl.tensor_descriptor,
     base: Matrix,
     bias: Vector,
     T: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     depth: tl.tensor,
-    BOXES: tl.constexpr,
+    ROW_BOXES: tl.constexpr,
+    COLUMNS: tl.constexpr,
     SWAP_AB: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (tiles, splits). Each split of K, `depth` long, has T rows of `base`.
 
-    A tile has BOXES boxes of rows. TMA is several times slower on rows past the end than on real
-    ones, so a box that would have such rows starts earlier, and repeats some.
+    A box's sides are powers of two, so a tile has ROW_BOXES equal boxes of x, and one or two
+    boxes of the weight, COLUMNS wide in all. TMA is several times slower on rows past the end than
+    on real ones, so a box that would have such rows starts earlier, and repeats some.
     """
     ROWS: tl.constexpr = x_desc.block_shape[2]
-    COLUMNS: tl.constexpr = w_desc.block_shape[1]
     BLOCK_K: tl.constexpr = w_desc.block_shape[2]
-    pdl_launch_dependents(PDL)
-    row_tiles, split = tl.cdiv(T, BOXES * ROWS), tl.program_id(1)
-    l2_hints.evict_first(row_tiles == 1, PDL)
-    first, col = tl.program_id(0) % row_tiles * BOXES, tl.program_id(0) // row_tiles * COLUMNS
+    pdl_wait_and_launch(PDL)
+    row_tiles, split = tl.cdiv(T, ROW_BOXES * ROWS), tl.program_id(1)
+    l2_hints.evict_first(True, PDL)  # the tiles that share a weight run together
+    first, col = tl.program_id(0) % row_tiles * ROW_BOXES, tl.program_id(0) // row_tiles * COLUMNS
+    descs, cols = (w_desc,), (col,)  # type: tuple[tl.tensor_descriptor, ...], tuple[tl.tensor, ...]
+    if second_w_desc is not None:
+        descs, cols = descs + (second_w_desc,), cols + (col + w_desc.block_shape[1],)
     starts, accs = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
-    for i in tl.static_range(BOXES):
+    for i in tl.static_range(ROW_BOXES):
         starts += (tl.maximum(tl.minimum((first + i) * ROWS, T - ROWS), 0),)
-        accs += (tl.zeros((COLUMNS, ROWS) if SWAP_AB else (ROWS, COLUMNS), tl.float32),)
+        for j in tl.static_range(len(descs)):
+            accs += (_zeros(descs[j], ROWS, SWAP_AB),)
     for k in range(split * depth, tl.minimum(split * depth + depth, K), BLOCK_K):
-        w, sums = w_desc.load([0, col, k]).reshape(COLUMNS, BLOCK_K), ()  # type: tl.tensor, tuple[tl.tensor, ...]
-        for i in tl.static_range(BOXES):
+        ws, sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+        for j in tl.static_range(len(descs)):
+            ws += (descs[j].load([0, cols[j], k]).reshape(descs[j].block_shape[1], BLOCK_K),)
+        for i in tl.static_range(ROW_BOXES):
             x = x_desc.load(ragged_at(starts[i], T, k)).reshape(ROWS, BLOCK_K)
-            sums += (tl.dot(w, x.T, accs[i]) if SWAP_AB else tl.dot(x, w.T, accs[i]),)
+            for j in tl.static_range(len(descs)):
+                acc = accs[i * len(descs) + j]
+                sums += (tl.dot(ws[j], x.T, acc) if SWAP_AB else tl.dot(x, ws[j].T, acc),)
         accs = sums
-    n = (col + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    for i in tl.static_range(BOXES):
-        acc, m = accs[i].T if SWAP_AB else accs[i], starts[i] + tl.arange(0, ROWS)[:, None]
-        if bias is not None:
-            acc += tl.load(bias.ptr + n * bias.stride, (n < N) & (split == 0), 0.0)
-        outs = base.ptr + (split * T + m).to(tl.int64) * base.stride_row + n * base.stride_col
+    for i in tl.static_range(ROW_BOXES):
+        m = starts[i] + tl.arange(0, ROWS)[:, None]
+        rows = base.ptr + (split * T + m).to(tl.int64) * base.stride_row
         own = (m >= (first + i) * ROWS) & (m < T)
-        tl.store(outs, acc.to(base.ptr.dtype.element_ty), own & (n < N))
-    pdl_wait(PDL)  # so that the kernels after this one also wait for shrink
+        for j in tl.static_range(len(descs)):
+            acc = accs[i * len(descs) + j].T if SWAP_AB else accs[i * len(descs) + j]
+            n = (cols[j] + tl.arange(0, acc.shape[1])).to(tl.int64)[None, :]
+            if bias is not None:
+                acc += tl.load(bias.ptr + n * bias.stride, (n < N) & (split == 0), 0.0)
+            tl.store(rows + n * base.stride_col, acc.to(base.ptr.dtype.element_ty), own & (n < N))
 
 
 @triton.jit

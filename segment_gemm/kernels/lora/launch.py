@@ -121,6 +121,7 @@ def launch_shrink(
     view = PlanView(call.plan, call.capacity, call.slots, rows)
     if partial is None:
         partial = program.scratch(torch.float32, choice.splits, len(call.a), rows, rank)
+    row_ctas = min(choice.row_ctas or MAX_CTAS, view.row_ctas(tile.m))
     program.announce("shrink", choice.reason, tile)
     for slices in shrink_groups(call.a):
         a = [stack(call.a[i]) for i in slices]
@@ -141,11 +142,12 @@ def launch_shrink(
         )
         program.launch(
             shrink_kernel,
-            (choice.columns, choice.splits, choice.row_ctas or view.row_ctas(tile.m)),
+            (choice.columns, choice.splits, row_ctas),
             work,
             counter,
             **shrink_constants(program, tile, a),
             EVICT_X_FIRST=tile.stages == 1,
+            BESIDE=choice.beside,
             warps=tile.warps,
             stages=tile.stages,
             registers=choice.registers,

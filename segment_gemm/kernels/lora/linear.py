@@ -12,6 +12,7 @@ from segment_gemm.kernels.common.product import Product
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Hint, Operand, Vector, bank, matrix
 from segment_gemm.runtime.program import Note, Program
+from segment_gemm.scheduler import concurrent as concurrent_scheduler
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler import lora
 from segment_gemm.scheduler.menus import GLUON_TILE
@@ -61,28 +62,33 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     """It has no use for a caller's `h`: its own shrink costs little time."""
     delta = call.delta()
     problem = launch.problem_of(delta)
-    h = launch.launch_shrink(program, delta, scheduler.concurrent_shrink(problem, program.device))
-    choice = scheduler.base(problem, program.device)
+    choice = concurrent_scheduler.base(problem, program.device)
     tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
     is_split = choice.splits > 1
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
+    weight = pointers.as_bank([call.weight])
+    boxes = [tma.weights(weight, width, tile.k) if width else None for width in choice.widths]
     program.announce("base GEMM", "of the tiles on its menu, this is expected to be fastest", tile)
     program.launch(
         concurrent.base_product,
         (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
-        tma.ragged(call.x, tile.m // choice.boxes, tile.k),
-        tma.weights(pointers.as_bank([call.weight]), tile.n, tile.k),
+        tma.ragged(call.x, tile.m // choice.row_boxes, tile.k),
+        *boxes,
         matrix(base),
         Vector(call.bias, Hint(call.bias.strides[0])) if call.bias else None,
         rows,
         Hint(n),
         k,
         ceil_div(k, choice.splits * tile.k) * tile.k,
-        BOXES=choice.boxes,
+        ROW_BOXES=choice.row_boxes,
+        COLUMNS=tile.n,
         SWAP_AB=tile.swap_ab,
         warps=tile.warps,
         stages=tile.stages,
+        early=not concurrent_scheduler.in_lockstep(problem, choice, program.device),
     )
+    beside = concurrent_scheduler.shrink(problem, choice, program.device)
+    h = launch.launch_shrink(program, delta, beside)
     if is_split:
         program.announce("sum", "the base GEMM splits K, for more CTAs")
         program.launch(
@@ -93,7 +99,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
             Hint(n),
             choice.splits,
             BLOCK=SUM_COLUMNS,
-            SPLITS=scheduler.MAX_BASE_SPLITS,
+            SPLITS=concurrent_scheduler.MAX_BASE_SPLITS,
         )
     launch.expand(program, delta.expand(h))
 

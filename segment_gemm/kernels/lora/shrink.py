@@ -6,7 +6,11 @@ import triton
 import triton.language as tl
 
 from segment_gemm.kernels.common.adapters import Ranks, rank_of
-from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
+from segment_gemm.kernels.common.intrinsics import (
+    pdl_launch_dependents,
+    pdl_wait,
+    pdl_wait_and_launch,
+)
 from segment_gemm.kernels.common.mainloop import pointer_product
 from segment_gemm.kernels.common.packing import coordinates_of
 from segment_gemm.kernels.common.segments import Entry
@@ -52,10 +56,15 @@ def shrink(
     ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
     EVICT_X_FIRST: tl.constexpr,
+    BESIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (column tiles, splits, row tiles). It zeroes a counter for the next kernel."""
-    pdl_wait_and_launch(PDL)
+    """The grid is (column tiles, splits, row tiles). It zeroes a counter for the next kernel.
+
+    If it runs BESIDE the base GEMM, it needs nothing from that, and waits only at its end.
+    """
+    pdl_wait(PDL and not BESIDE)
+    pdl_launch_dependents(PDL)
     work = work  # or Triton 3.6 loses a nested constant inside a branch
     column, split, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if counter_ptr is not None:
@@ -77,6 +86,7 @@ def shrink(
         )
         tile += tl.num_programs(2)
         entry = coordinates_of(work.table, tl.minimum(tile, count - 1))
+    pdl_wait(PDL and BESIDE)  # so that the kernels after this one also wait for the base GEMM
 
 
 class Share(NamedTuple):

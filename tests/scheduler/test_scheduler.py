@@ -79,7 +79,7 @@ def test_the_saved_sweep_of_layers_is_of_todays_rules():
     for each in cases:
         case = sweep_layers.Case(*(each[name] for name in sweep_layers.Case._fields))
         assert sweep_layers.picks(case, H100) == each["pick"], case
-    assert sum(each["us"][""] <= 1.1 * min(each["us"].values()) for each in cases) == 183
+    assert sum(each["us"][""] <= 1.1 * min(each["us"].values()) for each in cases) == 188
 
 
 def test_regimes():

@@ -112,7 +112,8 @@ def compile_kernel(launch: Launch, capability: int, device_index: int | None) ->
         return node.type
 
     types = type_of(leaves, ()) + ("constexpr",) * len(constants)
-    digest = f"{_sources()} {kernel.fn.__module__}.{kernel.fn.__name__}"
+    ptxas = triton_compat.ptxas_release(capability)
+    digest = f"{_sources()} {ptxas} {kernel.fn.__module__}.{kernel.fn.__name__}"
     source = triton_compat.source_of(kernel, digest, types, constexprs, attributes)
     code = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     return compiled.setdefault(key, l2_hints.assemble(code, options))

@@ -36,6 +36,19 @@ def source_of(
     return source_type(kernel, signature, constexprs, attributes)
 
 
+def ptxas_release(capability: int) -> str:
+    """The release of the ptxas that is in use now, for a cache key.
+
+    torch.compile switches a running process to torch's own ptxas, but Triton's key keeps naming the
+    first. Newer PTX would then be served to a process whose ptxas refuses it in `replace_ptx`.
+    """
+    if not KNOWN_RELEASE:
+        return ""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return str(get_ptxas(capability).version)
+
+
 def replace_ptx(code: Any, ptx: str, options: dict[str, Any], key: str) -> None:
     """Assemble `ptx` as the code of a kernel that is not yet loaded. `key` names it on disk."""
     from triton.compiler.compiler import make_backend

@@ -1,5 +1,6 @@
 """Every GEMM kernel compiles for its architectures with no GPU, to the code that it should."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -92,6 +93,27 @@ def digest_of_the_last(*tiles):
 def test_the_disk_cache_serves_calls_in_any_order():
     digests = [machine_code.in_compiler(digest_of_the_last, *tiles) for tiles in ([0], [-1, 0])]
     assert digests[0] == digests[1]
+
+
+def ptx_version_after_a_switch(ptxas):
+    program = program_for(H100, None, torch.bfloat16, True)
+    program.compile()
+    sg.runtime.compiler.compiled.clear()
+    os.environ["TRITON_PTXAS_PATH"] = os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = ptxas
+    return re.search(r"\.version (\S+)", program.compile()[-1].asm["ptx"])[1]
+
+
+def test_the_disk_cache_keeps_the_ptx_of_each_ptxas_apart(tmp_path):
+    """torch.compile switches a process to another ptxas, and an older one refuses newer PTX."""
+    import triton
+
+    older = tmp_path / "ptxas"
+    older.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && exec echo "release 12.7"\n'
+        f'exec "{triton.knobs.nvidia.ptxas.path}" "$@"\n'
+    )
+    older.chmod(0o755)
+    assert machine_code.in_compiler(ptx_version_after_a_switch, str(older)) == "8.6"
 
 
 def compile_wide_results():

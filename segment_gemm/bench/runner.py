@@ -52,7 +52,7 @@ def library_versions(jobs: Sequence[Job]) -> dict[str, str]:
         try:
             stated = getattr(importlib.import_module(name), "__version__", None)
             installed = (each.version for each in importlib.metadata.distributions(name=name))
-            versions[name] = str(stated or next(installed, "unknown"))
+            versions[name] = str(stated or next(filter(None, installed), "unknown"))
         except Exception as error:  # a broken peer must not stop the others from being measured
             versions[name] = f"unavailable ({error})"
     return versions

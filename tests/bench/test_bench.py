@@ -222,6 +222,16 @@ def test_a_steps_floor_counts_only_the_adapters_in_use():
     assert experts.floor_us == pytest.approx(2 * (used * expert + 2 * 64 * 2048) / 3.16e6)
 
 
+def test_a_leftover_folder_of_metadata_does_not_hide_a_peers_version(tmp_path, monkeypatch):
+    for folder in ("whole", "leftover"):
+        (tmp_path / folder / "some_peer-1.2.dist-info").mkdir(parents=True)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    (tmp_path / "whole/some_peer-1.2.dist-info/METADATA").write_text("Version: 1.2\n")
+    monkeypatch.setitem(sys.modules, "some_peer", SimpleNamespace())
+    job = SimpleNamespace(libraries=["some_peer"])
+    assert runner.library_versions([job]) == {"some_peer": "1.2"}
+
+
 def test_the_saved_results_are_reported():
     saved = report.load(Path(__file__).parents[2] / "benchmarks" / "results" / "peers.json")
     rows = report.rows(saved, job := JOBS["lora"])

@@ -132,6 +132,24 @@ def test_a_graph_follows_new_indices():
     assert_rows(got, expected(x, w, indices))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1000, 6000])
+def test_zeros_do_not_overtake_the_call_before(rows):
+    """Both calls write one output, and the first is still running when the second is launched."""
+    full, padded = indices_of([(0, rows)]), indices_of([(1, 128), (-1, rows - 128)])
+    (x, w), out = operands(rows, 2, 2048, 2048), poisoned(rows, 2048)
+
+    def both():
+        sg.contiguous_gemm(x, w, full, out=out)
+        return sg.contiguous_gemm(x, w, padded, out=out)
+
+    graph, _ = captured(both)
+    for _ in range(20):
+        out.fill_(POISON)
+        graph.replay()
+        assert_rows(out, expected(x, w, padded))
+
+
 def ue8m0(*shape):
     return torch.randint(124, 130, shape, device=DEVICE).byte().view(torch.float8_e8m0fnu)
 

@@ -169,10 +169,12 @@ def compile_ragged_k_and_runs(capability):
         codes += machine_code.check(recorded(gpu, kernels.gemm.ragged_k, call), f"size {size}")[-1:]
     by_tma = ["cp.async.bulk.tensor" in ptx and "wgmma" in ptx for ptx in codes]
     if capability == 90:
-        x, w = dense(0, torch.float8_e4m3fn, 8192, 512), dense(0, torch.float8_e4m3fn, 8, 512, 512)
-        indices, scale = dense(0, torch.int32, 8192), dense(0, torch.float8_e8m0fnu, 8192, 4)
-        call = calls.ContiguousGemm(dense(0, bf16, 8192, 512), x, w, indices, scale, None, "auto")
-        machine_code.check(recorded(gpu, kernels.gemm.contiguous_gemm, call), "contiguous")
+        w = dense(0, torch.float8_e4m3fn, 8, 512, 512)
+        for rows in (1024, 8192):  # each has another first kernel
+            x, out = dense(0, torch.float8_e4m3fn, rows, 512), dense(0, bf16, rows, 512)
+            indices, scale = dense(0, torch.int32, rows), dense(0, torch.float8_e8m0fnu, rows, 4)
+            call = calls.ContiguousGemm(out, x, w, indices, scale, None, "auto")
+            machine_code.check(recorded(gpu, kernels.gemm.contiguous_gemm, call), "contiguous")
     return by_tma
 
 

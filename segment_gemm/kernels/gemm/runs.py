@@ -65,10 +65,15 @@ def find_runs(
     count: tl.tensor,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    AFTER_COUNT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Fills `count` segments. The last takes any runs that are left over, as bad ones."""
-    pdl_wait_and_launch(PDL)
+    if AFTER_COUNT:  # `count_runs` has waited for earlier calls, so `zero_rows` may start at once
+        pdl_launch_dependents(PDL)
+        pdl_wait(PDL)
+    else:
+        pdl_wait_and_launch(PDL)
     chunk, chunks, lanes = tl.program_id(0), tl.arange(0, CHUNKS), tl.arange(0, BLOCK)
     found = tl.sum(tl.load(counts_ptr + chunks, chunks < chunk, 0))
     end = chunk * span + tl.minimum(span, rows - chunk * span)
@@ -96,7 +101,7 @@ def zero_rows(
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """It runs beside the kernel before. The CTAs take rows in turn, since padding comes in runs."""
+    """It runs beside the search for runs. The CTAs take rows in turn, as padding comes in runs."""
     if early:
         pdl_launch_dependents(PDL)
     cta, ctas, columns = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK_N)
@@ -122,7 +127,7 @@ def as_segments(
     block = program.device.scan_width if program.device.interpreted else ROWS_AT_ONCE
     span = ceil_div(rows, MAX_CHUNKS * block) * block
     chunks, counts = ceil_div(rows, span), program.scratch(torch.int32, MAX_CHUNKS)
-    if chunks > 1:  # no run comes after those of the last chunk
+    if counted := bool(chunks > 1):  # no run comes after those of the last chunk
         program.launch(
             count_runs, (chunks - 1,), counts, indices, rows, span, BLOCK=block, warps=WARPS
         )
@@ -138,6 +143,7 @@ def as_segments(
         count,
         BLOCK=block,
         CHUNKS=MAX_CHUNKS,
+        AFTER_COUNT=counted,
         warps=WARPS,
     )
     return call.segments(indptr, weights)

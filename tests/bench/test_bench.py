@@ -17,7 +17,7 @@ from segment_gemm.bench import JOBS, measure, plot, report, runner
 from segment_gemm.bench.job import Unsupported
 from segment_gemm.bench.jobs import lora, moe
 from segment_gemm.bench.jobs.gemm import JOB
-from segment_gemm.bench.operands import in_fp32
+from segment_gemm.bench.operands import each_in_fp32, in_fp32
 from segment_gemm.bench.peers import gemm as gemm_peers
 from segment_gemm.bench.peers import lora as lora_peers
 from segment_gemm.bench.peers import moe as moe_peers
@@ -280,6 +280,29 @@ def test_deepgemm_is_given_its_padded_layouts(name, monkeypatch):
         small = each._replace(workload=each.job.cpu_workloads[0])
         result = runner.run_case(small, CPU, timed=False)
         assert list(result) == ["error"], (each.name, result)
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(1.0, True), (1.1, False)])
+def test_vllm_may_quantise_rows_with_powers_of_two(gain, passes, monkeypatch):
+    def rounded(rows):
+        blocks = rows.float().unflatten(1, (-1, 128))
+        scale = (blocks.abs().amax(2, keepdim=True) / 448).log2().ceil().exp2()
+        return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(1)
+
+    def fused_experts(x, w13, w2, weights, ids, quant_config):
+        w13, w2 = map(each_in_fp32, (w13, w2), quant_config)
+        layer = rounded(x), w13, w2, ids, weights
+        return gain * moe.layer_in_fp32(*layer, gate=lambda h: rounded(moe_peers.activate(h)))
+
+    library = SimpleNamespace(
+        config=SimpleNamespace(fp8_w8a8_moe_quant_config=lambda *scales, block_shape: scales),
+        fused_moe=SimpleNamespace(fused_experts=fused_experts),
+    )
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.fused_moe", library)
+    (peer,) = runner.select([JOBS["moe-fp8"]], torch.device("cuda"), "auto", re.compile("t64/vllm"))
+    result = runner.run_case(peer._replace(workload=peer.job.cpu_workloads[1]), CPU, timed=False)
+    assert result["error"] > moe_peers.FP8_TOLERANCE
+    assert ("failed" not in result) == passes
 
 
 def test_the_fp8_floor_has_one_byte_operands_and_the_fp8_rate():

@@ -18,6 +18,8 @@ from segment_gemm.reference.moe import ACTIVATIONS
 
 ALPHA, LIMIT = 1.702, 7.0  # of GPT-OSS's gate
 FP8_TOLERANCE = 0.045  # rounding the gate's result to e4m3 costs about 0.026
+# Where vLLM finds DeepGEMM its scales are powers of two, so it rounds the input rows again too.
+VLLM_FP8_TOLERANCE = 0.08
 
 
 def activate(rows: Tensor, activation: str = "silu", gated: bool = True) -> Tensor:
@@ -83,7 +85,7 @@ def vllm_fp8(
         raise Unsupported("the benchmark sets it up only for scales of 128x128 blocks")
     scheme = config.fp8_w8a8_moe_quant_config(*scales, block_shape=[BLOCK, BLOCK])
     run = partial(fused_moe.fused_experts, x, w13, w2, weights, ids.int(), quant_config=scheme)
-    return returning(run)._replace(tolerance=FP8_TOLERANCE)
+    return returning(run)._replace(tolerance=VLLM_FP8_TOLERANCE)
 
 
 def vllm_h200_table(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Ready:

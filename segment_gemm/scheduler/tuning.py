@@ -2,7 +2,7 @@
 
 They were measured on an H100, and every GPU uses them. The GEMM's were fitted to about 1,470 random
 shapes with `benchmarks/sweep.py`. On the 200 held-out shapes in `benchmarks/results/sweep.json`,
-which a test replays, the pick is 1.3% behind the best tile on average.
+which a test replays, the pick is 1.4% behind the best tile on average.
 
 A wave is one CTA on every SM, so "waves of 16x64" is the number of such tiles over the number of
 SMs. "Mean rows" is the mean length of a segment.

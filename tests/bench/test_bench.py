@@ -282,7 +282,7 @@ def test_deepgemm_is_given_its_padded_layouts(name, monkeypatch):
         assert list(result) == ["error"], (each.name, result)
 
 
-@pytest.mark.parametrize(("gain", "passes"), [(1.0, True), (1.1, False)])
+@pytest.mark.parametrize(("gain", "passes"), [(1.0, True), (1.15, False)])
 def test_vllm_may_quantise_rows_with_powers_of_two(gain, passes, monkeypatch):
     def rounded(rows):
         blocks = rows.float().unflatten(1, (-1, 128))

@@ -19,7 +19,7 @@ from segment_gemm.reference.moe import ACTIVATIONS
 ALPHA, LIMIT = 1.702, 7.0  # of GPT-OSS's gate
 FP8_TOLERANCE = 0.045  # rounding the gate's result to e4m3 costs about 0.026
 # Where vLLM finds DeepGEMM its scales are powers of two, so it rounds the input rows again too.
-VLLM_FP8_TOLERANCE = 0.08
+VLLM_FP8_TOLERANCE = 0.12  # its worst row is off by about 0.06, or 0.09 on a narrow shard
 
 
 def activate(rows: Tensor, activation: str = "silu", gated: bool = True) -> Tensor:

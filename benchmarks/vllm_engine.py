@@ -30,6 +30,8 @@ import torch
 import vllm_models
 from tabulate import tabulate
 
+from segment_gemm.bench import measure
+
 DECODE_PROMPT, DECODE_STEPS, PREFILL_PROMPT = 128, 64, 512
 PASSES = 3
 CACHED_TOKENS = 10240
@@ -82,7 +84,7 @@ class Engine:
         self.config, self.adapters = vllm_models.MODELS[setup.model], []
         options = {"kv_cache_memory_bytes": vllm_models.cache_bytes(self.config, CACHED_TOKENS)}
         if setup.adapters:
-            # One folder fills every slot, since speed does not depend on an adapter's values.
+            # One folder fills every slot. Each slot is still a copy of its own on the GPU.
             path = str(vllm_models.write_adapter(folder / "adapter", self.config))
             self.adapters = [LoRARequest(f"a{i}", i, path) for i in range(1, setup.adapters + 1)]
             options |= {"enable_lora": True, "max_loras": setup.adapters}
@@ -133,7 +135,7 @@ class Engine:
 
 
 def serve(setup: Setup, folder: Path) -> None:
-    """Saves the rates in `folder`. Engines share a lock while they start, and time holding it."""
+    """Saves the rates in `folder`. Engines start under a shared lock, and are timed alone."""
     with (folder.parent / "turns").open("w") as turns, ExitStack() as cleanup:
         fcntl.flock(turns, fcntl.LOCK_SH)
         cleanup.callback(fcntl.flock, turns, fcntl.LOCK_UN)  # a forked worker has the file open too
@@ -166,13 +168,12 @@ def table(results: dict[Setup, Rates]) -> str:
     rows = []
     for setup, rates in results.items():
         stock = results.get(replace(setup, plug_in=False)) if setup.plug_in else None
-        row, spreads = {"tokens a second": str(setup)}, []
+        row = {"tokens a second": str(setup)}
         for case, passes in rates.items():
             median = statistics.median(passes)
             gain = f" ({median / statistics.median(stock[case]):.2f}x)" if stock else ""
             row[case] = f"{median:,.0f}{gain}"
-            spreads.append((max(passes) - min(passes)) / median)
-        rows.append(row | {"widest spread": f"{max(spreads):.0%}"})
+        rows.append(row | {"widest spread": f"{max(map(measure.spread, rates.values())):.0%}"})
     return tabulate(rows, "keys", "github", disable_numparse=True)
 
 

@@ -74,6 +74,11 @@ def call_us(runs: Sequence[Run], device: torch.device, brief: bool = False) -> f
     return 1000 * _replay_ms(graph, 5 if brief else REPLAYS) / (rounds * len(runs))
 
 
+def spread(passes: Sequence[float]) -> float:
+    """The range of the passes over their median."""
+    return (max(passes) - min(passes)) / statistics.median(passes)
+
+
 def spacer(device: torch.device) -> Run:
     """A tiny kernel that takes no part in dependent launch, so its neighbours cannot overlap."""
     return torch.zeros(1, device=device).neg_

@@ -12,6 +12,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from segment_gemm.bench import measure
 from segment_gemm.bench.job import BASE, OURS, TIMES, Job
 
 CPU = "CPU"
@@ -42,10 +43,9 @@ class Row:
         }
 
     def spread(self, name: str) -> float | None:
-        """The slowest pass less the fastest, over the median."""
         if name not in self.times() or len(passes := self.results[name]["us"]) < 2:
             return None
-        return (max(passes) - min(passes)) / statistics.median(passes)
+        return measure.spread(passes)
 
     def fastest_peer(self, prefix: str = "") -> str | None:
         times = self.times()

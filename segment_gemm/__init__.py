@@ -7,11 +7,11 @@ from .gemm.contiguous import contiguous_gemm
 from .gemm.grouped import grouped_gemm
 from .gemm.masked import masked_gemm
 from .gemm.offsets import grouped_mm, pad_segments
-from .gemm.packed import PackedWeights, pack_4bit
 from .gemm.precompile import explain, warmup
 from .gemm.quantize import quantize_fp8
 from .gemm.wrapper import SegmentGEMMWrapper
 from .integrations import register_transformers, transformers_layers
+from .weights.packed import PackedWeights, pack_4bit
 
 __version__ = "0.1.0"
 __all__ = [

@@ -11,7 +11,8 @@ from support import DEVICE, GPU, H100
 from torch import nn
 
 import segment_gemm as sg
-from segment_gemm.lora.pool import fused, layers
+from segment_gemm.lora.pool.layers import fused
+from segment_gemm.lora.pool.layers import linear as layers
 
 VOCAB = 64
 ATOL = 1e-3 if GPU else 2e-4

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from segment_gemm.moe import families
 from segment_gemm.moe.experts import ACTIVATIONS, MAX_EXPERTS, MAX_TOP_K
-from segment_gemm.moe.families import Config
-from segment_gemm.moe.files import CONFIG
-from segment_gemm.moe.schemes import Quantization
-from segment_gemm.moe.stored_formats import Scheme
+from segment_gemm.moe.loading import families
+from segment_gemm.moe.loading.families import Config
+from segment_gemm.weights.files import CONFIG
+from segment_gemm.weights.schemes import Quantization
+from segment_gemm.weights.stored import Scheme
 
 MAX_CONFIG_BYTES = 32 * 2**20
 MAX_SIZE = 2**20

@@ -13,9 +13,10 @@ from segment_gemm.bench.jobs import linear, lora, moe, moe4
 from segment_gemm.bench.measure import weight_copies
 from segment_gemm.bench.model_config import Experts, Model, Projection
 from segment_gemm.bench.workloads import Linear, Lora, Moe, Moe4, Step
-from segment_gemm.moe import refusals, stored_formats
-from segment_gemm.moe.families import Config
-from segment_gemm.moe.stored_formats import Scheme
+from segment_gemm.moe.loading import refusals
+from segment_gemm.moe.loading.families import Config
+from segment_gemm.weights import stored
+from segment_gemm.weights.stored import Scheme
 
 ADAPTED = ("lora", "linear")
 PARTS = ("moe", *ADAPTED)
@@ -109,7 +110,7 @@ def _expert_job(model: Model, tokens: Sequence[int], on_cpu: bool, notes: list[s
         notes.append(f"Reduced for the CPU to {_sizes(layer)}.")
 
     job, load = moe.JOB, Moe("", "", 0, **layer._asdict())
-    if scheme and scheme.format.kind == stored_formats.FP8:
+    if scheme and scheme.format.kind == stored.FP8:
         job, load = moe.FP8_JOB, replace(load, itemsize=1, block=(scheme.height, scheme.group))
     elif scheme:
         job, load = moe4.JOB, _in_4_bits(layer, scheme, notes)

@@ -11,8 +11,8 @@ from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.rehearsal import Rehearsal, why_torch
 from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.scheduler import path_for
+from segment_gemm.weights.packed import PackedWeights, opened
 
-from .packed import PackedWeights, opened
 from .wrapper import Weights, check_operands, check_packed, listed
 
 

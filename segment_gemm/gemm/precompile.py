@@ -12,10 +12,10 @@ from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.weights.packed import PackedWeights, opened
 
 from .explanation import explain as explain  # a released import path
 from .explanation import plain_call
-from .packed import PackedWeights, opened
 from .wrapper import check_packed
 
 # Each is a tenth more than the last, and no tile's range of row counts falls between two.

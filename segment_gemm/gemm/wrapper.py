@@ -10,8 +10,7 @@ from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler import BACKENDS
-
-from .packed import PackedWeights, check_buffers
+from segment_gemm.weights.packed import PackedWeights, check_buffers
 
 OFFSET_NAMES = {"indptr": "seg_indptr", "lens": "seg_lens", "ends": "offs"}
 

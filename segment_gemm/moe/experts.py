@@ -6,11 +6,11 @@ from typing import Any, cast
 from torch import Tensor
 
 from segment_gemm import kernels
-from segment_gemm.gemm.packed import PackedWeights, check_buffers
 from segment_gemm.reference import moe as reference
 from segment_gemm.reference.sorting import buckets_of
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler.moe import chunks
+from segment_gemm.weights.packed import PackedWeights, check_buffers
 
 from . import expert_lora
 from .expert_lora import ExpertLora

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from segment_gemm.gemm.explanation import weights_stand_in
-from segment_gemm.gemm.packed import PackedWeights
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.rehearsal import Explanation, Rehearsal
+from segment_gemm.weights.packed import PackedWeights
 
 from .expert_lora import opened
 from .experts import fused_experts

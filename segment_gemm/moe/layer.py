@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from segment_gemm.reference.moe import activate
 from segment_gemm.runtime import checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
+from segment_gemm.weights import fp8
+from segment_gemm.weights.fp8 import Quantized
 
-from . import quantized
-from .checkpoint import StoredLayer
 from .expert_lora import ExpertLora
 from .experts import (
     ACTIVATIONS,
@@ -21,7 +21,7 @@ from .experts import (
     check_gate_options,
     fused_experts,
 )
-from .quantized import Quantized
+from .loading.reader import StoredLayer
 from .routing import Router, Rule
 
 
@@ -58,7 +58,7 @@ class SharedExpert(nn.Module):
             x,
             topk_ids=x.new_zeros(shape, dtype=torch.int32),
             topk_weights=x.new_ones(shape) if self.gate is None else self.gate(x).sigmoid(),
-            **quantized.operands(self.w13, self.w2),
+            **fp8.operands(self.w13, self.w2),
             activation=activation,
             alpha=alpha,
             limit=limit,
@@ -217,7 +217,7 @@ class MoE(nn.Module):
 def rows_of(x: Tensor, layer: Any) -> Tensor:
     """The input of an `MoE`, or of one rank's part of it, checked, as [tokens, hidden]."""
     hidden, device = layer.w2.shape[1], layer.w2.device
-    checks.tensor("x", x, getattr(x, "ndim", 0), (quantized.dtype_of(layer),))
+    checks.tensor("x", x, getattr(x, "ndim", 0), (fp8.dtype_of(layer),))
     if x.device != device:
         raise ValueError(f"x is on {x.device}; it should be on the layer's {device}")
     if x.shape[-1:] != (hidden,):
@@ -245,7 +245,7 @@ def routed(
         rows,
         topk_ids=ids,
         topk_weights=weights,
-        **quantized.operands(layer.w13, layer.w2),
+        **fp8.operands(layer.w13, layer.w2),
         activation=layer.activation,
         w13_bias=layer.w13_bias,
         w2_bias=layer.w2_bias,

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from segment_gemm.gemm.packed import PackedWeights
 from segment_gemm.gemm.precompile import ROW_COUNTS, distinct, load, meta
 from segment_gemm.runtime import calls, checks, devices
 from segment_gemm.runtime.program import Program
@@ -14,6 +13,7 @@ from segment_gemm.runtime.rehearsal import meta_like
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 from segment_gemm.scheduler.tiles import ceil_div
+from segment_gemm.weights.packed import PackedWeights
 
 from . import experts
 from .expert_lora import ExpertLora, opened

@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.moe import expert_lora, quantized
+from segment_gemm.moe import expert_lora
 from segment_gemm.moe.expert_lora import ExpertLora
 from segment_gemm.moe.layer import MoE, Routing, routed, routing_of, rows_of
-from segment_gemm.moe.layer_files import Share
-from segment_gemm.moe.quantized import Quantized
+from segment_gemm.moe.loading.names import Share
 from segment_gemm.runtime import checks
 from segment_gemm.scheduler.tiles import ceil_div
+from segment_gemm.weights import fp8
+from segment_gemm.weights.fp8 import Quantized
 
 from . import agreement, exchange, groups
 from .shards import Resident, Stored
@@ -143,7 +144,7 @@ class ParallelMoE(nn.Module):
         (count, hidden, inner), unit, dtype = (
             whole.w2.shape,
             _unit(whole),
-            quantized.dtype_of(whole),
+            fp8.dtype_of(whole),
         )
         units = self._tp.share(ceil_div(inner, unit))
         self.experts = self._ep.share(count)
@@ -156,7 +157,7 @@ class ParallelMoE(nn.Module):
 
         rows = whole.w13.shape[1] // inner * len(self.intermediate)
         if isinstance(whole.w2, Quantized):
-            quantized.hold(self, source.quantized(Share(self.experts, self.intermediate)), dtype)
+            fp8.hold(self, source.quantized(Share(self.experts, self.intermediate)), dtype)
         else:
             self.w13, self.w2 = parameter(rows, hidden), parameter(hidden, len(self.intermediate))
         self.w13_bias = None if whole.w13_bias is None else parameter(rows)
@@ -181,7 +182,7 @@ class ParallelMoE(nn.Module):
             "intermediate_size": whole.w2.shape[2],
             **dataclasses.asdict(whole.router.rule),
             **{name: getattr(self, name) for name in settings},
-            "dtype": str(quantized.dtype_of(whole)),
+            "dtype": str(fp8.dtype_of(whole)),
             "the experts' encoding": [getattr(w, "encoding", None) for w in (whole.w13, whole.w2)],
             "gated": whole.w13.shape[1] != whole.w2.shape[2],
             "expert_bias": whole.w2_bias is not None,

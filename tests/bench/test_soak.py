@@ -6,7 +6,7 @@ import json
 import pytest
 
 import segment_gemm as sg
-from segment_gemm.lora.pool import ownership
+from segment_gemm.lora.pool.selection import ownership
 
 RUN = sg.SegmentGEMMWrapper.run
 

@@ -21,7 +21,7 @@ from support import (
 
 import segment_gemm as sg
 from segment_gemm.lora.delta import shrink_split
-from segment_gemm.lora.pool.selections import table_of
+from segment_gemm.lora.pool.selection.selections import table_of
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import lora as scheduler
 

@@ -26,7 +26,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import segment_gemm as sg
-from segment_gemm.lora.pool import batch, forward, layers
+from segment_gemm.lora.pool.layers import linear as layers
+from segment_gemm.lora.pool.selection import batch, forward
 from segment_gemm.runtime import ops
 
 ALL = {"target_modules": "all-linear"}

@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import DEVICE, assert_rows, randn
 
-from segment_gemm.moe import MoE, families
+from segment_gemm.moe import MoE
+from segment_gemm.moe.loading import families
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}

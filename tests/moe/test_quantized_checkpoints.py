@@ -68,7 +68,7 @@ def assert_is_twin(layer, twin, name=""):
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_format_stays_quantised_and_means_its_matrices(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("segment_gemm.moe.stored_matrix.MIN_RUN", 2048)
+    monkeypatch.setattr("segment_gemm.weights.matrix.MIN_RUN", 2048)
     layer = loaded(checkpoint := Checkpoint(name), tmp_path)
     for owner in filter(None, (layer, layer.shared_expert)):
         assert owner.w2.encoding.startswith(CASES[name].encoding)
@@ -80,7 +80,7 @@ def test_loading_holds_less_than_one_expert_more(name, tmp_path):
     """The profiler sees every allocation, and counts a mapping of the file as one of its size."""
     folder = Checkpoint(name, experts=2, hidden=1024, inner=1024).save(tmp_path)
     with (
-        mock.patch("segment_gemm.moe.stored_matrix.MIN_RUN", 1),
+        mock.patch("segment_gemm.weights.matrix.MIN_RUN", 1),
         torch.profiler.profile(profile_memory=True) as profile,
     ):
         layer = MoE.from_pretrained(folder, 1, device="cpu")

@@ -21,8 +21,8 @@ from support import DEVICE, GPU, assert_rows, scratch_of
 from torch.distributed.device_mesh import init_device_mesh
 
 import segment_gemm as sg
-from segment_gemm.moe.quantized import dtype_of
 from segment_gemm.parallel import ParallelMoE
+from segment_gemm.weights.fp8 import dtype_of
 
 FOLDER, BACKEND, RANK, SIZE = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 DTYPE = torch.bfloat16 if GPU else torch.float32
@@ -174,7 +174,7 @@ def checkpoints():
     assert len(folders) == 5
     for groups in ({}, mesh_groups()) if SIZE == 2 else (mesh_groups(),):
         for folder in folders:
-            with mock.patch("segment_gemm.moe.checkpoint.MIN_READ", 1024):
+            with mock.patch("segment_gemm.moe.loading.reader.MIN_READ", 1024):
                 compare(
                     sg.moe.MoE.from_pretrained(folder, 1),
                     [7, 9, 1, 5],

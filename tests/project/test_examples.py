@@ -127,7 +127,7 @@ def test_mixed_adapters_notices_strengths_that_are_ignored(chat_model, monkeypat
     def at_full_strength(names):
         return [dict.fromkeys([e] if isinstance(e, str) else e or [], 1.0) for e in names]
 
-    monkeypatch.setattr("segment_gemm.lora.pool.requests.strengths_of", at_full_strength)
+    monkeypatch.setattr("segment_gemm.lora.pool.selection.requests.strengths_of", at_full_strength)
     assert example("mixed_adapters")["main"]([chat_model, "--backend", "eager"]) == 1
     printed = capsys.readouterr().out
     assert "WRONG: compiled decode" in printed and "WRONG: generate_batch" in printed

@@ -10,8 +10,8 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "segment_gemm"
 # Within a package, a child may import only itself and those in earlier groups.
 ORDER = {
-    "": "scheduler < runtime < kernels reference < gemm < moe < lora < parallel integrations"
-    " < __init__ < bench < cli < __main__",
+    "": "scheduler < runtime < kernels reference < weights < gemm < moe < lora"
+    " < parallel integrations < __init__ < bench < cli < __main__",
     "kernels": "common < hopper < gemm < lora < moe < __init__",
     "lora": "planning < delta < fused_linear < precompile < model < peft < pool < __init__",
 }

@@ -18,7 +18,7 @@ from segment_gemm.bench.operands import FourBit
 from segment_gemm.bench.peers import moe4 as peers
 from segment_gemm.bench.peers.moe import swiglu_only
 from segment_gemm.bench.workloads import MOE4, MOE4_CPU, Moe4
-from segment_gemm.gemm.packed import PackedWeights, pack_4bit
+from segment_gemm.weights.packed import PackedWeights, pack_4bit
 
 CODE_RMS = {"int4": 4.6, "mxfp4": 2.9, "nvfp4": 2.9}  # of uniform codes; the scales undo it
 

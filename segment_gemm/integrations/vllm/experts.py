@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from segment_gemm import moe
-from segment_gemm.gemm.packed import PackedWeights
+from segment_gemm.weights.packed import PackedWeights
 
 from .batch import track_ranks
 from .formats import format_of

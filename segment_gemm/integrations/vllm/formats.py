@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from segment_gemm.gemm.packed import PackedWeights, pack_4bit
+from segment_gemm.weights.packed import PackedWeights, pack_4bit
 
 MX_GROUP = 32
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of a word that holds each of its eight columns

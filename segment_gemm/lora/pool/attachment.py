@@ -10,17 +10,17 @@ from segment_gemm.lora.model import targets as targeting
 from segment_gemm.lora.model.patches import ForwardPatch, Unchanged
 from segment_gemm.scheduler.tiles import ceil_div
 
-from . import compiled
-from .batch import Batch
-from .embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
-from .experts import Experts, Router
-from .fused import FusedForward, can_fuse
-from .generation import GeneratePatch
-from .layers import Factors, Family, Head, Layer, Linear, families
-from .loader import Loader
-from .memory import Memory
+from .layers import compiled
+from .layers.embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
+from .layers.experts import Experts, Router
+from .layers.fused import FusedForward, can_fuse
+from .layers.linear import Factors, Family, Head, Layer, Linear, families
+from .loading.loader import Loader
+from .loading.room import Room
 from .residency import Residency
-from .room import Room
+from .selection.batch import Batch
+from .selection.generation import GeneratePatch
+from .slots.memory import Memory
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
 

@@ -20,12 +20,14 @@ from segment_gemm.lora.planning import MAX_SLOTS
 from segment_gemm.runtime import checks
 
 from . import attachment as attaching
-from . import continuous, mixes, requests
+from . import continuous
 from .attachment import Attachment
-from .loader import MAX_RANK
+from .loading import mixes
+from .loading.loader import MAX_RANK
 from .residency import Adapter, Scaled
-from .selections import Selection, table_of
-from .watch import Watch
+from .selection import requests
+from .selection.selections import Selection, table_of
+from .slots.watch import Watch
 
 _COMPARED_NAMES, _COMPARED_LENGTH = 64, 100  # to suggest a name in place of an unknown one
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .batch import Batch
-from .memory import Contents, HostAdapter, Memory
-from .watch import Watch
+from .selection.batch import Batch
+from .slots.memory import Contents, HostAdapter, Memory
+from .slots.watch import Watch
 
 
 @dataclass(eq=False)

@@ -7,12 +7,12 @@ from torch import nn
 
 from segment_gemm.lora.model.patches import AtLogits
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.pool.selection.batch import Batch
+from segment_gemm.lora.pool.slots.memory import Memory
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.expert_lora import ExpertLora, with_strengths
 
-from .batch import Batch
-from .layers import Factors, Layer, Linear
-from .memory import Memory
+from .linear import Factors, Layer, Linear
 
 
 class Experts(Layer):

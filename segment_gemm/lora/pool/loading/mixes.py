@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .layers import Factors
-from .memory import Cell, Contents, HostAdapter
+from segment_gemm.lora.pool.layers.linear import Factors
+from segment_gemm.lora.pool.slots.memory import Cell, Contents, HostAdapter
 
 
 class Part(NamedTuple):

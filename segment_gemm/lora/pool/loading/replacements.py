@@ -14,13 +14,13 @@ from segment_gemm.lora.peft.config import MERGE
 from segment_gemm.lora.peft.entries import Entry
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Key, Role
+from segment_gemm.lora.pool.layers.embeddings import OutputEmbedding
+from segment_gemm.lora.pool.layers.linear import Head
+from segment_gemm.lora.pool.layers.token_rows import Rows
 from segment_gemm.runtime.checks import FLOATS
 
 from . import base
-from .embeddings import OutputEmbedding
-from .layers import Head
 from .room import Room
-from .token_rows import Rows
 
 
 @dataclass

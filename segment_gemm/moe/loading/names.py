@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import families, files, refusals
+from segment_gemm.weights import files
+from segment_gemm.weights.files import CONFIG, DTYPES, FLOATS, Entry
+from segment_gemm.weights.matrix import StoredMatrix
+from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization
+from segment_gemm.weights.stored import VALUE_SUFFIXES
+
+from . import families, refusals
 from .families import FAMILIES, ROUTING
-from .files import CONFIG, DTYPES, FLOATS, Entry
-from .schemes import MODELOPT_FILE, Quantization
-from .stored_formats import VALUE_SUFFIXES
-from .stored_matrix import StoredMatrix
 
 CONFIG_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 

@@ -1,17 +1,14 @@
 """What a model's config.json says of its MoE layers, as options of `MoE`."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-Config = dict[str, Any]
+from segment_gemm.weights.hub import Config, language_model, sections
+
 Read = Callable[[Config], Any]  # None stands for what the configuration leaves open
 
 ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 ROUTING = ("top_k", "scoring", "renormalize", "routed_scale", "num_groups", "activation")
-LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
-# Keys that may lead to the MoE layers of a model. Vision and audio settings are left unread.
-NESTED = re.compile("text|llm|vlm|language|thinker|talker|decoder|ffn|moe")
 
 
 def _key(name: str, default: Any = None) -> Read:
@@ -97,14 +94,6 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def language_model(config: Config) -> Config:
-    """The settings of a multimodal model's language model, or else the model's own."""
-    for key in LANGUAGE_MODELS:
-        if isinstance(inner := config.get(key), dict):
-            return language_model({"model_type": config.get("model_type")} | inner)
-    return config
-
-
 def options_of(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     """The family's options, under those `given`. An unknown family has none of its own."""
     settings = language_model(config)
@@ -119,14 +108,6 @@ def options_of(config: Config, given: dict[str, Any]) -> dict[str, Any]:
             constants = {"alpha": section.get("swiglu_alpha"), "limit": section.get("swiglu_limit")}
             options |= {name: value for name, value in constants.items() if value}
     return options | given
-
-
-def sections(config: Config) -> Iterator[Config]:
-    """The configuration, then those of the language models inside it."""
-    yield config
-    for key, value in config.items():
-        if isinstance(value, dict) and NESTED.search(key):
-            yield from sections(value)
 
 
 def family_of(section: Config) -> str:

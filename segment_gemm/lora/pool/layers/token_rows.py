@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from segment_gemm.lora.model.targets import Target
-
-from .memory import Contents, Memory, check_finite
-from .selections import Selection
+from segment_gemm.lora.pool.selection.selections import Selection
+from segment_gemm.lora.pool.slots.memory import Contents, Memory, check_finite
 
 
 class Rows(NamedTuple):

@@ -14,15 +14,15 @@ from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model.patches import AtProduct, InWrapper
 from segment_gemm.lora.model.sharding import Reach
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.pool.selection.batch import Batch
+from segment_gemm.lora.pool.selection.forward import Forward, Tokens, is_swapped
+from segment_gemm.lora.pool.slots.memory import Cell, Memory
 from segment_gemm.runtime import calls, devices
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler.formats import HALF
 from segment_gemm.scheduler.lora import Problem
 
 from . import compiled
-from .batch import Batch
-from .forward import Forward, Tokens, is_swapped
-from .memory import Cell, Memory
 
 # Siblings that usually read one input, in the order in which they are called.
 _FAMILIES = (

@@ -7,8 +7,7 @@ from torch import nn
 
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.peft.keys import Modules
-
-from .layers import Layer
+from segment_gemm.lora.pool.layers.linear import Layer
 
 
 class Room:

@@ -13,12 +13,12 @@ from segment_gemm.lora.peft.entries import WHOLE, Entries, Entry, Piece
 from segment_gemm.lora.peft.expert_files import ExpertFile
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Role
+from segment_gemm.lora.pool.layers.embeddings import Embedding
+from segment_gemm.lora.pool.layers.experts import Experts
+from segment_gemm.lora.pool.layers.linear import Linear
+from segment_gemm.lora.pool.slots.memory import Contents, HostAdapter, Memory, NotFinite
 
 from . import base, filling, replacements
-from .embeddings import Embedding
-from .experts import Experts
-from .layers import Linear
-from .memory import Contents, HostAdapter, Memory, NotFinite
 from .replacements import Replacement
 from .room import Room
 

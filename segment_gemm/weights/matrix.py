@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from segment_gemm.gemm.packed import PackedWeights, pack_4bit
 from segment_gemm.scheduler.formats import PACKED_K
 from segment_gemm.scheduler.tiles import ceil_div
 
 from . import files
 from .files import Box, Entry
-from .quantized import Fp8Weights, Quantized, block_height
-from .stored_formats import FP8, UNUSED_SUFFIXES, Axis, N, Scheme
+from .fp8 import Fp8Weights, Quantized, block_height
+from .packed import PackedWeights, pack_4bit
+from .stored import FP8, UNUSED_SUFFIXES, Axis, N, Scheme
 
 SYMMETRIC_ZERO = 8
 # Repacking takes about nine times its input, so a matrix goes in this many runs of rows, each of

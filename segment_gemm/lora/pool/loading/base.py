@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model.sharding import Part
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.pool.layers.fused import FusedForward
+from segment_gemm.lora.pool.layers.linear import Linear
 from segment_gemm.runtime.checks import FLOATS
-
-from .fused import FusedForward
-from .layers import Linear
 
 _PROBE_ROWS = 2048
 

@@ -11,12 +11,12 @@ from torch._C._dynamo import eval_frame
 
 from segment_gemm.lora.model.targets import Layout, Target
 from segment_gemm.lora.planning import token_slots_op
+from segment_gemm.lora.pool.slots.streams import SlotOrder, current_stream_id
 
 from . import media
 from .forward import UNEQUAL_MEDIA, Forward, Tokens, check_batch, unmatched
 from .generation import Generation
 from .selections import BASE_MODEL, Selection, Selections
-from .streams import SlotOrder, current_stream_id
 
 
 class Batch:

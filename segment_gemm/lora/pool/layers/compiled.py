@@ -17,11 +17,10 @@ from torch import Tensor, nn
 
 from segment_gemm.lora.model.patches import TransparentForward
 from segment_gemm.lora.planning import Plan
+from segment_gemm.lora.pool.selection.batch import Batch
+from segment_gemm.lora.pool.selection.forward import Forward, Tokens, Traced, is_swapped
+from segment_gemm.lora.pool.selection.selections import BASE_MODEL
 from segment_gemm.runtime import autograd
-
-from .batch import Batch
-from .forward import Forward, Tokens, Traced, is_swapped
-from .selections import BASE_MODEL
 
 _layers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _handles = itertools.count()

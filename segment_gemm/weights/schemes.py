@@ -9,9 +9,9 @@ import regex
 
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 
-from . import stored_formats as stored
-from .families import Config, language_model, sections
-from .stored_formats import Format, Scheme
+from . import stored
+from .hub import Config, language_model, sections
+from .stored import Format, Scheme
 
 MODELOPT_FILE = "hf_quant_config.json"
 KEYS = ("quantization_config", "compression_config")

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from segment_gemm.lora.delta import expand
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.pool.selection.batch import Batch
+from segment_gemm.lora.pool.selection.forward import Tokens
+from segment_gemm.lora.pool.slots.memory import Memory
 
-from .batch import Batch
-from .forward import Tokens
-from .layers import Factors, Head, Layer, Linear
-from .memory import Memory
+from .linear import Factors, Head, Layer, Linear
 from .token_rows import TokenRows
 
 

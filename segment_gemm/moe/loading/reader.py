@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from . import files, quantized, stored_matrix
-from .files import DTYPES, Box
-from .layer_files import Expert, LayerFiles, Piece, Share, plain_name
-from .quantized import Quantized
-from .stored_formats import FP8
-from .stored_matrix import Cut
+from segment_gemm.weights import files, fp8
+from segment_gemm.weights import matrix as stored_matrix
+from segment_gemm.weights.files import DTYPES, Box
+from segment_gemm.weights.fp8 import Quantized
+from segment_gemm.weights.matrix import Cut
+from segment_gemm.weights.stored import FP8
+
+from .names import Expert, LayerFiles, Piece, Share, plain_name
 
 # One read of a plain tensor spans at most 1 / READS of the module, or MIN_READ bytes.
 READS, MIN_READ = 64, 2**18
@@ -50,7 +52,7 @@ class StoredLayer:
         self._check()
         for owner, experts in self._owners(self.whole, self.files.whole_share):
             if experts[0].w2[0].stem in self.files.quantized and not self._mismatch(experts):
-                quantized.hold(owner, self._allocate(experts, meta), dtype)
+                fp8.hold(owner, self._allocate(experts, meta), dtype)
 
     def _owners(self, module: Any, share: Share) -> Iterator[tuple[Any, list[Expert]]]:
         """The modules that have a w13 and a w2, and the experts that each holds."""

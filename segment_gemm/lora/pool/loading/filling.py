@@ -15,14 +15,14 @@ from segment_gemm.lora.peft.entries import Piece
 from segment_gemm.lora.peft.expert_files import ExpertFile
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Role
+from segment_gemm.lora.pool.layers.embeddings import Embedding, OutputEmbedding
+from segment_gemm.lora.pool.layers.experts import Experts
+from segment_gemm.lora.pool.layers.linear import Head, Linear
+from segment_gemm.lora.pool.layers.token_rows import Rows
+from segment_gemm.lora.pool.slots.memory import Contents, NotFinite
 
 from . import base
-from .embeddings import Embedding, OutputEmbedding
-from .experts import Experts
-from .layers import Head, Linear
-from .memory import Contents, NotFinite
 from .replacements import Replacement
-from .token_rows import Rows
 
 
 class _Delta(NamedTuple):

@@ -12,7 +12,7 @@ from segment_gemm.runtime import devices, ops
 from segment_gemm.runtime.cache import Replay
 
 from . import compiled
-from .layers import Layer, Linear
+from .linear import Layer, Linear
 
 # Compares tensors' types, layouts and dispatch keys, with the thread's modes, in one C call.
 _TensorGuards = torch._C._dynamo.guards.TensorGuards

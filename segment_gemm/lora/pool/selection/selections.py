@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.pool.slots.memory import on_host
+from segment_gemm.lora.pool.slots.streams import GraphTable
 from segment_gemm.scheduler.lora import MAX_NAMES
 
 from . import ownership
-from .memory import on_host
-from .streams import GraphTable
 
 TABLE_COLUMNS = 3
 _GRAPHS_OVERLAP = (

@@ -1,0 +1,1 @@
+"""What the pool adds to each kind of layer in a forward."""

@@ -1,0 +1,1 @@
+"""Turns an adapter's files into the contents of a slot."""

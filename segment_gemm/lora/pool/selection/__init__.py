@@ -1,0 +1,1 @@
+"""Which adapter each row has: from the names in a `use` block to the slot of each token."""

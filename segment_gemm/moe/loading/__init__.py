@@ -1,0 +1,1 @@
+"""Reads one MoE layer out of a checkpoint."""

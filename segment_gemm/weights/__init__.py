@@ -1,0 +1,1 @@
+"""A matrix in any format, in memory and in files."""

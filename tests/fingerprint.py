@@ -1,21 +1,27 @@
 """Shows that a change leaves every launch, and every kernel's machine code, as it was.
 
-    python tests/fingerprint.py before.txt --sass     # on the old tree
-    python tests/fingerprint.py after.txt --sass      # on the new one
+    PYTHONPATH=../old python tests/fingerprint.py before.txt --sass
+    PYTHONPATH=. python tests/fingerprint.py after.txt --sass
     diff before.txt after.txt
 
 It needs no GPU. It makes public calls on meta tensors for several GPUs, and writes a line for each
-launch. Names are left out and arguments are sorted, so a rename or a regrouping changes nothing.
-With --sass it also compiles each distinct kernel, and hashes its instructions. For sm100, ptxas
-numbers some registers differently from run to run, so compare the lengths there.
+launch, and for each kernel that a `warmup` compiles. Names are left out and arguments are sorted,
+so a rename or a regrouping changes nothing. It fails if an operator or a kernel is never reached.
+With --sass it also compiles each distinct kernel, on every core, and hashes its instructions.
 """
 
 import argparse
+import dataclasses
+import gc
 import hashlib
+import importlib
 import itertools
 import json
 import multiprocessing
+import operator
+import os
 import re
+import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -25,9 +31,7 @@ import torch
 
 import segment_gemm as sg
 from segment_gemm.bench import workloads
-from segment_gemm.moe.experts import run_experts
-from segment_gemm.moe.routing import Rule, route
-from segment_gemm.runtime import checks, compiler, devices, ops
+from segment_gemm.runtime import compiler, devices, ops
 from segment_gemm.runtime.operands import Descriptor, Hint, Operand, Word, map_leaves
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import Device
@@ -43,7 +47,8 @@ GPUS = [
     Device("sm120", 120, 170, 99 * 1024, cuda=True),
 ]
 SWEEP = Path(__file__).parents[1] / "benchmarks" / "results" / "sweep.json"
-distinct = {}  # one launch for each kernel that has to be compiled
+ENCODINGS = "mxfp4", "nvfp4", "int4-g128-bf16", "int4-g32-fp16-zp"
+distinct = {}  # for each kernel that has to be compiled: where it is first launched, and how
 
 
 def meta(*shape, dtype=BF16):
@@ -54,20 +59,42 @@ def ints(*shape):
     return meta(*shape, dtype=torch.int32)
 
 
-def gemm(rows, groups, n, k, dtype=BF16, column_major=True, listed=False, out=None, tile=None):
-    w = meta(groups, n, k, dtype=dtype) if column_major else meta(groups, k, n, dtype=dtype)
+def weights(dtype, *shape):
+    """`dtype` may also name a 4-bit encoding."""
+    if dtype in ENCODINGS:
+        return sg.PackedWeights(shape, dtype, "meta")
+    return meta(*shape, dtype=dtype)
+
+
+def gemm(rows, groups, n, k, dtype=BF16, column_major=True, listed=False, out=None, scale=FP32):
+    w = weights(dtype, groups, n, k) if column_major else weights(dtype, groups, k, n)
     options = {"seg_indptr": ints(groups + 1), "weight_indices": ints(groups)}
     if dtype == FP8:
-        options["x_scale"] = meta(rows, -(-k // 128), dtype=FP32)
-        options["w_scale"] = meta(groups, *(-(-size // 128) for size in w.shape[1:]), dtype=FP32)
-    choose = (lambda *args: scheduler.Choice("", tile, "")) if tile else scheduler.choose
-    with mock.patch.object(scheduler, "choose", choose):
-        x, result = meta(rows, k, dtype=dtype), out and meta(rows, n, dtype=out)
-        weights = list(w) if listed else w
-        sg.SegmentGEMMWrapper().run(x, weights, groups, column_major, result, **options)
+        options["x_scale"] = meta(rows, -(-k // 128), dtype=scale)
+        options["w_scale"] = meta(groups, *(-(-size // 128) for size in w.shape[1:]), dtype=scale)
+    x = meta(rows, k, dtype=BF16 if dtype in ENCODINGS else dtype)
+    result = out and meta(rows, n, dtype=out)
+    sg.SegmentGEMMWrapper().run(
+        x, list(w) if listed else w, groups, column_major, result, **options
+    )
 
 
-def gemm_calls(gpu, dtypes):
+def on_every_tile(call):
+    """Makes a segment GEMM once for each tile on its menu."""
+    choose, tiles = scheduler.choose, []
+
+    def forced(*facts):
+        tiles[:] = tiles or scheduler.candidates(*facts)
+        return dataclasses.replace(choose(*facts), tile=tiles.pop(0))
+
+    with mock.patch.object(scheduler, "choose", forced):
+        call()
+        while tiles:
+            ops.programs.clear()
+            call()
+
+
+def gemm_calls(dtypes):
     for load, dtype in itertools.product(workloads.GEMM, dtypes):
         yield partial(gemm, load.rows, load.groups, load.d_out, load.d_in, dtype)
     for case in json.loads(SWEEP.read_text())["cases"]:
@@ -75,21 +102,29 @@ def gemm_calls(gpu, dtypes):
             yield partial(gemm, case["rows"], case["groups"], case["d_out"], case["d_in"], dtype)
     shapes = [(4096, k) for k in (16, 64, 128, 4096)] + [(n, 4096) for n in (16, 64, 128)]
     for dtype, (n, k) in itertools.product([*dtypes, FP32], shapes):
-        problem = scheduler.Problem(1, 1, n, k, checks.format_of(dtype))
-        for tile in scheduler.candidates(problem, gpu, devices.path("auto", meta().device)):
-            yield partial(gemm, 512, 8, 512, 512, dtype, tile=tile)
+        yield partial(on_every_tile, partial(gemm, 512, 8, n, k, dtype))
+    for encoding, k in zip(ENCODINGS, (512, 1024, 4096, 2880), strict=True):
+        yield partial(on_every_tile, partial(gemm, 512, 8, 4096, k, encoding))
+        yield from (partial(gemm, 2**power, 8, 1024, k, encoding) for power in range(14))
     for rows, dtype in itertools.product((16, 8192), dtypes):
         yield partial(gemm, rows, 8, 1024, 1024, dtype, column_major=False)
         yield partial(gemm, rows, 8, 1024, 1024, dtype, listed=True)
         x, w = meta(8, rows, 1024, dtype=dtype), meta(8, 1024, 1024, dtype=dtype)
+        y = meta(8, rows, 1024)
         yield partial(sg.masked_gemm, x, w, ints(8))
-        yield partial(sg.masked_gemm, x[:, 1:], w, ints(8), expected_rows=5)
+        yield partial(sg.masked_gemm, x, w, ints(8), out=y)
+        yield partial(sg.masked_gemm, x[:, 1:], w, ints(8), out=y[:, 1:], expected_rows=5)
+        yield partial(sg.contiguous_gemm, x[0], w, ints(rows))
+        if dtype == FP8:
+            yield partial(gemm, rows, 8, 1024, 1024, dtype, scale=torch.float8_e8m0fnu)
     for rows in (16, 8192):
         yield partial(gemm, rows, 8, 1024, 1024, out=FP32)
         yield partial(gemm, rows, 8, 100, 100, FP16)
         yield partial(sg.grouped_mm, meta(rows, 1024), meta(8, 1024, 1024).mT, offs=ints(8))
         ws = [meta(1024, 512), meta(512, 1024).T, meta(1024, 50)]
         yield partial(sg.grouped_gemm, [meta(rows, 1024)] * 3, ws)
+    for m, n in ((2048, 4096), (128, 128), (100, 100)):  # ragged K
+        yield partial(sg.grouped_mm, meta(5000, m).T, meta(5000, n), offs=ints(8))
     yield partial(sg.pad_segments, ints(9), 16, 5000)
     for block in ((1, 128), (128, 128), (1, -1)) if FP8 in dtypes else ():
         yield partial(sg.quantize_fp8, meta(300, 4096), block)
@@ -119,6 +154,7 @@ def lora_calls():
     for rows in (1, 33, 64, 65, 300, 2048, 8192):
         yield partial(lora, rows, 8, 4096, (4096, 1024, 1024), 16, ranked=True)
         yield partial(lora, rows, 8, 14336, (4096,), 16, ranked=True, affine=True)
+    yield partial(lora, 8192, 8, 4096, (14336, 14336), 16, ranked=True, affine=True)  # folded
     for rows in (5, 8192):
         yield partial(lora, rows, 8, 1024, (4096,), 128)
         yield partial(lora, rows, 8, 1024, (512,), 16, FP32)
@@ -126,7 +162,7 @@ def lora_calls():
 
 def experts(tokens, count, hidden, inner, top_k, dtype=BF16, gated=True, extras=(), **options):
     rows = 2 * inner if gated else inner
-    w13, w2 = meta(count, rows, hidden, dtype=dtype), meta(count, hidden, inner, dtype=dtype)
+    w13, w2 = weights(dtype, count, rows, hidden), weights(dtype, count, hidden, inner)
     if dtype == FP8:
         for name, w in (("w13_scale", w13), ("w2_scale", w2)):
             options[name] = meta(count, w.shape[1] // 128, w.shape[2] // 128, dtype=FP32)
@@ -141,11 +177,16 @@ def experts(tokens, count, hidden, inner, top_k, dtype=BF16, gated=True, extras=
         tables = {"ranks": ints(8), "scales": meta(8, dtype=FP32)}
         options["lora"] = sg.moe.ExpertLora(ints(tokens), *factors, **tables)
     x = meta(tokens, hidden, dtype=FP32 if dtype == FP32 else BF16)
-    run_experts(x, w13, w2, ints(tokens, top_k), meta(tokens, top_k, dtype=FP32), **options)
+    routing = ints(tokens, top_k), meta(tokens, top_k, dtype=FP32)
+    sg.moe.fused_experts(x, w13, w2, *routing, **options)
+
+
+def route(count, **options):
+    sg.moe.MoE(64, 64, count, 8, device="meta", dtype=BF16, **options).route(meta(40, 64))
 
 
 def moe_calls(dtypes):
-    for load, dtype in itertools.product(workloads.MOE, dtypes):
+    for load, dtype in itertools.product(workloads.MOE, [*dtypes, "int4-g128-bf16"]):
         sizes = load.tokens, load.experts, load.hidden, load.intermediate, load.top_k
         yield partial(experts, *sizes, dtype)
     for tokens in (1, 64, 8192):
@@ -155,11 +196,31 @@ def moe_calls(dtypes):
         yield partial(layer, activation=lambda h: h[:, :512], extras=["lora"], weight_on_input=True)
         yield from (partial(layer, dtype, extras=["lora"]) for dtype in dtypes)
         yield partial(layer, extras=["lora", "listed"])
+        yield partial(layer, "mxfp4", extras=["bias"], activation="gpt_oss", interleaved=True)
+        yield partial(layer, "int4-g32-fp16-zp", extras=["lora"])
+        yield partial(layer, "nvfp4", activation=lambda h: h[:, :512])
     yield partial(experts, 64, 32, 1024, 512, 8, FP32)
     yield partial(experts, 400_000, 32, 1024, 512, 8)  # in chunks
-    yield partial(route, meta(40, 128), Rule(128, 8))
-    rule = Rule(256, 8, "sigmoid", True, 2.5, 8, 4)
-    yield partial(route, meta(40, 256), rule, correction_bias=meta(256, dtype=FP32))
+    yield partial(route, 128)
+    groups = {"num_groups": 8, "top_groups": 4, "correction_bias": True}
+    yield partial(route, 256, scoring="sigmoid", routed_scale=2.5, **groups)
+
+
+def warmups(dtypes):
+    packed = weights("mxfp4", 32, 1024, 1024), weights("mxfp4", 32, 1024, 512)
+    for dtype in dtypes:
+        yield partial(sg.warmup, [(8, 4096, 4096), (8, 16, 4096)], dtype)
+    yield partial(sg.warmup, [(8, 1024, 1024)], weight_column_major=False, out_dtype=FP32)
+    yield partial(sg.warmup, [packed[0]])
+    yield partial(sg.lora.warmup, 4096, (4096, 1024, 1024), 16, num_slots=8, out_dtype=FP32)
+    # With `affine` it also compiles what only a pool calls, such as the tokens' slots.
+    options = dict.fromkeys(("ranks", "scales", "affine", "linear", "bias"), True)
+    yield partial(sg.lora.warmup, 4096, (4096,), 16, num_slots=8, **options)
+    layer = partial(sg.moe.warmup, 32, 1024, 512, 8)
+    yield from (partial(layer, weight_dtype=dtype) for dtype in dtypes)
+    yield partial(layer, packed=packed, activation="gpt_oss", interleaved=True, bias=True)
+    factors = [meta(8, 32, *shape) for shape in ((16, 1024), (1024, 16), (16, 512), (1024, 16))]
+    yield partial(layer, lora=sg.moe.ExpertLora(ints(1), *factors), expert_map=True)
 
 
 def text_of(arg, tensors):
@@ -174,64 +235,135 @@ def text_of(arg, tensors):
     return f"hint {arg.value}" if isinstance(arg, Hint) else repr(arg)
 
 
-def keep_value(size):
-    return size.trace.output(size)
+def unnamed(value):
+    """The values in nested records, without the names of their classes and fields."""
+    if dataclasses.is_dataclass(value):
+        value = dataclasses.astuple(value)
+    if isinstance(value, tuple):
+        return [text for item in value for text in unnamed(item)]
+    return [] if value is None else [repr(value)]
 
 
-def record(lines, program, tensors, addresses, values):
-    program = program.with_values(values)
-    lines.append(f"{program.device.name}: {program.scratch_bytes} bytes of scratch")
-    for launch in program.launches:
-        flat = []
-        map_leaves(flat.append, launch.args)
-        texts = sorted(text_of(arg, tensors) for arg in flat if arg is not None)
-        constants = sorted(map(repr, launch.constants.values()))
-        lines.append(f"  {launch.grid} {sorted(launch.options.items())} {constants} {texts}")
-        key = program.device.capability, *sg.runtime.compiler.specialization(launch)
-        distinct.setdefault(key, (program.device, launch))
+def constants_of(launch):
+    return f"{sorted(launch.options.items())} {sorted(unnamed(tuple(launch.constants.values())))}"
+
+
+def remember(label, device, launch):
+    key = device.capability, *compiler.specialization(launch)
+    distinct.setdefault(key, (label, device, launch))
+
+
+def launches_of(label, call):
+    lines = []
+
+    def keep_values(program):
+        program.map_sizes(lambda size: size.trace.output(size))
+
+    def run(program, tensors, addresses, values=()):
+        program = program.with_values(values)
+        lines.append(f"{label}: {program.scratch_bytes} bytes of scratch")
+        for launch in program.launches:
+            flat = []
+            map_leaves(flat.append, launch.args)
+            texts = sorted(text_of(arg, tensors) for arg in flat if arg is not None)
+            lines.append(f"  {launch.grid} {constants_of(launch)} {texts}")
+            remember(f"{label}, line {len(lines)}", program.device, launch)
+
+    with mock.patch.multiple(Program, load=keep_values, run=run):
+        call()
+    return lines
+
+
+def kernels_of(label, warmup):
+    """Sorted, since the order of compiling does not matter."""
+    found = {}
+
+    def load(program):
+        for launch in program.launches:
+            key = compiler.specialization(launch)
+            text = f"  {constants_of(launch)} {sorted(unnamed(key[0]))}"
+            found[key] = text, program.device, launch
+
+    with mock.patch.object(Program, "load", load):
+        warmup(device="meta")
+    lines = [f"{label}: {len(found)} kernels"]
+    for text, device, launch in sorted(found.values(), key=lambda each: each[0]):
+        lines.append(text)
+        remember(f"{label}, line {len(lines)}", device, launch)
+    return lines
+
+
+def lines_for(gpu):
+    dtypes = [BF16, FP8] if gpu.capability >= 89 else [BF16]
+    sections = [
+        ("gemm", launches_of, gemm_calls(dtypes)),
+        ("lora", launches_of, lora_calls()),
+        ("moe", launches_of, moe_calls(dtypes)),
+        ("warmup", kernels_of, warmups(dtypes) if gpu.name in ("sm80", "sm90") else ()),
+    ]
+    devices.path.cache_clear()
+    with mock.patch.object(devices, "facts", lambda device: gpu):
+        for name, describe, calls in sections:
+            for nth, call in enumerate(calls):
+                ops.programs.clear()
+                yield from describe(f"{gpu.name}, {name} {nth}", call)
+
+
+def every_kernel():
+    """Whatever a launcher passes to `program.launch`."""
+    root = Path(sg.__file__).parent
+    for path in (root / "kernels").rglob("*.py"):
+        for name in re.findall(r"program\.launch\(\s*([\w.]+)", path.read_text()):
+            module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+            yield operator.attrgetter(name)(importlib.import_module(module)).fn
+
+
+def fingerprint():
+    build, built = ops.Op._build, set()
+
+    def noted(op, *args):
+        built.add(op)
+        return build(op, *args)
+
+    with mock.patch.object(ops.Op, "_build", noted):
+        lines = [line for gpu in GPUS for line in lines_for(gpu)]
+    operators = {each for each in gc.get_objects() if type(each) is ops.Op}
+    kernels, launched = set(every_kernel()), {each.kernel.fn for *_, each in distinct.values()}
+    missed = [op._name for op in operators - built] + [fn.__name__ for fn in kernels - launched]
+    if missed:
+        sys.exit(f"no call reaches {', '.join(sorted(missed))}; add one")
+    print(f"{len(operators)} operators, {len(kernels)} kernels in {len(distinct)} variants")
+    return lines
 
 
 def machine_code_of(nth):
-    device, launch = list(distinct.values())[nth]
+    label, device, launch = list(distinct.values())[nth]
     program = Program(device)
     program.launches.append(launch)
     (code,) = program.compile()
+    # Only the instructions: the symbols and the source's lines are elsewhere in the dump.
     instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", machine_code.dump(code, "-sass"))
     text = "\n".join(instructions)
     if launch.kernel.is_gluon():  # its parameters are records, whose fields may be regrouped
         text = re.sub(r"c\[0x0\]\[\w+\]", "parameter", text)
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return f"kernel {nth} on {device.name}: {code.metadata.shared} {len(instructions)} {digest}"
-
-
-def launches():
-    lines = []
-    for gpu in GPUS:
-        dtypes = [BF16, FP8] if gpu.capability >= 89 else [BF16]
-        devices.path.cache_clear()
-        with (
-            mock.patch.object(devices, "facts", lambda device, gpu=gpu: gpu),
-            mock.patch.object(Program, "load", lambda program: program.map_sizes(keep_value)),
-            mock.patch.object(Program, "run", lambda *args: record(lines, *args)),
-        ):
-            for call in itertools.chain(gemm_calls(gpu, dtypes), lora_calls(), moe_calls(dtypes)):
-                ops.programs.clear()
-                call()
-    return lines
+    sizes = f"{label}: {code.metadata.shared} bytes shared, {len(instructions)} instructions"
+    if device.capability == 100:  # there ptxas numbers some registers differently in each run
+        return sizes
+    return f"{sizes}, {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("output", type=Path)
-    parser.add_argument("--sass", nargs="?", const="", metavar="REGEX", help="kernels to compile")
-    parser.add_argument("--jobs", type=int, default=2)
+    about = "compile the kernels whose GPU and name match, as in '^sm90 expand'; by default all"
+    parser.add_argument("--sass", nargs="?", const="", metavar="REGEX", help=about)
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
-    lines = launches()
-    print(f"{len(lines)} lines, {len(distinct)} distinct kernels", flush=True)
+    lines = fingerprint()
     with args.output.open("w", buffering=1) as output:
         print(*lines, sep="\n", file=output)
         if args.sass is not None:
-            names = [f"{gpu.name} {step.kernel.__name__}" for gpu, step in distinct.values()]
+            names = [f"{gpu.name} {each.kernel.__name__}" for _, gpu, each in distinct.values()]
             chosen = [nth for nth, name in enumerate(names) if re.search(args.sass, name)]
             with multiprocessing.get_context("fork").Pool(args.jobs) as workers:
                 for line in workers.imap(machine_code_of, chosen):

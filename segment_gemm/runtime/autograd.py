@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import torch_compat
+
 NO_BACKWARD = (
     "this call of segment_gemm is for inference and has no backward pass; detach its result, or "
     "train on grouped_mm or the Transformers back end, without FP8 and without a LoRA pool"
@@ -66,7 +68,7 @@ def write(function: Any, out: Tensor, args: tuple[Any, ...], inputs: list[Tensor
         with torch.no_grad():
             value = function(out.detach().clone(), *args)
         return out.copy_(_written(value, inputs))
-    if out.requires_grad and (out if out._base is None else out._base).is_leaf:
+    if out.requires_grad and torch_compat.base_of(out).is_leaf:
         raise ValueError("the output is a leaf tensor that requires grad; it should be detached")
     with torch.no_grad():
         function(out, *args)

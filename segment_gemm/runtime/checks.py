@@ -14,6 +14,7 @@ from segment_gemm.scheduler.formats import SCALE_BLOCK, Format
 from segment_gemm.scheduler.tiles import ceil_div
 
 from .sizes import Size
+from .torch_compat import share_storage
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -27,8 +28,6 @@ SCALES = (torch.float32, torch.float8_e8m0fnu)  # of FP8 operands; the second is
 INTEGERS = (torch.int32, torch.int64)
 MAX_SIZE = 2**30  # rows, segments, weights, K or N: the limit of a ragged TMA descriptor
 MAX_LISTED = 4096  # tensors in a list
-
-share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Shaped(Protocol):

@@ -6,7 +6,7 @@ around torch's dispatcher. Under a tracer or a dispatch mode, the call is a torc
 
 import dataclasses
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
@@ -15,8 +15,10 @@ from torch import Tensor
 from segment_gemm.scheduler import Device, path_for
 
 from . import autograd, cache, calls, checks, devices, keys, rehearsal, sizes, subclasses
+from .bound import Bound
 from .operands import Operand
 from .program import Program, build_lock
+from .torch_compat import TensorGuards, increment_versions, may_be_intercepted, share_storage
 
 _SCHEMA_TYPES: dict[object, str] = {
     calls.T: "Tensor",
@@ -75,7 +77,7 @@ class Op(Generic[Args, Record]):
     def __call__(self, out: Tensor | None, /, *args: Args.args, **_: Args.kwargs) -> Tensor:
         if torch.compiler.is_compiling():
             return self._traced(out, args)
-        if subclasses.included_keys().raw_repr() not in subclasses.ORDINARY_KEYS:
+        if may_be_intercepted() and rehearsal.current.get() is None:
             return self._unwrapped(out, args, intercepted=True)
         return self._eager(out, args)
 
@@ -94,11 +96,28 @@ class Op(Generic[Args, Record]):
         """The same, from a record."""
         return self(*self._values(call))  # type: ignore[call-arg]
 
-    def replay_of(self, call: Record) -> cache.Replay | None:
-        """What an eager call like this one replays, if one has been made."""
-        key = (*keys.describe(self._values(call), [], []), self._name)
-        replay: cache.Replay | None = programs.get(key)
-        return replay
+    def bind(
+        self, call: Record, shape: Sequence[int], guarded: dict[str, Any], trusted: Sequence[str]
+    ) -> Bound | None:
+        """The quickest way to repeat an eager call that has just been made, if there is one.
+
+        Each repeat has a new output of `shape`, and new tensors for the fields that are `guarded`
+        or `trusted`. A guarded one must be laid out as its example here, which like `shape` may
+        split the field's rows over several axes. The call's other tensors are kept.
+        """
+        if TensorGuards is None or may_be_intercepted():
+            return None
+        values = self._values(call)
+        replay = programs.get((*keys.describe(values, [], []), self._name))
+        # A prologue hands the tensors to torch, which would see their shapes. TF32 can be switched.
+        if (
+            replay is None
+            or replay.variant.program.prologue
+            or replay.variant.program.tf32 is not None
+        ):
+            return None
+        bound = Bound(replay, shape, guarded, trusted, [*_named(self._names, values)])
+        return bound if bound.accepts(*guarded.values()) else None
 
     def program(self, call: Record, device: Device, index: int | None = None) -> Program:
         """The launches of a call on any GPU, present or not. The tensors may be meta tensors."""
@@ -155,10 +174,10 @@ class Op(Generic[Args, Record]):
             addresses.insert(0, out.data_ptr())
         else:
             for tensor in tensors[1:]:
-                if checks.share_storage(out, tensor):
+                if share_storage(out, tensor):
                     self._check_overlap(out, args)  # of every input
                     break
-            torch._C._increment_version((out,))
+            increment_versions((out,))
         variant.program.run(tensors, addresses, values)
         return out
 
@@ -205,7 +224,7 @@ class Op(Generic[Args, Record]):
                     program.load()
                     values = ()
             program.run(tensors, [tensor.data_ptr() for tensor in tensors], values)
-        torch.autograd.graph.increment_version(out)
+            increment_versions((out,))
         return out
 
     def _record_variant(
@@ -248,15 +267,6 @@ class Op(Generic[Args, Record]):
         with build_lock:
             self._launcher()(program, call)
         return program
-
-
-def is_unobserved() -> bool:
-    """Whether no tracer, dispatch mode or autograd has to see a call that is made now."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or subclasses.included_keys().raw_repr() not in subclasses.ORDINARY_KEYS
-    )
 
 
 def _is_stale(variant: cache.Variant) -> bool:

@@ -21,6 +21,7 @@ from segment_gemm.scheduler.tiles import Tile
 from . import devices
 from .operands import Descriptor, Hint, Launch, Operand, Word, map_leaves
 from .sizes import Size
+from .torch_compat import current_device, empty_strided_cuda, raw_stream
 
 SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
 
@@ -28,8 +29,6 @@ SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratc
 # second thread could otherwise launch a kernel that the first has only half loaded.
 build_lock = threading.RLock()
 _thread = threading.local()
-# Inductor's way to the caching allocator of the current GPU, in a third of `torch.empty`'s time.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Note(NamedTuple):
@@ -156,7 +155,7 @@ class Program:
         self, tensors: Sequence[Tensor], addresses: list[int], values: Sequence[int] = ()
     ) -> None:
         index: Any = self.index
-        if self._launch is not None and torch._C._cuda_getDevice() != index:
+        if self._launch is not None and current_device() != index:
             with torch.cuda.device(index):
                 return self.run(tensors, addresses, values)
         if self.prologue is not None:
@@ -168,9 +167,9 @@ class Program:
             torch.cuda.set_device(index)
             _thread.index = index
         if size := self.scratch_bytes if self._scratch_at is None else values[self._scratch_at]:
-            scratch = _allocate((size,), (1,), torch.uint8)
+            scratch = empty_strided_cuda((size,), (1,), torch.uint8)
             addresses.append(scratch.data_ptr())
-        self._launch(torch._C._cuda_getCurrentRawStream(index), addresses, values)
+        self._launch(raw_stream(index), addresses, values)
 
     def _interpret(self, tensors: Sequence[Tensor]) -> None:
         # All ones is NaN and -1: a read of scratch that nothing wrote shows in the result.

@@ -6,19 +6,8 @@ has no address. A tracer would record an empty graph, and such a tensor would cr
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-# Every dispatch mode, tracer and function transform adds a key to the thread's own set.
-included_keys = torch._C._dispatch_tls_local_include_set
-_IN_INFERENCE_MODE = DispatchKeySet(DispatchKey.BackendSelect)  # type: ignore[call-arg]
-ORDINARY_KEYS = frozenset(
-    keys.raw_repr()
-    for keys in (_IN_INFERENCE_MODE, _IN_INFERENCE_MODE.add(DispatchKey.ADInplaceOrView))
-)
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -40,7 +29,7 @@ def is_plain_tensor(value: object) -> bool:
 
 
 def is_traced(value: object) -> bool:
-    return isinstance(value, FakeTensor | FunctionalTensor)
+    return type(value).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def unwrap(name: str, value: Any) -> Any:

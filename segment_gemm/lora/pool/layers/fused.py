@@ -8,15 +8,11 @@ from torch import Tensor, nn
 
 from segment_gemm.lora.fused_linear import linear_op
 from segment_gemm.lora.model.patches import ForwardPatch
-from segment_gemm.runtime import devices, ops
-from segment_gemm.runtime.cache import Replay
+from segment_gemm.runtime import devices
+from segment_gemm.runtime.bound import Bound
 
 from . import compiled
 from .linear import Layer, Linear
-
-# Compares tensors' types, layouts and dispatch keys, with the thread's modes, in one C call.
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
-_address = Tensor.data_ptr
 
 # Before each call of a compiled model, torch.compile checks every attribute that its trace read.
 # So a trace reads nearly all of them from one layer of each kind. Of each layer it reads only the
@@ -62,14 +58,6 @@ def _is_plain(layer: Linear, x: Any, weight: Any, bias: Any) -> bool:
     )
 
 
-def _are_aligned(tensors: list[Any]) -> bool:
-    """A tensor whose storage has been freed is at address 0."""
-    for address in map(_address, tensors):
-        if not address or address & 15:
-            return False
-    return True
-
-
 def _traced(key: str, parameters: dict[str, Any], x: Any) -> Tensor | None:
     """None for an unusual call."""
     if not key or torch.is_grad_enabled():
@@ -87,12 +75,9 @@ def _traced(key: str, parameters: dict[str, Any], x: Any) -> Tensor | None:
 class _Step(NamedTuple):
     """The layer's last call, which a decode loop makes again and again."""
 
-    guards: Any  # of x, the weight and any bias
-    has_bias: bool
+    call: Bound
     has_affine: bool
-    replay: Replay
     token_shape: torch.Size
-    shape: tuple[int, ...]  # of the result
 
 
 class FusedForward(ForwardPatch):
@@ -126,27 +111,18 @@ class FusedForward(ForwardPatch):
         launches. The pool's own tensors never change their layout. None for any other call."""
         layer, last, held = self._layer, self._last, self._held
         batch = layer.batch
-        bias: Any = held.get("bias")
-        if last is None or (forward := batch.forward) is None or torch.is_grad_enabled():
+        if last is None or (forward := batch.forward) is None:
             return None
-        weight: Any = held.get("weight")
-        given = [x, weight, bias] if last.has_bias else [x, weight]
+        weight, bias = held.get("weight"), held.get("bias")
         if not (
             layer.row in forward.selection.active
             and last.has_affine == forward.selection.affine
-            and last.has_bias == (bias is not None)
-            and last.guards.check(*given)
-            and _are_aligned(given)
+            and last.call.accepts(x, weight, bias)
             and not batch.capturing()
         ):
             return None
         plan = batch.tokens(forward, layer.target, last.token_shape, False).plan
-        y = x.new_empty(*last.shape)  # torch parses plain numbers twice as fast
-        tensors = [y, *given, *layer.a, *layer.b, plan._buffer, layer.ranks, layer.scales]
-        if last.has_affine:
-            tensors += layer.affine
-        last.replay.variant.program.run(tensors, [*map(_address, tensors)], last.replay.values)
-        return y
+        return last.call.run(x, weight, bias, plan._buffer)
 
     def _adapted(self, input: Tensor) -> Tensor:
         module: Any = self._module
@@ -155,12 +131,9 @@ class FusedForward(ForwardPatch):
             return self._changed(x, self.original(x))
         call = layer.fused_call(x, weight, bias, layer.tokens_of(x))
         y = linear_op.run(call).view(*x.shape[:-1], -1)
-        given = [x, weight] if bias is None else [x, weight, bias]
-        # Longer batches may share a shrink, or call torch on a flattened x.
-        repeats = ops.is_unobserved() and x.is_contiguous() and not layer.takes_h(len(call.x))
-        if repeats and _are_aligned(given) and (replay := linear_op.replay_of(call)):
-            if replay.variant.program.prologue is None:
-                guards = _TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-                has = bias is not None, bool(call.affine)
-                self._last = _Step(guards, *has, replay, x.shape[:-1], tuple(y.shape))
+        # Longer batches may share a shrink.
+        if x.is_contiguous() and not layer.takes_h(len(call.x)):
+            guarded = {"x": x, "weight": weight, "bias": bias}
+            if bound := linear_op.bind(call, y.shape, guarded, trusted=["plan"]):
+                self._last = _Step(bound, bool(call.affine), x.shape[:-1])
         return y

@@ -1,0 +1,57 @@
+"""A call that goes straight to its launches, for a caller that makes it again and again."""
+
+import math
+from collections.abc import Sequence
+from itertools import compress
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cache import Replay
+from .torch_compat import TensorGuards
+
+_address = Tensor.data_ptr
+
+
+class Bound:
+    """Made by `Op.bind`. Ask whether it `accepts` the guarded tensors, and then `run` it."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        shape: Sequence[int],
+        guarded: dict[str, Any],
+        trusted: Sequence[str],
+        inputs: list[tuple[str, Tensor]],  # with their fields' names, in the record's order
+    ) -> None:
+        self._run, self._values, self._shape = replay.variant.program.run, replay.values, (*shape,)
+        self._types = [*map(type, guarded.values())]
+        self._present = [example is not None for example in guarded.values()]
+        examples = compress(guarded.values(), self._present)
+        self._guards = TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # `run` lines up the output, its arguments and the kept tensors, and then picks from them.
+        given, places = [*guarded, *trusted], [0]
+        self._kept: list[Tensor] = []
+        for name, tensor in inputs:
+            if name not in given:
+                self._kept.append(tensor)
+            places.append(1 + given.index(name) if name in given else len(given) + len(self._kept))
+        self._in_order = itemgetter(*places)
+
+    def accepts(self, *guarded: Any) -> bool:
+        """Whether they are like their examples, and no tracer or autograd has to see the call."""
+        if [*map(type, guarded)] != self._types or torch.is_grad_enabled():
+            return False
+        if not self._guards.check(*(tensors := [*compress(guarded, self._present)])):
+            return False
+        addresses = [*map(_address, tensors)]  # 0 for a storage that has been freed
+        return 0 not in addresses and math.gcd(*addresses) % 16 == 0
+
+    def run(self, *given: Any) -> Tensor:
+        """Takes the guarded tensors, and then the trusted ones. The output is like the first."""
+        out: Tensor = given[0].new_empty(*self._shape)  # torch parses plain numbers twice as fast
+        tensors = self._in_order([out, *given, *self._kept])
+        self._run(tensors, [*map(_address, tensors)], self._values)
+        return out

@@ -58,7 +58,7 @@ def shapes(seed: int) -> Iterator[Gemm]:
 def tiles(load: Gemm) -> list[Tile]:
     """The pick, then every other tile for these weights in its best form for these segments."""
     format = checks.format_of(DTYPES[load.itemsize])
-    problem = scheduler.Problem(load.rows, load.groups, load.d_out, load.d_in, format)
+    problem = scheduler.GemmProblem(load.rows, load.groups, load.d_out, load.d_in, format)
     facts, found = devices.facts(GPU), {}
     path = devices.path("auto", GPU)
     pick = scheduler.choose(problem, facts, path).tile

@@ -17,17 +17,19 @@ from segment_gemm.scheduler.tuning import H100
 NARROW = Tile("pointer", 16, 16, 64, stages=3, swap_ab=True, k_slices=4)
 
 
-def _shrinks(problem: lora.Problem, tiles: list[Tile], most_ctas: int) -> Iterator[lora.Shrink]:
+def _shrinks(
+    problem: lora.LoraProblem, tiles: list[Tile], most_ctas: int
+) -> Iterator[lora.ShrinkChoice]:
     width = lora.usual_width(problem)
     for tile in tiles:
         ctas = expected_tiles(problem.rows, problem.slots, width, tile.m, tile.n)
         for splits in (1, 2, 4, 8):
             deep_enough = splits * tile.k * tile.k_slices <= problem.k
             if (ctas * splits <= most_ctas or splits == 1) and deep_enough:
-                yield lora.Shrink(tile, ceil_div(width, tile.n), splits)
+                yield lora.ShrinkChoice(tile, ceil_div(width, tile.n), splits)
 
 
-def shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
+def shrink(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ShrinkChoice]:
     width, tiles = power_of_two(16, problem.rank * problem.slices, 128), []
     if problem.rows <= 48 * problem.slots or problem.rows < 512:
         tiles += [FEW_ROWS, SOME_ROWS]
@@ -39,14 +41,14 @@ def shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
     return _shrinks(problem, tiles, 10 * device.sms)
 
 
-def expand(problem: lora.Problem, device: Device) -> Iterator[lora.Expand]:
+def expand(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ExpandChoice]:
     for tile in lora.expand_menu(problem.rank).values():
         if tile.m <= 8 * problem.rows <= 4096 * tile.m:
             choice = lora.expand_on(tile)
             yield from (choice, choice._replace(tile=replace(tile, per_sm=4 * tile.per_sm)))
 
 
-def form(problem: lora.Problem, *_: Any) -> Iterator[linear.Form]:
+def form(problem: lora.LoraProblem, *_: Any) -> Iterator[linear.Form]:
     yield linear.Form.UNFUSED
     if problem.rows <= 2048:
         yield linear.Form.CONCURRENT
@@ -54,15 +56,15 @@ def form(problem: lora.Problem, *_: Any) -> Iterator[linear.Form]:
         yield linear.Form.FOLDED
 
 
-def base(problem: lora.Problem, device: Device) -> Iterator[concurrent.Base]:
+def base(problem: lora.LoraProblem, device: Device) -> Iterator[concurrent.Base]:
     for choice in concurrent.base_menu(problem.rows):
         if choice.splits == 1 or choice.ctas(problem) <= 2 * device.sms:
             yield choice
 
 
 def concurrent_shrink(
-    problem: lora.Problem, gemm: concurrent.Base, device: Device
-) -> Iterator[lora.Shrink]:
+    problem: lora.LoraProblem, gemm: concurrent.Base, device: Device
+) -> Iterator[lora.ShrinkChoice]:
     tiles = concurrent.shrink_tiles(problem, gemm, device)
     if problem.rows <= 8 * problem.slots:
         tiles[1] = NARROW
@@ -70,7 +72,7 @@ def concurrent_shrink(
         yield concurrent.shrink_beside(problem, choice.tile, choice.splits, gemm, device)
 
 
-def folded_shrink(problem: lora.Problem, device: Device) -> Iterator[lora.Shrink]:
+def folded_shrink(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ShrinkChoice]:
     yield lora.shrink(problem._replace(n=0), device)
     for row_tiles_each in (1, 2, 3, 4, 6) if problem.rank * problem.slices <= 256 else ():
         if (choice := linear.early_shrink(problem, row_tiles_each)).row_ctas < device.sms:
@@ -82,7 +84,7 @@ def sorts(pairs: int, experts: int) -> list[bool]:
 
 
 def expert_tile(
-    problem: menus.Problem, device: Device, path: str, plain: bool, slots: int
+    problem: menus.GemmProblem, device: Device, path: str, plain: bool, slots: int
 ) -> Iterator[Tile]:
     if problem.rows <= H100.unsorted_pairs:  # whether it sorts is varied instead
         return
@@ -91,7 +93,7 @@ def expert_tile(
         if mean_rows / 6 <= height <= max(8 * mean_rows, 32) or regime is menus.Regime.LARGE:
             tile = moe.gathering_tile(regime, problem, device, slots > 0)
             yield from (tile, replace(tile, stages=7 - tile.stages))[: 1 + (height < 64)]
-            if plain or menu[regime].kernel == "specialized":
+            if plain or menu[regime].kernel == "gluon":
                 yield menu[regime]
 
 
@@ -99,11 +101,15 @@ def loads_by_tma(tile: Tile, *_: Any) -> list[bool]:
     return [True, False] if tile.swap_ab else []
 
 
-def expert_shrink(problem: lora.Problem, experts: int, device: Device) -> Iterator[moe.Shrink]:
+def expert_shrink(
+    problem: lora.LoraProblem, experts: int, device: Device
+) -> Iterator[moe.ExpertShrinkChoice]:
     width, mean_rows = lora.usual_width(problem), problem.rows / experts
 
-    def on(tile: Tile, lanes: int, by_pair: bool = False) -> moe.Shrink:
-        return moe.Shrink(tile, ceil_div(width, tile.n), min(lanes, problem.slots), by_pair)
+    def on(tile: Tile, lanes: int, by_pair: bool = False) -> moe.ExpertShrinkChoice:
+        return moe.ExpertShrinkChoice(
+            tile, ceil_div(width, tile.n), min(lanes, problem.slots), by_pair
+        )
 
     if mean_rows <= 32:
         for tile in (FEW_ROWS, replace(SOME_ROWS, m=8)):

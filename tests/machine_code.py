@@ -46,7 +46,7 @@ def check(program, label):
         assert code.metadata.shared <= program.device.shared_memory, f"shared memory: {where}"
         spilled = int(re.search(r"STACK:(\d+)", dump(code, "-res-usage"))[1])
         # With LoRA's stages or 4-bit weights, a few values for each tile stay in local memory.
-        per_tile = code.name.startswith("specialized") and "64x64x16" in dump(code, "-sass")
+        per_tile = code.name.startswith("gluon") and "64x64x16" in dump(code, "-sass")
         assert spilled <= max(allowed, 64 * per_tile), (
             f"{spilled} bytes of registers spill: {where}"
         )
@@ -56,7 +56,7 @@ def check(program, label):
             wait = ir.index("griddepcontrol.wait")
             first = min(MEMORY.search(ir).start(), ir.index("griddepcontrol.launch_dependents"))
             assert wait < first or code is not codes[0], f"the first kernel waits late: {where}"
-        if code.name.startswith("specialized"):  # ptxas silently serialises wgmma when it is unsure
+        if code.name.startswith("gluon"):  # ptxas silently serialises wgmma when it is unsure
             products = re.findall(r"[HQ]GMMA\.64x(?:128|256).*", dump(code, "-sass"))  # not LoRA's
             group = 2 if "packed" in code.name else 4
             waits = sum("gsb0" in line for line in products)

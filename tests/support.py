@@ -163,7 +163,7 @@ def run_tile(tile, call):
 def every_tile(device, format):
     """All that the GEMM scheduler can choose on `device`."""
     shapes = [(4096, k) for k in (16, 32, 64, 128, 4096)] + [(n, 4096) for n in (16, 32, 64, 128)]
-    problems = [scheduler.Problem(1, 1, n, k, format) for n, k in shapes]
+    problems = [scheduler.GemmProblem(1, 1, n, k, format) for n, k in shapes]
     paths = [path for path in usable_paths(device) if path != "torch"]
     found = (t for p in problems for path in paths for t in scheduler.candidates(p, device, path))
     return list(dict.fromkeys(found))

@@ -55,9 +55,9 @@ def weights_stand_in(rehearsal: Rehearsal, name: str, weights: Any) -> Any:
     """`Rehearsal.stand_in`, for weights that may be 4-bit."""
     if not isinstance(weights, PackedWeights):
         return rehearsal.stand_in(name, weights)
-    twin = PackedWeights(weights.shape, weights.encoding, "meta")
-    twin.words, twin.scales = rehearsal.stand_in(name, [weights.words, weights.scales])
-    return twin
+    copy = PackedWeights(weights.shape, weights.encoding, "meta")
+    copy.words, copy.scales = rehearsal.stand_in(name, [weights.words, weights.scales])
+    return copy
 
 
 def plain_call(

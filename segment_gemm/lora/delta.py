@@ -7,7 +7,7 @@ from torch import Tensor
 
 from segment_gemm import kernels
 from segment_gemm.reference import lora as reference
-from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.runtime import calls, checks, devices, ops
 from segment_gemm.scheduler import lora as scheduler
 
 from .planning import Plan
@@ -183,8 +183,9 @@ def _check_shrink(call: calls.LoraShrink[Tensor]) -> Tensor:
     rows, k = x.shape
     shape: tuple[int, ...] = slices, rows, rank
     if call.split:
-        problem = scheduler.Problem(rows, call.slots, rank, slices, k, 0, checks.format_of(x.dtype))
-        shape = scheduler.splits(problem), *shape
+        format, tuning = checks.format_of(x.dtype), devices.facts(x.device).tuning
+        problem = scheduler.LoraProblem(rows, call.slots, rank, slices, k, 0, format)
+        shape = scheduler.splits(problem, tuning), *shape
     if call.out is None:
         return x.new_empty(shape, dtype=torch.float32)
     checks.tensor("out", call.out, len(shape), (torch.float32,), x.device)

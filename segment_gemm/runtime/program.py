@@ -35,7 +35,7 @@ class Note(NamedTuple):
     """What `explain` says of a launch, or of the form of a call."""
 
     name: str
-    why: str | Callable[[], str]  # a function, if finding the reason runs the scheduler again
+    why: str | Callable[[], str]  # a function, if finding the reason would add guards
     tile: Tile | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Chooses the tiles of a linear layer's concurrent form: a base GEMM, and a shrink beside it."""
+"""Chooses the tiles of a linear layer's concurrent form: a base GEMM and a shrink at once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import lora
 from .paths import Device
 from .tiles import Tile, ceil_div, expected_tiles, power_of_two
-from .tuning import H100
+from .tuning import Tuning
 
 MAX_BASE_SPLITS = 4  # of K
 
@@ -27,15 +27,15 @@ def soft_maximum(bounds: Sequence[float], power: int) -> float:
     return float(sum(bound**power for bound in bounds) ** (1 / power))
 
 
-def _rows_of_a(problem: lora.Problem) -> int:
+def _rows_of_a(problem: lora.LoraProblem, tuning: Tuning) -> int:
     """That a step reads. One with prompts has fewer adapters than a decode step."""
-    most = 32 if problem.rows <= H100.lora_prefill_rows else H100.adapters_with_prompts
+    most = 32 if problem.rows <= tuning.lora_prefill_rows else tuning.adapters_with_prompts
     return min(problem.slots, problem.rows, most) * problem.rank * problem.slices
 
 
-def reading_us(problem: lora.Problem) -> float:
+def reading_us(problem: lora.LoraProblem, tuning: Tuning) -> float:
     """The time that shrink needs to read x and A."""
-    return 2 * (problem.rows + _rows_of_a(problem)) * problem.k / H100.memory_bytes_per_us
+    return 2 * (problem.rows + _rows_of_a(problem, tuning)) * problem.k / tuning.memory_bytes_per_us
 
 
 class Base(NamedTuple):
@@ -51,12 +51,11 @@ class Base(NamedTuple):
         first = _power_of_two_within(self.tile.n)
         return first, self.tile.n - first
 
-    @property
-    def resident(self) -> int:
+    def resident(self, tuning: Tuning) -> int:
         """CTAs on an SM."""
-        return max(H100.base_shared_bytes // _pipeline_bytes(self.tile), 1)
+        return max(tuning.base_shared_bytes // _pipeline_bytes(self.tile), 1)
 
-    def ctas(self, problem: lora.Problem) -> int:
+    def ctas(self, problem: lora.LoraProblem) -> int:
         return ceil_div(problem.rows, self.tile.m) * ceil_div(problem.n, self.tile.n) * self.splits
 
 
@@ -89,32 +88,34 @@ def base_menu(rows: int) -> list[Base]:
     return menu
 
 
-def base_us(choice: Base, problem: lora.Problem, device: Device) -> float:
-    """With shrink beside it. The bounds are an SM's own rate, the pipeline's depth, L2 and DRAM."""
+def base_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
+    """While shrink runs. The bounds are an SM's own rate, the pipeline's depth, L2 and DRAM."""
     tile, ctas, depth = choice.tile, choice.ctas(problem), problem.k / choice.splits
+    tuning = device.tuning
     loaded, flops = 2 * (tile.m + tile.n) * depth, 2 * tile.m * tile.n * depth
-    one = max(loaded / H100.sm_bytes_per_us, flops * device.sms / H100.flops_per_us)
-    trips = ceil_div(ctas, choice.resident * device.sms) * depth / (tile.stages * tile.k)
+    one = max(loaded / tuning.sm_bytes_per_us, flops * device.sms / tuning.flops_per_us)
+    trips = ceil_div(ctas, choice.resident(tuning) * device.sms) * depth / (tile.stages * tile.k)
     bounds = [
         ceil_div(ctas, device.sms) * one,
-        trips * H100.load_latency_us,
-        ctas * loaded / H100.l2_bytes_per_us,
-        2 * problem.n * problem.k / H100.memory_bytes_per_us + reading_us(problem),
+        trips * tuning.load_latency_us,
+        ctas * loaded / tuning.l2_bytes_per_us,
+        2 * problem.n * problem.k / tuning.memory_bytes_per_us + reading_us(problem, tuning),
     ]
     us = soft_maximum(bounds, 8)
-    if problem.rows > H100.concurrent_rows and ctas > device.sms * 3 // 4:
-        us += reading_us(problem) / 2  # with too few idle SMs, it slows the others
+    if problem.rows > tuning.concurrent_rows and ctas > device.sms * 3 // 4:
+        us += reading_us(problem, tuning) / 2  # with too few idle SMs, it slows the others
     if choice.splits > 1:
-        us += H100.split_us + 4 * choice.splits * problem.rows * problem.n / H100.split_bytes_per_us
+        partial_bytes = 4 * choice.splits * problem.rows * problem.n
+        us += tuning.split_us + partial_bytes / tuning.split_bytes_per_us
     return us
 
 
-def base(problem: lora.Problem, device: Device) -> Base:
+def base(problem: lora.LoraProblem, device: Device) -> Base:
     rounded = problem._replace(rows=rounded_rows(problem.rows))
     return min(base_menu(problem.rows), key=lambda choice: base_us(choice, rounded, device))
 
 
-def in_lockstep(problem: lora.Problem, gemm: Base, device: Device) -> bool:
+def in_lockstep(problem: lora.LoraProblem, gemm: Base, device: Device) -> bool:
     """Whether the base GEMM starts only on an idle GPU, where consecutive CTAs land on neighbouring
     SMs, and L2 merges their loads. That repays the later start in one full wave of tall tiles.
     """
@@ -122,36 +123,38 @@ def in_lockstep(problem: lora.Problem, gemm: Base, device: Device) -> bool:
     return problem.rows > 64 and device.sms * 2 // 3 <= ctas <= device.sms
 
 
-def shrink_tiles(problem: lora.Problem, gemm: Base, device: Device) -> list[Tile]:
+def shrink_tiles(problem: lora.LoraProblem, gemm: Base, device: Device) -> list[Tile]:
     """A low and a tall one, which fit in the shared memory that the base GEMM leaves."""
-    width = power_of_two(16, lora.usual_width(problem), 64)
+    width = power_of_two(16, lora.usual_width(problem, device.tuning), 64)
     tall = Tile("pointer", 64, width, 64, stages=3)
-    room = device.shared_memory - 2048 - gemm.resident * _pipeline_bytes(gemm.tile)
+    room = device.shared_memory - 2048 - gemm.resident(device.tuning) * _pipeline_bytes(gemm.tile)
     return [
         replace(lora.SOME_ROWS, k=64, stages=3),
         tall if _pipeline_bytes(tall) <= room else replace(tall, k=32, stages=4),
     ]
 
 
-def shrink_beside(
-    problem: lora.Problem, tile: Tile, splits: int, gemm: Base, device: Device
-) -> lora.Shrink:
+def shrink_on(
+    problem: lora.LoraProblem, tile: Tile, splits: int, gemm: Base, device: Device
+) -> lora.ShrinkChoice:
     """Its CTAs stay until the base GEMM ends, so any that found no room would start only then."""
     idle = -gemm.ctas(problem._replace(rows=rounded_rows(problem.rows))) % device.sms
     room = device.sms + idle * (device.shared_memory // _pipeline_bytes(tile) - 1)
-    columns = ceil_div(lora.usual_width(problem), tile.n)
-    return lora.Shrink(tile, columns, splits, row_ctas=room // (columns * splits) or 1, beside=True)
+    columns = ceil_div(lora.usual_width(problem, device.tuning), tile.n)
+    row_ctas = room // (columns * splits) or 1
+    return lora.ShrinkChoice(tile, columns, splits, row_ctas=row_ctas, concurrent=True)
 
 
-def shrink(problem: lora.Problem, gemm: Base, device: Device) -> lora.Shrink:
+def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.ShrinkChoice:
     """Only as many CTAs as finish in time, since each takes from an SM of the base GEMM."""
     problem = problem._replace(rows=rounded_rows(problem.rows))
-    rows, width = problem.rows, lora.usual_width(problem)
+    tuning, rows, width = device.tuning, problem.rows, lora.usual_width(problem, device.tuning)
     low, tall = shrink_tiles(problem, gemm, device)
-    tile = tall if rows > (H100.lora_prefill_rows if width > 16 else H100.low_shrink_rows) else low
+    most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
+    tile = tall if rows > most_low else low
     # A CTA for each SM, and more as A grows beside the base weight.
-    wanted = device.sms * (1 + _rows_of_a(problem) / problem.n) / (2 if tile.n <= 16 else 1)
+    wanted = device.sms * (1 + _rows_of_a(problem, tuning) / problem.n) / (2 if tile.n <= 16 else 1)
     tiles = expected_tiles(rows, problem.slots, width, tile.m, tile.n)
     summed = lora.MAX_SPLITS if rows <= 64 else lora.MAX_SPLITS // 2  # expand reads every split
     most = min(int(wanted / tiles), summed, problem.k // tile.k)
-    return shrink_beside(problem, tile, _power_of_two_within(max(most, 1)), gemm, device)
+    return shrink_on(problem, tile, _power_of_two_within(max(most, 1)), gemm, device)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .formats import FP32, HALF, Format
 from .paths import Device
 from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, max_tiles, power_of_two
-from .tuning import H100
+from .tuning import Tuning
 
 HEIGHTS = (8, 16, 64)  # of row tiles; a plan has a table for each
 MAX_SLOTS = 4096
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     length: int
 
 
-class Layout(NamedTuple):
+class PlanLayout(NamedTuple):
     """Where the sections of a plan lie in its int32 buffer."""
 
     tables: dict[int, Span]  # by tile height
@@ -37,17 +37,17 @@ def plan_size(capacity: int, slots: int) -> int:
     return sum(_section_lengths(capacity, slots))
 
 
-def layout(capacity: int, slots: int) -> Layout:
+def layout(capacity: int, slots: int) -> PlanLayout:
     *lengths, rows, _ = _section_lengths(capacity, slots)
     tables, at = {}, 0
     for height, length in zip(HEIGHTS, lengths, strict=True):
         tables[height] = Span(at, length)
         at += length
     order, row_slots, strengths = (Span(at + nth * rows, capacity) for nth in range(3))
-    return Layout(tables, order, row_slots, strengths)
+    return PlanLayout(tables, order, row_slots, strengths)
 
 
-class Problem(NamedTuple):
+class LoraProblem(NamedTuple):
     """A LoRA call on `slices` projections that share an input."""
 
     rows: int
@@ -59,17 +59,17 @@ class Problem(NamedTuple):
     format: Format
 
 
-class Shrink(NamedTuple):
+class ShrinkChoice(NamedTuple):
     tile: Tile  # n runs over the ranks of all slices; with one stage, x is marked to leave L2
     columns: int  # CTAs across those ranks
     splits: int  # CTAs along K, each writing a partial sum
     registers: int | None = None
     row_ctas: int = 0  # the most CTAs that take the row tiles in turn; 0 for one each
-    beside: bool = False  # it follows a base GEMM, and runs while that still does
+    concurrent: bool = False  # it follows a base GEMM, and runs while that still does
 
     def reason(self) -> str:
-        if self.beside:
-            return "it runs beside the base GEMM, in the shared memory that this leaves"
+        if self.concurrent:
+            return "it runs during the base GEMM, in the shared memory that the GEMM leaves free"
         if self.row_ctas:
             return "it runs on a few SMs, while the others start the base GEMM"
         split = f"; K is split {self.splits} ways, for more CTAs" if self.splits > 1 else ""
@@ -80,7 +80,7 @@ class Shrink(NamedTuple):
         return f"many rows, as in a prefill: reading x decides{split}"
 
 
-class Expand(NamedTuple):
+class ExpandChoice(NamedTuple):
     tile: Tile  # k runs over the rank
     unrolled_splits: int  # partial sums that it loads together; 0 adds them in a loop
     registers: int
@@ -105,83 +105,82 @@ _EXPAND_CTAS = {
 _LOOPED_EXPAND_CTAS = {(8, 64): 3, (16, 64): 2, (64, 64): 2}  # for more, taken 64 at a time
 
 
-def usual_width(problem: Problem) -> int:
+def usual_width(problem: LoraProblem, tuning: Tuning) -> int:
     """The ranks of all slices that shrink's grid is sized for."""
-    return min(problem.rank, H100.usual_rank) * problem.slices
+    return min(problem.rank, tuning.usual_rank) * problem.slices
 
 
-def usual_tiles(problem: Problem, tile: Tile) -> float:
+def usual_tiles(problem: LoraProblem, tile: Tile, tuning: Tuning) -> float:
     """Of shrink. A step with many rows has prompts in it, and so few adapters."""
     slots = problem.slots
-    if problem.rows > H100.lora_prefill_rows:
-        slots = min(slots, H100.adapters_with_prompts)
-    elif problem.rows > H100.lora_decode_rows:  # it may be either
-        slots = min(slots, max(H100.adapters_with_prompts, slots * 3 // 4))
-    return expected_tiles(problem.rows, slots, usual_width(problem), tile.m, tile.n)
+    if problem.rows > tuning.lora_prefill_rows:
+        slots = min(slots, tuning.adapters_with_prompts)
+    elif problem.rows > tuning.lora_decode_rows:  # it may be either
+        slots = min(slots, max(tuning.adapters_with_prompts, slots * 3 // 4))
+    return expected_tiles(problem.rows, slots, usual_width(problem, tuning), tile.m, tile.n)
 
 
-def _tall_shrink_tile(problem: Problem) -> Tile:
+def _tall_shrink_tile(problem: LoraProblem) -> Tile:
     columns = power_of_two(16, problem.rank * problem.slices, 128)
     return Tile("pointer", 64, columns, 128, stages=4, warps=8)
 
 
-def _shrink_tile(problem: Problem) -> tuple[Tile, int]:
+def _shrink_tile(problem: LoraProblem, tuning: Tuning) -> tuple[Tile, int]:
     """The tile, and how many CTAs of it keep the memory system busy."""
-    rows, width, k = problem.rows, usual_width(problem), problem.k
-    if rows > H100.lora_prefill_rows:
+    rows, width, k = problem.rows, usual_width(problem, tuning), problem.k
+    if rows > tuning.lora_prefill_rows:
         tall = _tall_shrink_tile(problem)
         return (replace(tall, stages=3, warps=4), 264) if width <= 32 else (tall, 100)
-    if rows <= H100.lora_decode_rows:
+    if rows <= tuning.lora_decode_rows:
         fills_a_wide_tile = 32 < width <= 64 and rows > 16
-        narrow = k > H100.narrow_shrink_k and not fills_a_wide_tile
+        narrow = k > tuning.narrow_shrink_k and not fills_a_wide_tile
     else:
-        narrow = k > H100.deep_k and width <= 16
-        long_runs = rows >= 64 * problem.slots or problem.rank > H100.usual_rank
+        narrow = k > tuning.deep_k and width <= 16
+        long_runs = rows >= 64 * problem.slots or problem.rank > tuning.usual_rank
         if long_runs and 16 < problem.rank * problem.slices <= 128:
             return _tall_shrink_tile(problem), 132
-    passes = ceil_div(problem.rank, H100.usual_rank) if rows > H100.lora_decode_rows else 1
+    passes = ceil_div(problem.rank, tuning.usual_rank) if rows > tuning.lora_decode_rows else 1
     return (FEW_ROWS, 400) if narrow else (SOME_ROWS, 264 // passes)
 
 
-def _splits(problem: Problem, tile: Tile, wanted_ctas: int) -> int:
+def _splits(problem: LoraProblem, tile: Tile, wanted_ctas: int, tuning: Tuning) -> int:
     most = min(MAX_SPLITS, problem.k // (tile.k * tile.k_slices))
-    return max(1, min(most, round(wanted_ctas / max(usual_tiles(problem, tile), 1))))
+    return max(1, min(most, round(wanted_ctas / max(usual_tiles(problem, tile, tuning), 1))))
 
 
-def splits(problem: Problem) -> int:
-    """How many ways a shrink on its own splits K. No device matters, so a tracer can know it."""
-    return _splits(problem, *_shrink_tile(problem))
+def splits(problem: LoraProblem, tuning: Tuning) -> int:
+    """How many ways a shrink on its own splits K."""
+    return _splits(problem, *_shrink_tile(problem, tuning), tuning)
 
 
-def _x_would_evict_y(problem: Problem) -> bool:
+def _evicts_x_first(problem: LoraProblem, device: Device) -> bool:
     """Whether y, which the base layer has just written, stays in L2 only if x is marked to leave.
 
     Only a loop of one stage can give that mark, and such a loop needs several CTAs on each SM.
     """
+    if not (device.mma_reads_smem and problem.n > 0):
+        return False
     x_bytes = problem.rows * problem.k * problem.format.x_bits // 8
-    return problem.n > 0 and x_bytes > H100.l2_resident_bytes and problem.rows > H100.evicting_rows
+    return x_bytes > device.tuning.l2_resident_bytes and problem.rows > device.tuning.evicting_rows
 
 
-def shrink(problem: Problem, device: Device) -> Shrink:
-    tile, wanted_ctas = _shrink_tile(problem)
-    if tile.m == 64 and tile.n <= 32 and device.mma_reads_smem and _x_would_evict_y(problem):
+def shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
+    tuning = device.tuning
+    tile, wanted_ctas = _shrink_tile(problem, tuning)
+    if tile.m == 64 and tile.n <= 32 and _evicts_x_first(problem, device):
         tile, wanted_ctas = replace(tile, stages=1), 400
-    count = _splits(problem, tile, wanted_ctas)
+    count = _splits(problem, tile, wanted_ctas, tuning)
     if problem.format == FP32:
         warps = 8 if tile.m == 64 else 4
         tile = Tile("pointer", max(tile.m, 16), min(tile.n, 32), 32, stages=3, warps=warps)
     elif tile.m == 64 and not device.mma_reads_smem:
         tile = replace(tile, k=64)
     tile = fit(tile, device, problem.format)
-    return Shrink(
-        tile,
-        columns=ceil_div(usual_width(problem), tile.n),
-        splits=count,
-        registers=shrink_registers(problem, device),
-    )
+    columns = ceil_div(usual_width(problem, tuning), tile.n)
+    return ShrinkChoice(tile, columns, count, shrink_registers(problem, device))
 
 
-def shrink_registers(problem: Problem, device: Device) -> int | None:
+def shrink_registers(problem: LoraProblem, device: Device) -> int | None:
     """Where both operands pass through registers, the compiler's own limit would spill."""
     return None if device.mma_reads_smem and problem.format == HALF else ALL_REGISTERS
 
@@ -197,38 +196,38 @@ def expand_menu(rank: int) -> dict[tuple[int, int], Tile]:
     }
 
 
-def _expand_shape(problem: Problem) -> tuple[int, int]:
+def _expand_shape(problem: LoraProblem, tuning: Tuning) -> tuple[int, int]:
     """A low tile reads an adapter's B more often, and a tall one wastes more on single tokens."""
     rows, slots, rank, outputs = problem.rows, problem.slots, problem.rank, problem.rows * problem.n
-    if rows <= 16 or (rows <= 4 * slots and rows <= 2 * H100.lora_decode_rows):
-        return 8, 64 if rank <= 16 and outputs <= H100.small_expand // 2 else 128
-    if rank <= 16 and outputs <= 2 * H100.small_expand:
+    if rows <= 16 or (rows <= 4 * slots and rows <= 2 * tuning.lora_decode_rows):
+        return 8, 64 if rank <= 16 and outputs <= tuning.small_expand // 2 else 128
+    if rank <= 16 and outputs <= 2 * tuning.small_expand:
         return 8, 128
     if rank <= 16:
-        most = H100.tall_expand_rows_rank_16  # fewer will do, if each slot has two tiles of them
+        most = tuning.tall_expand_rows_rank_16  # fewer will do, if each slot has two tiles of them
         tall = rows > min(most, max(most // 2, 128 * slots))
     else:
-        tall = rows > H100.tall_expand_rows or rows > max(32 * slots, H100.lora_decode_rows)
-        tall = tall and outputs * min(rank, 96) > H100.tall_expand * 32
+        tall = rows > tuning.tall_expand_rows or rows > max(32 * slots, tuning.lora_decode_rows)
+        tall = tall and outputs * min(rank, 96) > tuning.tall_expand * 32
     if tall:
-        return 64, 128 if outputs > H100.large_expand else 64
-    return 16, 128 if outputs > H100.small_expand else 64
+        return 64, 128 if outputs > tuning.large_expand else 64
+    return 16, 128 if outputs > tuning.small_expand else 64
 
 
-def expand(problem: Problem, device: Device) -> Expand:
-    menu, (m, n) = expand_menu(problem.rank), _expand_shape(problem)
+def expand(problem: LoraProblem, device: Device) -> ExpandChoice:
+    menu, (m, n) = expand_menu(problem.rank), _expand_shape(problem, device.tuning)
     tile = menu.get((m, n)) or menu[m, 64]
     if problem.format == FP32:
         tile = Tile("pointer", max(m, 16), 64, 16, stages=1, per_sm=2)
     elif not device.mma_reads_smem:  # both operands pass through registers
         tile = replace(tile, n=tile.n if m < 64 else 64, k=min(tile.k, 64), warps=4, per_sm=2)
-    choice, outputs = expand_on(tile), problem.rows * problem.n
-    if m == 64 and problem.rank <= 64 and outputs > H100.large_expand:  # several waves even out
-        waves = 8 if outputs > H100.huge_expand else 4
+    tuning, choice, outputs = device.tuning, expand_on(tile), problem.rows * problem.n
+    if m == 64 and problem.rank <= 64 and outputs > tuning.large_expand:  # several waves even out
+        waves = 8 if outputs > tuning.huge_expand else 4
         return choice._replace(tile=replace(tile, per_sm=waves * tile.per_sm))
     return choice
 
 
-def expand_on(tile: Tile) -> Expand:
+def expand_on(tile: Tile) -> ExpandChoice:
     registers = min(2**16 // (32 * tile.warps * tile.per_sm) // 8 * 8, ALL_REGISTERS)
-    return Expand(tile, MAX_SPLITS if tile.m * tile.k <= 2048 else 0, registers)
+    return ExpandChoice(tile, MAX_SPLITS if tile.m * tile.k <= 2048 else 0, registers)

@@ -9,15 +9,18 @@ from enum import Enum
 from .formats import FP8, FP32, PACKED_K, W4A32, Format
 from .paths import Device
 from .tiles import Kernel, Tile, fit, power_of_two
-from .tuning import H100
+from .tuning import Tuning
 
-GLUON_TILE = Tile("specialized", 128, 256, 64, stages=4, per_sm=1)
+GLUON_TILE = Tile("gluon", 128, 256, 64, stages=4, per_sm=1)
 GLUON_STAGE_BYTES = 128  # of K
 PRODUCER_SCAN = 64  # problems that the Gluon kernel's producer warp can scan for itself
+# From here a barrier for each wave costs less than drifting apart does. It is compiled into the
+# Gluon kernel, so it is no part of a device's tuning.
+MANY_WAVES = 16
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmProblem:
     """What is known of a call without reading its metadata."""
 
     rows: int
@@ -32,9 +35,8 @@ class Problem:
     gathered: bool = False  # the rows of x are scattered
     spare: int = 0  # further segments, which hold padding or nothing
 
-    @property
-    def thin(self) -> bool:
-        return min(self.n, self.k) <= H100.thin
+    def is_thin(self, tuning: Tuning) -> bool:
+        return min(self.n, self.k) <= tuning.thin
 
 
 class Regime(Enum):
@@ -49,8 +51,8 @@ class Regime(Enum):
     ROWS_64 = "too few rows or tiles to fill larger tiles"
     NARROW = "too few weights to fill the GPU with wider tiles"
     LARGE = "long segments"
-    STATIC = "few tiles, so one launch takes them on a static schedule"
-    LOCKSTEP = "long segments, whose CTAs run in lockstep to share their loads from L2"
+    STATIC = "few tiles, so one launch shares them out in a fixed order"
+    LOCKSTEP = "long segments, whose CTAs keep pace with each other to share their loads from L2"
     WAVE_BARRIER = "long segments, whose CTAs start each wave together to share their loads from L2"
 
 
@@ -58,9 +60,9 @@ Menu = dict[Regime, Tile]
 BY_HEIGHT = {Regime.ROWS_16: 16, Regime.ROWS_32: 32, Regime.ROWS_64: 64, Regime.LARGE: 128}
 
 
-def why_not_tma(problem: Problem, path: str) -> str:
+def why_not_tma(problem: GemmProblem, path: str) -> str:
     if path != "sm90":
-        return "the sm80 path reads through pointers"
+        return "only the sm90 path loads by TMA"
     if problem.format.x_bits == 32:
         return "fp32 runs on the pointer kernel"
     return problem.no_tma_load
@@ -81,7 +83,7 @@ def _fp8_menu(kernel: Kernel) -> Menu:
     return menu
 
 
-def _fp32_menu(problem: Problem) -> Menu:
+def _fp32_menu(problem: GemmProblem) -> Menu:
     width = power_of_two(16, problem.n, 64)
     return {
         Regime.ROWS_16: Tile("pointer", 16, width, 32, stages=3),
@@ -89,12 +91,12 @@ def _fp32_menu(problem: Problem) -> Menu:
     }
 
 
-def _packed_menu(problem: Problem, device: Device, gluon: bool) -> Menu:
+def _packed_menu(problem: GemmProblem, device: Device, gluon: bool) -> Menu:
     """A warp has 32 rows of weights. With 16, Triton passes them through shared memory again."""
     if problem.format == W4A32:
         return {Regime.ROWS_16: Tile("pointer", 16, 32, PACKED_K, stages=2, warps=8, swap_ab=True)}
-    tile = Tile("pointer", 8, 128, PACKED_K, stages=4, swap_ab=True)
-    narrow_stages = 3 if problem.k <= H100.shallow_k else 4
+    tuning, tile = device.tuning, Tile("pointer", 8, 128, PACKED_K, stages=4, swap_ab=True)
+    narrow_stages = 3 if problem.k <= tuning.shallow_k else 4
     menu = {
         Regime.NARROW: replace(tile, n=64, stages=narrow_stages, warps=2),
         Regime.ROWS_8: tile,
@@ -102,26 +104,26 @@ def _packed_menu(problem: Problem, device: Device, gluon: bool) -> Menu:
         Regime.ROWS_32: replace(tile, m=32),
         Regime.ROWS_64: replace(tile, m=64, stages=3),
     }
-    if device.mma_reads_smem and problem.k >= H100.packed_k_in_2:
+    if device.mma_reads_smem and problem.k >= tuning.packed_k_in_2:
         menu[Regime.K_IN_2] = replace(tile, m=4, n=32, warps=2, k_slices=2)
-    if device.mma_reads_smem and problem.k >= H100.packed_k_in_4:
+    if device.mma_reads_smem and problem.k >= tuning.packed_k_in_4:
         menu[Regime.K_IN_4] = replace(tile, m=2, n=32, k_slices=4)
-    if device.mma_reads_smem and problem.k <= H100.packed_shallow_k and problem.n > 128:
+    if device.mma_reads_smem and problem.k <= tuning.packed_shallow_k and problem.n > 128:
         menu[Regime.ROWS_8] = replace(tile, n=256, stages=3)
     if gluon:
-        large = Tile("specialized", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1)
+        large = Tile("gluon", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1)
         menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = replace(large, m=64, stages=5)
         menu[Regime.LARGE] = large
-        if problem.k <= H100.packed_shallow_k:  # it loads across tiles, and the pointer kernel not
+        if problem.k <= tuning.packed_shallow_k:  # only this kernel loads across tiles
             menu[Regime.ROWS_16] = menu[Regime.ROWS_32]
-    elif device.mma_reads_smem and problem.n > 128 and problem.k > H100.packed_shallow_k:
+    elif device.mma_reads_smem and problem.n > 128 and problem.k > tuning.packed_shallow_k:
         menu[Regime.LARGE] = replace(tile, m=128, n=256, warps=8)
     return menu
 
 
-def _thin_k_menu(problem: Problem, kernel: Kernel) -> Menu:
-    depth = power_of_two(16, problem.k, H100.thin)
-    if depth == H100.thin:
+def _thin_k_menu(problem: GemmProblem, kernel: Kernel, tuning: Tuning) -> Menu:
+    depth = power_of_two(16, problem.k, tuning.thin)
+    if depth == tuning.thin:
         few = Tile(kernel, 16, 128, depth, stages=1, swap_ab=True)
     else:
         few = Tile("pointer", 16, 256, depth, stages=1, swap_ab=True, direct=True)
@@ -132,8 +134,8 @@ def _thin_k_menu(problem: Problem, kernel: Kernel) -> Menu:
     return {Regime.ROWS_16: few, Regime.ROWS_64: many}
 
 
-def _thin_n_menu(problem: Problem, kernel: Kernel) -> Menu:
-    width = power_of_two(16, problem.n, H100.thin)
+def _thin_n_menu(problem: GemmProblem, kernel: Kernel, tuning: Tuning) -> Menu:
+    width = power_of_two(16, problem.n, tuning.thin)
     if width == 16:
         few = Tile("pointer", 16, 16, 256, stages=5, swap_ab=True)
         many = Tile(kernel, 64, 16, 256, stages=4)
@@ -141,7 +143,7 @@ def _thin_n_menu(problem: Problem, kernel: Kernel) -> Menu:
         few = Tile(kernel, 16, 64, 256, stages=5, swap_ab=True)
         many = Tile(kernel, 64, width, 128, stages=3)
     menu = {Regime.ROWS_16: few, Regime.ROWS_64: many}
-    if problem.k >= H100.rowwise_k and not (problem.listed or problem.masked):
+    if problem.k >= tuning.rowwise_k and not (problem.listed or problem.masked):
         menu[Regime.ROWWISE] = Tile("rowwise", 1, 4, 2048, stages=1)
     return menu
 
@@ -152,15 +154,15 @@ def large_pointer_tile(n: int, device: Device) -> Tile:
     return Tile("pointer", 128, 128, 64, stages=3, warps=8)
 
 
-def _half_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
-    shallow, tma = problem.k <= H100.shallow_k, kernel == "tma"
+def _half_menu(problem: GemmProblem, device: Device, kernel: Kernel) -> Menu:
+    shallow, tma = problem.k <= device.tuning.shallow_k, kernel == "tma"
     stages = 3 if shallow else 5 if tma else 4
     menu = {
         Regime.ROWS_16: Tile(kernel, 16, 64, 128, stages, swap_ab=True),
         Regime.ROWS_32: Tile(kernel, 32, 64, 128, stages=4, swap_ab=True),
         Regime.ROWS_64: Tile(kernel, 64, 128, 64 if shallow else 128, stages=4),
     }
-    if tma and problem.k >= H100.deep_k:  # for a CTA that has an SM to itself
+    if tma and problem.k >= device.tuning.deep_k:  # for a CTA that has an SM to itself
         menu[Regime.NARROW] = Tile(kernel, 16, 64, 128, stages=8, swap_ab=True)
     if not tma:
         menu[Regime.LARGE] = large_pointer_tile(problem.n, device)
@@ -171,19 +173,19 @@ def _half_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
     return menu
 
 
-def _triton_menu(problem: Problem, device: Device, kernel: Kernel) -> Menu:
+def _triton_menu(problem: GemmProblem, device: Device, kernel: Kernel) -> Menu:
     if problem.format == FP8:
         return _fp8_menu(kernel)
     if problem.format == FP32:
         return _fp32_menu(problem)
-    if problem.k <= H100.thin:
-        return _thin_k_menu(problem, kernel)
-    if problem.n <= H100.thin:
-        return _thin_n_menu(problem, kernel)
+    if problem.k <= device.tuning.thin:
+        return _thin_k_menu(problem, kernel, device.tuning)
+    if problem.n <= device.tuning.thin:
+        return _thin_n_menu(problem, kernel, device.tuning)
     return _half_menu(problem, device, kernel)
 
 
-def menu_for(problem: Problem, device: Device, path: str) -> Menu:
+def menu_for(problem: GemmProblem, device: Device, path: str) -> Menu:
     tma = not why_not_tma(problem, path)
     if problem.format.packed:
         return _packed_menu(problem, device, device.gluon and tma and not problem.no_tma_store)
@@ -205,13 +207,13 @@ def menu_for(problem: Problem, device: Device, path: str) -> Menu:
     return menu
 
 
-def variants(tile: Tile, problem: Problem, device: Device) -> list[Tile]:
+def variants(tile: Tile, problem: GemmProblem, device: Device) -> list[Tile]:
     """`tile` for more and more segments: first scanned by each CTA, then packed by a launch."""
-    if tile.kernel == "specialized":
+    if tile.kernel == "gluon":
         return [tile]
     if not problem.format.packed:  # whose step is fixed, and whose tiles fit every GPU
         tile = fit(tile, device, problem.format)
-    if not problem.thin or problem.format.w_bits < 16:
+    if not problem.is_thin(device.tuning) or problem.format.w_bits < 16:
         widths = [device.scan_width] if tile.m <= 64 else []  # large tiles hide a packing launch
     elif tile.m <= 16:
         widths = [device.scan_width // 2, device.scan_width * 2]  # a narrow scan saves 0.2 us of 4

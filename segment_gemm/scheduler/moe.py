@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from . import gemm, lora, menus
 from .formats import FP8, FP32, HALF, Format
-from .menus import Problem, Regime
+from .menus import GemmProblem, Regime
 from .paths import Device
 from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, power_of_two
-from .tuning import H100
 
 MAX_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs run in chunks
 _SMALL_EXPERT_ROWS = 8
+
+
+class TileChoice(NamedTuple):
+    tile: Tile
+    reason: str
 
 
 def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
@@ -23,18 +27,18 @@ def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
     return [(start, min(size, tokens - start)) for start in range(0, tokens, size)]
 
 
-def sorts(pairs: int, experts: int) -> bool:
+def sorts(pairs: int, experts: int, device: Device) -> bool:
     """Unsorted, each pair has CTAs of its own, which pays only while few pairs share an expert."""
-    return pairs > min(H100.unsorted_pairs, 3 * experts)
+    return pairs > min(device.tuning.unsorted_pairs, 3 * experts)
 
 
-def gathering_tile(regime: Regime, problem: Problem, device: Device, adapted: bool = False) -> Tile:
+def gathering_tile(regime: Regime, problem: GemmProblem, device: Device, adapted: bool) -> Tile:
     """A pointer tile, which can gather its rows."""
     if problem.format == FP32:
         return Tile("pointer", 16 if menus.BY_HEIGHT[regime] < 64 else 64, 64, 32, stages=3)
     if problem.format == FP8:
         return fit(menus.fp8_tile("pointer", regime), device, FP8)
-    stages = 3 if problem.k <= H100.shallow_k else 4
+    stages = 3 if problem.k <= device.tuning.shallow_k else 4
     tile = {
         Regime.ROWS_16: Tile("pointer", 16, 64, 128, stages, swap_ab=True),
         Regime.ROWS_32: Tile("pointer", 32, 64, 128, stages=4, swap_ab=True),
@@ -45,59 +49,63 @@ def gathering_tile(regime: Regime, problem: Problem, device: Device, adapted: bo
     return fit(replace(tile, n=power_of_two(64, problem.n, widest)), device, problem.format)
 
 
-def _unsorted_tile(problem: Problem, device: Device, plain: bool, adapted: bool) -> Tile:
+def _unsorted_tile(problem: GemmProblem, device: Device, plain: bool, adapted: bool) -> Tile:
+    tuning = device.tuning
     if problem.format == FP8 and device.mma_reads_smem and not adapted:
         waves = problem.rows * ceil_div(problem.n, 64) / device.sms
-        deep = problem.k > H100.shallow_k and waves <= H100.fp8_waves_deep_pipeline
+        deep = problem.k > tuning.shallow_k and waves <= tuning.fp8_waves_deep_pipeline
         return Tile("pointer", _SMALL_EXPERT_ROWS, 64, FP8.scale_k, 6 if deep else 3, swap_ab=True)
-    small = problem.k <= H100.deep_k and problem.n * problem.k <= H100.small_expert
+    small = problem.k <= tuning.deep_k and problem.n * problem.k <= tuning.small_expert
     if not (small and problem.format == HALF and device.mma_reads_smem):
-        return gathering_tile(Regime.ROWS_16, problem, device)
+        return gathering_tile(Regime.ROWS_16, problem, device, adapted=False)
     if plain:  # small experts run in many small CTAs
         return Tile("pointer", _SMALL_EXPERT_ROWS, 64, 128, stages=3, swap_ab=True)
     return Tile("pointer", _SMALL_EXPERT_ROWS, 32, 256, stages=3, warps=2, swap_ab=True)
 
 
-def _packed_tile(problem: Problem, device: Device, path: str, adapted: bool) -> tuple[Tile, str]:
-    unsorted = not sorts(problem.rows, problem.segments)
+def _packed_tile(problem: GemmProblem, device: Device, path: str, adapted: bool) -> TileChoice:
+    unsorted = not sorts(problem.rows, problem.segments, device)
     path = "sm80" if unsorted else path  # only the pointer kernel finds its own rows
     menu = menus.menu_for(problem, device, path)
     if adapted:  # an adapter's product takes at least 8 rows, and registers for each column
         menu = {key: tile for key, tile in menu.items() if tile.m >= 8 and tile.n <= 128}
     regime = next(each for each in gemm.regimes(problem, device) if each in menu)
     tile, reason = menu[regime], regime.value
-    tile = replace(tile, scan_width=H100.unsorted_pairs if unsorted else 0)
-    return tile, f"{reason}; 4-bit weights are dequantised in registers"
+    tile = replace(tile, scan_width=device.tuning.unsorted_pairs if unsorted else 0)
+    return TileChoice(tile, f"{reason}; 4-bit weights are dequantised in registers")
 
 
-def _tile_and_reason(
-    problem: Problem, device: Device, path: str, plain: bool, slots: int
-) -> tuple[Tile, str]:
+def choose(problem: GemmProblem, device: Device, path: str, plain: bool, slots: int) -> TileChoice:
+    """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in.
+
+    `slots` is 0 with no adapters.
+    """
     if problem.format.packed:
         return _packed_tile(problem, device, path, adapted=slots > 0)
-    if not sorts(problem.rows, problem.segments):
+    if not sorts(problem.rows, problem.segments, device):
         tile = _unsorted_tile(problem, device, plain, adapted=slots > 0)
-        tile = replace(tile, scan_width=H100.unsorted_pairs)
-        return tile, "a row or two for each expert: reading the weights decides"
+        tile = replace(tile, scan_width=device.tuning.unsorted_pairs)
+        return TileChoice(tile, "a row or two for each expert: reading the weights decides")
     problem = replace(problem, gathered=not plain)
     tile = gemm.tile_for(problem, device, path)
     regime = next(each for each in gemm.regimes(problem, device) if each in menus.BY_HEIGHT)
     large, reason = menus.menu_for(problem, device, path).get(Regime.LARGE, tile), regime.value
     if problem.format == HALF and regime in (Regime.ROWS_32, Regime.ROWS_64):
         waves = expected_tiles(problem.rows, problem.segments, problem.n, 64, 128) / device.sms
-        if large.kernel == "specialized" and slots > 1:
+        if large.kernel == "gluon" and slots > 1:
             tile, reason = large, "it loads each adapter's B ahead, and a pointer tile would wait"
-        elif large.kernel == "specialized" and regime is Regime.ROWS_64 and waves > 3:
+        elif large.kernel == "gluon" and regime is Regime.ROWS_64 and waves > 3:
             tile, reason = large, "smaller tiles would take several waves"
         elif waves <= 1 and not plain:
             regime, reason = Regime.ROWS_32, "larger tiles would not fill the GPU"
     if problem.format == FP8 and regime is Regime.ROWS_16:
-        if not plain and large.kernel == "specialized":
+        if not plain and large.kernel == "gluon":
             tile, reason = large, "it loads the weights by TMA while it gathers the rows"
-        elif tile.k_slices > 1 and problem.k <= H100.fp8_shallow_k:
+        elif tile.k_slices > 1 and problem.k <= device.tuning.fp8_shallow_k:
             tile = replace(tile, stages=3, k_slices=1)
-    if tile.kernel == "specialized" or (plain and tile.kernel == "tma"):
-        return replace(tile, scan_width=0, lockstep=False), reason  # lockstep measured no faster
+    if tile.kernel == "gluon" or (plain and tile.kernel == "tma"):
+        # Lockstep measures no faster here.
+        return TileChoice(replace(tile, scan_width=0, lockstep=False), reason)
     if no_tma := menus.why_not_tma(problem, path):
         reason += f"; {no_tma}"
     tile = gathering_tile(regime, problem, device, adapted=slots > 0)
@@ -105,19 +113,7 @@ def _tile_and_reason(
         tiles = expected_tiles(problem.rows, problem.segments, problem.n, tile.m, tile.n)
         if 2 * device.sms < tiles <= 3 * device.sms:  # three CTAs then fit an SM, and make one wave
             tile = replace(tile, stages=3)
-    return tile, reason
-
-
-def choose(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> Tile:
-    """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in.
-
-    `slots` is 0 with no adapters.
-    """
-    return _tile_and_reason(problem, device, path, plain, slots)[0]
-
-
-def why_chosen(problem: Problem, device: Device, path: str, plain: bool, slots: int) -> str:
-    return _tile_and_reason(problem, device, path, plain, slots)[1]
+    return TileChoice(tile, reason)
 
 
 def register_cap(format: Format, adapted: bool) -> int | None:
@@ -130,7 +126,7 @@ def rank_step(rank: int, tile: Tile) -> int:
     return power_of_two(16, rank, 64 if tile.m <= 32 and tile.n <= 64 and tile.k > 32 else 32)
 
 
-class Shrink(NamedTuple):
+class ExpertShrinkChoice(NamedTuple):
     """LoRA's first product on experts."""
 
     tile: Tile  # n runs over the ranks of all slices together
@@ -145,13 +141,14 @@ class Shrink(NamedTuple):
         return "a tile of one expert's rows takes their adapters in turn"
 
 
-def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
+def shrink(problem: lora.LoraProblem, experts: int, device: Device) -> ExpertShrinkChoice:
     """`problem.rows` counts pairs."""
-    width, pairs = lora.usual_width(problem), problem.rows
+    width, pairs = lora.usual_width(problem, device.tuning), problem.rows
     few = pairs <= 16 * experts or pairs <= min(32 * experts, 512)
-    if problem.rank >= H100.usual_rank:  # pairs that share so large an A should read it once
+    if problem.rank >= device.tuning.usual_rank:  # pairs that share so large an A read it once
         few = few and pairs <= problem.slots * experts
-    by_pair = (few and problem.slots > 1) or pairs <= 2 * experts or not sorts(pairs, experts)
+    by_pair = (few and problem.slots > 1) or pairs <= 2 * experts
+    by_pair = by_pair or not sorts(pairs, experts, device)
     height = 8 if by_pair else 16 if pairs <= max(100 * experts, 2048) else 64
     if problem.format == FP32:
         tile = Tile("pointer", max(height, 16), 16, 32, stages=3)
@@ -163,7 +160,7 @@ def shrink(problem: lora.Problem, experts: int, device: Device) -> Shrink:
         tile = replace(lora.SOME_ROWS, m=height)
     lanes = 1 if by_pair else min(problem.slots, 4)
     tile, registers = fit(tile, device, problem.format), lora.shrink_registers(problem, device)
-    return Shrink(tile, ceil_div(width, tile.n), lanes, by_pair, registers)
+    return ExpertShrinkChoice(tile, ceil_div(width, tile.n), lanes, by_pair, registers)
 
 
 def is_latency_bound(tile: Tile, path: str) -> bool:
@@ -176,14 +173,14 @@ def loads_by_tma(tile: Tile, format: Format, path: str) -> bool:
     return path == "sm90" and tile.swap_ab and format.w_bits >= 16
 
 
-def prefetch_during_sort(pairs: int, experts: int) -> int:
+def prefetch_during_sort(pairs: int, experts: int, device: Device) -> int:
     """Bytes of the first experts' weights: none unless those experts are likely to have rows."""
-    return H100.prefetch_during_sort if pairs >= 2 * experts else 0
+    return device.tuning.prefetch_during_sort if pairs >= 2 * experts else 0
 
 
-def prefetch_between_gemms(pairs: int, expert_bytes: int) -> int:
+def prefetch_between_gemms(pairs: int, expert_bytes: int, device: Device) -> int:
     """Bytes of the second GEMM's weights that the first asks for as it ends."""
-    return min(H100.prefetch_between_kernels, expert_bytes * pairs)
+    return min(device.tuning.prefetch_between_kernels, expert_bytes * pairs)
 
 
 class Combine(NamedTuple):
@@ -197,7 +194,7 @@ class Combine(NamedTuple):
 def combine(
     pairs: int, width: int, itemsize: int, is_sorted: bool, device: Device, path: str
 ) -> Combine:
-    row_bytes = width * itemsize
-    discards = path == "sm90" and row_bytes % 128 == 0 and pairs * row_bytes <= H100.discard_bytes
+    row_bytes, most_bytes = width * itemsize, device.tuning.discard_bytes
+    discards = path == "sm90" and row_bytes % 128 == 0 and pairs * row_bytes <= most_bytes
     would_spill = not is_sorted or device.has_tensor_memory
     return Combine(power_of_two(256, width, 1024), discards, ALL_REGISTERS if would_spill else None)

@@ -1,8 +1,9 @@
 """Which architecture paths a device has, and which one a `backend` argument selects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .formats import HALF, Format
+from .tuning import H100, Tuning
 
 BACKENDS = ("auto", "sm90", "sm80", "torch")
 
@@ -18,6 +19,7 @@ class Device:
     gluon: bool = False
     cuda: bool = False
     interpreted: bool = False
+    tuning: Tuning = field(default=H100, repr=False)
 
     @property
     def dependent_launch(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 from .formats import Format
 from .paths import Device
 
-Kernel = Literal["specialized", "tma", "pointer", "rowwise"]  # "specialized" is the Gluon kernel
+Kernel = Literal["gluon", "tma", "pointer", "rowwise"]
 
 ALL_REGISTERS = 255  # given this cap, ptxas stops spilling a few values to reach a rounder count
 _RESERVED_SHARED = 2048  # bytes, for barriers and alignment
@@ -25,25 +25,16 @@ class Tile:
     warps: int = 4
     swap_ab: bool = False  # weights take the MMA's 64-row side, and tokens its narrow side
     k_slices: int = 1  # k-deep slices in one step; in a pointer kernel, one for each warp
-    scan_width: int = (
-        0  # if not 0, each CTA scans this many problems itself, with no packing launch
-    )
+    scan_width: int = 0  # problems that each CTA scans itself; 0 leaves that to a packing launch
     per_sm: int = 0  # persistent CTAs on each SM; 0 launches one CTA for each tile
     direct: bool = False  # a segment's first tile is found without a scan
     lockstep: bool = False  # neighbouring CTAs take equally long tiles, so L2 merges their loads
-
-    # Earlier names of the fields, which callers of `explain` may still read.
-    swap = property(lambda self: self.swap_ab)
-    slices = property(lambda self: self.k_slices)
-    inline = property(lambda self: self.scan_width)
-    in_step = property(lambda self: self.lockstep)
 
     def takes(self, segments: int) -> bool:
         """A CTA's own scan must also hold the rows before the first segment and after the last."""
         return not self.scan_width or segments + 2 <= self.scan_width
 
     def __str__(self) -> str:
-        """Saved benchmark results are keyed by this text, so its words stay as they are."""
         shape = f"{self.kernel} kernel {self.m}x{self.n}x{self.k}"
         if self.kernel == "rowwise":
             return f"{shape}, one launch"
@@ -52,7 +43,7 @@ class Tile:
             f"K in {self.k_slices} slices": self.k_slices > 1,
             "persistent": self.per_sm,
             "one launch": self.scan_width,
-            "in step": self.lockstep,
+            "lockstep": self.lockstep,
         }
         return ", ".join([shape, f"{self.stages} stages", *(note for note in notes if notes[note])])
 

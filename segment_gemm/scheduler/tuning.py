@@ -1,8 +1,8 @@
-"""The scheduler's thresholds, by name.
+"""The scheduler's thresholds, by name. Every rule reads them from `Device.tuning`.
 
-They were measured on an H100, and every GPU uses them. The GEMM's were fitted to about 1,470 random
-shapes with `benchmarks/sweep.py`. On the 200 held-out shapes in `benchmarks/results/sweep.json`,
-which a test replays, the pick is 1.4% behind the best tile on average.
+The defaults were measured on an H100, and every GPU gets them. The GEMM's were fitted to about
+1,470 random shapes with `benchmarks/sweep.py`. On the 200 held-out shapes in
+`benchmarks/results/sweep.json`, the pick is 1.4% behind the best tile on average.
 
 A wave is one CTA on every SM, so "waves of 16x64" is the number of such tiles over the number of
 SMs. "Mean rows" is the mean length of a segment.
@@ -46,7 +46,6 @@ class Tuning:
     lockstep_mean_rows: int = 320  # from here a segment's last tile is not worth skipping
     lockstep_waves: float = 0.45  # with fewer, too few CTAs have a neighbour to share loads with
     lockstep_waves_deep: float = 0.3
-    many_waves: int = 16  # from here a barrier for each wave costs less than drifting apart does
     wave_barrier_k: int = 1280  # shallower tiles end too soon to repay the barrier
     fp8_narrow_k: int = 2048
 

@@ -133,7 +133,7 @@ def test_segments_of_every_sort(backend, kind, k):
         tile
         for path in KERNEL_PATHS
         for tile in scheduler.candidates(
-            scheduler.Problem(1, 1, 264, 544, formats.W4A16), FACTS, path
+            scheduler.GemmProblem(1, 1, 264, 544, formats.W4A16), FACTS, path
         )
     ),
     ids=str,
@@ -331,7 +331,7 @@ def test_explain_names_a_tile_that_warmup_compiles(monkeypatch):
     rows = [randn(count, 1024) for count in (1, 16, 40, 100, 5000, 50000)]
     choices = [sg.explain(x, weights, 2, True, gpu="H100") for x in rows]
     assert {choice.tile for choice in choices} <= warmed
-    assert {choice.tile.kernel for choice in choices} == {"pointer", "specialized"}
+    assert {choice.tile.kernel for choice in choices} == {"pointer", "gluon"}
     assert all("4-bit" in choice.reason for choice in choices)
 
 

@@ -51,7 +51,7 @@ def compile_tiles(capability, kernel):
             for column_major in (True, False)[: 1 + (nth % 4 == 0)]:
                 ptx = machine_code.check(program_for(gpu, tile, dtype, column_major), tile)[-1]
                 assert ("cp.async.bulk.tensor" in ptx) == (kernel != "pointer"), tile
-                streams = kernel == "specialized" or (kernel == "tma" and tile.m <= 64)
+                streams = kernel == "gluon" or (kernel == "tma" and tile.m <= 64)
                 assert ("L2::cache_hint" in ptx) == streams, tile
                 if kernel == "pointer" and tile.stages > 1:
                     assert not re.search(r"ld\.global\S*\.(v\d|b16)", ptx), f"not pipelined: {tile}"
@@ -65,7 +65,7 @@ def compile_tiles(capability, kernel):
 
 
 @pytest.mark.parametrize(
-    "capability,kernel", [(90, "specialized"), (90, "tma")] + [(c, "pointer") for c in GPUS]
+    "capability,kernel", [(90, "gluon"), (90, "tma")] + [(c, "pointer") for c in GPUS]
 )
 def test_tiles_compile(capability, kernel):
     assert int(machine_code.in_compiler(compile_tiles, capability, kernel)) >= 2
@@ -226,7 +226,7 @@ def test_linear_compiles():
         "base_product",
         "rescale",
         "select_slots",
-        "specialized_gemm",
+        "gluon_gemm",
         "sum_base",
     ]
     assert machine_code.in_compiler(compile_linear) == str(kernels)

@@ -57,14 +57,12 @@ def check_tile(tile, dtype, column_major, deep=False):
 @pytest.mark.parametrize("column_major", [True, False])
 def test_forced_tile(tile, dtype, column_major):
     check_tile(tile, dtype, column_major)
-    if tile.kernel == "specialized":  # where both consumers always run
+    if tile.kernel == "gluon":  # where both consumers always run
         check_tile(tile, dtype, column_major, deep=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "tile", [t for t, _ in runnable(HALF) if t.kernel == "specialized"], ids=str
-)
+@pytest.mark.parametrize("tile", [t for t, _ in runnable(HALF) if t.kernel == "gluon"], ids=str)
 @pytest.mark.parametrize("n", [136, 384, 640, 768])
 def test_a_last_wave_of_any_size_is_whole(tile, n):
     """It runs in quarters, halves or whole tiles, some of whose halves are past N."""
@@ -83,7 +81,7 @@ def test_a_last_wave_of_any_size_is_whole(tile, n):
         tile
         for tile, _ in runnable(HALF)
         if tile.scan_width in (8, 16, 64, 128)
-        and (tile.direct or tile.kernel in ("rowwise", "specialized"))
+        and (tile.direct or tile.kernel in ("rowwise", "gluon"))
         if tile.k != 32
     ],
     ids=str,

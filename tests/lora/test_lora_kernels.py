@@ -35,7 +35,7 @@ def regime(request, monkeypatch):
     rows = {"decode": 8, "mixed": 300, "prefill": 4096}[request.param]
     for name in ("_shrink_tile", "_expand_shape"):
         rule = getattr(scheduler, name)
-        monkeypatch.setattr(scheduler, name, lambda p, rule=rule: rule(p._replace(rows=rows)))
+        monkeypatch.setattr(scheduler, name, lambda p, t, rule=rule: rule(p._replace(rows=rows), t))
     ops.programs.clear()
     yield
     ops.programs.clear()
@@ -241,15 +241,14 @@ def test_every_call_traces(grad):
     def calls(x, a, b, slots):
         plan = sg.lora.plan(slots, 2)
         y = sg.lora.add_delta(x * 2, x, a, b, plan)
-        y = sg.lora.expand(y, sg.lora.shrink(x, a, plan), b, plan)
-        return sg.lora.expand(y, shrink_split(x, a, plan), b, plan)
+        return sg.lora.expand(y, sg.lora.shrink(x, a, plan), b, plan)
 
     torch.compiler.reset()
     compiled = torch.compile(calls, fullgraph=True, backend="inductor" if GPU else "aot_eager")
     a, b = adapters(2, 8, 32, (8, 24))
     for slots in ([0, 1, -1], [1] * 9):
         x = randn(len(slots), 32)
-        want = expected(x * 2, x, a, b, slots, scales=torch.full((2,), 3.0))
+        want = expected(x * 2, x, a, b, slots, scales=torch.full((2,), 2.0))
         y = compiled(x.requires_grad_(grad), a, b, ints(slots))
         assert_rows(y.detach(), want, roundings=4)
     if grad:

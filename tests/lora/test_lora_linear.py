@@ -35,9 +35,14 @@ FORMS = {
 }
 
 
+def force(monkeypatch, form):
+    choice = scheduler.FormChoice(scheduler.Form[form.upper()], "a test forced it")
+    monkeypatch.setattr(scheduler, "choose", lambda *args: choice)
+
+
 @pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in FORMS.items()])
 def form(request, monkeypatch):
-    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form[request.param.upper()])
+    force(monkeypatch, request.param)
     ops.programs.clear()
     yield request.param
     ops.programs.clear()
@@ -127,7 +132,7 @@ def test_no_rows(form):
 def test_every_tile_of_the_concurrent_form(rows, monkeypatch):
     slots = random.Random(rows).choices([-1] * 12 * (not GPU) + [-1, 0, 1, 3], k=rows)
     operands, bias = layer(rows, 264, (200,), 8), randn(200)
-    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
+    force(monkeypatch, "concurrent")
     for choice in concurrent.base_menu(rows):
         if choice.splits == 1 or (GPU and choice.splits == 4):
             monkeypatch.setattr(concurrent, "base", lambda *args, choice=choice: choice)
@@ -142,7 +147,7 @@ def test_every_tile_of_the_concurrent_form(rows, monkeypatch):
 def test_expand_waits_for_the_base_gemm_and_for_the_shrink_beside_it(row_ctas, monkeypatch):
     """With one CTA for all row tiles shrink ends last, and otherwise the base GEMM does."""
     slots, choose = some_slots("concurrent"), concurrent.shrink
-    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
+    force(monkeypatch, "concurrent")
     monkeypatch.setattr(
         concurrent, "shrink", lambda *args: choose(*args)._replace(row_ctas=row_ctas)
     )
@@ -157,7 +162,7 @@ def test_expand_waits_for_the_base_gemm_and_for_the_shrink_beside_it(row_ctas, m
 @pytest.mark.parametrize("rows", [24, 300])
 def test_a_chain_of_concurrent_layers_reads_each_finished_input(rows, monkeypatch):
     """Shrink reads x with no wait of its own, and here the call before is still writing it."""
-    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.CONCURRENT)
+    force(monkeypatch, "concurrent")
     ops.programs.clear()
     slots = random.Random(rows).choices([-1, 0, 1, 2, 3], k=rows)
     (x, weight, a, b), plan = layer(rows, 2048, (2048,), 16), sg.lora.plan(ints(slots), 4)
@@ -177,9 +182,11 @@ def test_a_chain_of_concurrent_layers_reads_each_finished_input(rows, monkeypatc
 @pytest.mark.parametrize("row_tiles_each", [1, 40])
 def test_a_folded_product_waits_for_a_shrink_beside_it(row_tiles_each, monkeypatch):
     slots = some_slots("folded")
-    monkeypatch.setattr(scheduler, "form", lambda *args: scheduler.Form.FOLDED)
+    force(monkeypatch, "folded")
     monkeypatch.setattr(
-        scheduler, "folded_shrink", lambda p, device: scheduler.early_shrink(p, row_tiles_each)
+        scheduler,
+        "folded_shrink",
+        lambda p, device: scheduler.early_shrink(p, row_tiles_each, device.tuning),
     )
     ops.programs.clear()
     for _ in range(3):  # each with new values, so that the last call's h would show

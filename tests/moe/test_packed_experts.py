@@ -83,7 +83,7 @@ def test_every_tile_with_gpt_oss(backend, monkeypatch, regime):
 @pytest.mark.parametrize("regime", ["K_IN_2", "K_IN_4"])
 @pytest.mark.parametrize("tokens,interleaved", [(FEW, True), (MANY, False)])
 def test_warps_that_share_k(monkeypatch, regime, tokens, interleaved):
-    tile = menus.menu_for(menus.Problem(1, 1, H, 4096, W4A16), H100, "sm80")[Regime[regime]]
+    tile = menus.menu_for(menus.GemmProblem(1, 1, H, 4096, W4A16), H100, "sm80")[Regime[regime]]
     monkeypatch.setattr(menus, "menu_for", lambda *args: {Regime[regime]: tile})
     monkeypatch.setattr(gemm_scheduler, "regimes", lambda *args: [Regime[regime]])
     options = {"activation": "gpt_oss", "alpha": 1.5, "limit": 1, "interleaved": interleaved}

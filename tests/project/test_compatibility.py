@@ -10,7 +10,6 @@ import public_surface
 import pytest
 
 import segment_gemm as sg
-from segment_gemm.scheduler.tiles import Tile
 
 RELEASED = json.loads((Path(__file__).parent / "released.json").read_text())
 
@@ -38,10 +37,3 @@ def test_a_pickled_wrapper_opens():
     saved = b"csegment_gemm.wrapper\nSegmentGEMMWrapper\n)R(dVbackend\nVsm80\nsb."
     wrapper = pickle.loads(saved)
     assert isinstance(wrapper, sg.SegmentGEMMWrapper) and wrapper.backend == "sm80"
-
-
-def test_a_tile_keeps_its_released_fields_and_text():
-    tile = Tile("tma", 16, 64, 128, 3, swap_ab=True, k_slices=2, scan_width=256, lockstep=True)
-    assert (tile.swap, tile.slices, tile.inline, tile.in_step) == (True, 2, 256, True)
-    text = "tma kernel 16x64x128, 3 stages, operands swapped, K in 2 slices, one launch, in step"
-    assert str(tile) == text

@@ -18,12 +18,12 @@ from segment_gemm.scheduler import gpus
 pytest.importorskip("triton")
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 E, H, INNER, TOP_K = 32, 2048, 1024, 4
-GEMMS = {"expert_gemm", "tma_gemm", "specialized_gemm", "specialized_packed_gemm"}
+GEMMS = {"expert_gemm", "tma_gemm", "gluon_gemm", "gluon_packed_gemm"}
 KERNELS = {
     "shrink": {"shrink"},
     "expand": {"expand"},
     "base GEMM": {"torch", "base_product"},
-    "base GEMM and expand": {"specialized_gemm"},
+    "base GEMM and expand": {"gluon_gemm"},
     "sum": {"sum_base", "add_splits"},
     "affine": {"rescale"},
     "widen scales": {"widen_ue8m0"},
@@ -41,8 +41,8 @@ TILED = {
     "expand": "pointer",
     "tma_gemm": "tma",
     "base_product": "tma",
-    "specialized_gemm": "specialized",
-    "specialized_packed_gemm": "specialized",
+    "gluon_gemm": "gluon",
+    "gluon_packed_gemm": "gluon",
 }
 
 
@@ -177,6 +177,12 @@ def test_segment_gemm(gpu, path, rows):
     last = launched(gpu, run)[-1]
     assert (said.path, f"{said.tile.kernel}_gemm") == (path, last.kernel.fn.__name__)
     assert last.constants.get("BLOCK_M", 128) == said.tile.m
+
+
+def test_the_path_is_the_gpus_own_whichever_kernel_runs():
+    x, weights = meta(torch.float32, 8, H), meta(torch.float32, 4, INNER, H)
+    said = sg.explain(x, weights, 4, True, gpu="H100")
+    assert (said.path, said.tile.kernel) == ("sm90", "pointer") and "sm80" not in str(said)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from support import GPUS, H100, each_kernel_backend, operands
 import segment_gemm as sg
 from segment_gemm.runtime import devices
 from segment_gemm.runtime.operands import Operand
-from segment_gemm.scheduler import Device, moe, path_for
+from segment_gemm.scheduler import Device, linear, lora, moe, path_for
 from segment_gemm.scheduler.formats import FP8, FP32, HALF
-from segment_gemm.scheduler.gemm import Problem, candidates, choose
+from segment_gemm.scheduler.gemm import candidates, choose
+from segment_gemm.scheduler.menus import GemmProblem
 
 
 def test_paths():
@@ -49,7 +50,7 @@ def test_every_choice_is_one_that_warmup_compiles():
     for _ in range(3000):
         rows, segments, n, k = (int(2 ** rng.uniform(0, top)) for top in (20, 11, 15, 15))
         problem, gpu = (
-            Problem(rows, segments - 1, n, k, rng.choice([HALF, FP32])),
+            GemmProblem(rows, segments - 1, n, k, rng.choice([HALF, FP32])),
             rng.choice([*GPUS.values()]),
         )
         path = path_for("auto", gpu)
@@ -63,7 +64,9 @@ def test_the_picks_on_the_saved_sweep_stay_near_the_best_tile():
     behind = []
     for case in json.loads(saved.read_text())["cases"]:
         sizes = case["rows"], case["groups"], case["d_out"], case["d_in"]
-        tile = choose(Problem(*sizes, FP8 if case["itemsize"] == 1 else HALF), H100, "sm90").tile
+        tile = choose(
+            GemmProblem(*sizes, FP8 if case["itemsize"] == 1 else HALF), H100, "sm90"
+        ).tile
         best = min(us for name, us in case["us"].items() if name != "torch")
         behind.append(case["us"][str(tile)] / best)
     assert len(behind) == 200 and statistics.geometric_mean(behind) < 1.015
@@ -83,8 +86,8 @@ def test_the_saved_sweep_of_layers_is_of_todays_rules():
 
 
 def test_regimes():
-    prefill = Problem(8192, 16, 4096, 2048, HALF)
-    assert choose(prefill, H100, "sm90").tile.kernel == "specialized"
+    prefill = GemmProblem(8192, 16, 4096, 2048, HALF)
+    assert choose(prefill, H100, "sm90").tile.kernel == "gluon"
     assert choose(prefill, replace(H100, gluon=False), "sm90").tile.kernel == "tma"
     assert choose(replace(prefill, no_tma_store="why"), H100, "sm90").tile.kernel == "tma"
     assert choose(replace(prefill, rows=40), H100, "sm90").tile.swap_ab
@@ -94,21 +97,36 @@ def test_regimes():
             assert choose(replace(prefill, rows=rows, k=thin), H100, "sm90").tile.scan_width
 
 
+def test_every_family_of_rules_reads_the_devices_own_tuning():
+    def tuned(**thresholds):
+        return replace(H100, tuning=replace(H100.tuning, **thresholds))
+
+    experts = GemmProblem(40, 128, 4096, 2048, HALF)
+    assert choose(experts, H100, "sm90").tile.m == 16
+    assert choose(experts, tuned(few_mean_rows=0), "sm90").tile.m == 32
+    assert not moe.sorts(40, 128, H100) and moe.sorts(40, 128, tuned(unsorted_pairs=32))
+    layer = lora.LoraProblem(rows=4096, slots=8, rank=16, slices=1, k=4096, n=4096, format=HALF)
+    assert lora.shrink(layer, H100).tile.m == 64
+    assert lora.shrink(layer, tuned(lora_prefill_rows=4096)).tile.m == 16
+    assert linear.shares_shrink(layer, H100)
+    assert not linear.shares_shrink(layer, tuned(concurrent_rows=4096))
+
+
 def test_long_segments_run_in_lockstep_but_experts_do_not():
-    few_waves = Problem(8192, 8, 4096, 8192, HALF)
+    few_waves = GemmProblem(8192, 8, 4096, 8192, HALF)
     many_waves = replace(few_waves, n=32768)
     for problem, one_launch in ((few_waves, True), (many_waves, False)):
         tile = choose(problem, H100, "sm90").tile
         assert tile.lockstep and bool(tile.scan_width) == one_launch
-        assert not moe.choose(problem, H100, "sm90", plain=True, slots=0).lockstep
-    assert not choose(Problem(12800, 128, 4096, 1024, HALF), H100, "sm90").tile.lockstep
+        assert not moe.choose(problem, H100, "sm90", plain=True, slots=0).tile.lockstep
+    assert not choose(GemmProblem(12800, 128, 4096, 1024, HALF), H100, "sm90").tile.lockstep
 
 
 def test_half_full_deep_tiles_are_plain_only_where_tma_reads_them():
-    problem = Problem(448, 8, 8192, 8192, HALF)
+    problem = GemmProblem(448, 8, 8192, 8192, HALF)
     assert choose(problem, H100, "sm90").tile.kernel == "tma"
-    assert choose(replace(problem, listed=True), H100, "sm90").tile.kernel == "specialized"
-    assert moe.choose(problem, H100, "sm90", plain=False, slots=0).kernel == "specialized"
+    assert choose(replace(problem, listed=True), H100, "sm90").tile.kernel == "gluon"
+    assert moe.choose(problem, H100, "sm90", plain=False, slots=0).tile.kernel == "gluon"
 
 
 @pytest.mark.kernels
@@ -149,7 +167,7 @@ def test_boxes_and_swizzles():
 def test_explain(backend):
     assert sg.explain(*operands(8, 2, 128, 128), 2, True, backend=backend).path == backend
     choice = sg.explain(*operands(8, 2, 128, 100), 2, True, backend=backend)
-    assert (choice.path, choice.tile.kernel) == ("sm80", "pointer")
+    assert (choice.path, choice.tile.kernel) == (backend, "pointer")
     assert ("x has a stride of 200 bytes" in str(choice)) == (backend == "sm90")
 
 

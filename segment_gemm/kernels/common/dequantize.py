@@ -14,6 +14,7 @@ import triton.language as tl
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Bank, Matrix, Operand, bank
 from segment_gemm.scheduler.formats import PACKED_K, PACKED_WORDS, Encoding
+from segment_gemm.scheduler.gemm import scales_sums
 from segment_gemm.scheduler.tiles import Tile, ceil_div
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
@@ -49,9 +50,7 @@ class Loop:
 
 def loop_of(packed: calls.Packed[Operand], tile: Tile) -> Loop:
     encoding = packed.encoding
-    few_sums = tile.m * tile.k_slices <= 8
-    scales_sums = few_sums and encoding.codes == "int4" and encoding.group == PACKED_K
-    return Loop(encoding, packed.depth, tile.stages, tile.k_slices, scales_sums)
+    return Loop(encoding, packed.depth, tile.stages, tile.k_slices, scales_sums(encoding, tile))
 
 
 class _Half(NamedTuple):

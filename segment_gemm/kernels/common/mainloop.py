@@ -9,7 +9,7 @@ from .scales import load_each, load_scales, sides
 from .tma import ragged_at
 
 
-class Rows(NamedTuple):
+class PointerRows(NamedTuple):
     """One operand of a tile, read through pointers."""
 
     ptrs: Any  # to the start of each row
@@ -66,7 +66,7 @@ def pointer_product(
     instead, from `w_box`. Without SWAP_AB, EVICT_X_FIRST marks x to leave L2 first. That needs a
     loop of one stage, for the reason in `l2_hints`.
     """
-    x, w = Rows(x_rows, x_live, stride_xk), Rows(w_rows, w_live, stride_wk)
+    x, w = PointerRows(x_rows, x_live, stride_xk), PointerRows(w_rows, w_live, stride_wk)
     if SWAP_AB:
         return _accumulate(
             w,
@@ -87,8 +87,8 @@ def pointer_product(
 
 @triton.jit
 def _accumulate(
-    left: Rows,
-    right: Rows,
+    left: PointerRows,
+    right: PointerRows,
     acc: tl.tensor,
     scales: tl.tuple,
     depth: tl.tensor,

@@ -21,7 +21,7 @@ from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler.tiles import ceil_div
 
 from .intrinsics import pdl_wait_and_launch
-from .segments import Entry, Segments, max_row_tiles, scan, scan_start
+from .segments import Segments, TileRow, max_row_tiles, scan, scan_start
 
 COORDINATES = tl.constexpr(4)
 ADDRESSES = tl.constexpr(10)
@@ -76,9 +76,9 @@ def addresses(
 
 
 @triton.jit
-def coordinates_of(table: tl.tensor, row_tile: tl.tensor) -> Entry:
+def coordinates_of(table: tl.tensor, row_tile: tl.tensor) -> TileRow:
     entry = table + tl.cast(1 + row_tile, tl.int64) * COORDINATES
-    return Entry(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
+    return TileRow(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
 
 
 @triton.jit

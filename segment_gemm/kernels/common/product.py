@@ -6,7 +6,7 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of, packed_format
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.scheduler.formats import FP8, Format
-from segment_gemm.scheduler.menus import Problem
+from segment_gemm.scheduler.menus import GemmProblem
 
 from . import tma
 from .pointers import Listed
@@ -26,13 +26,13 @@ class Product(NamedTuple):
     def format(self) -> Format:
         return format_of(self.w.dtype)
 
-    def problem(self, segments: int) -> Problem:
+    def problem(self, segments: int) -> GemmProblem:
         no_load = tma.why_not("x", self.x) or tma.why_not("weights", self.w.as_stored())
         if self.format == FP8 and not self.w.is_row_major():
             no_load = no_load or "wgmma takes FP8 weights only with K contiguous"
         _, n, k = self.w.shape
         no_store = tma.why_not_stored("out", self.out)
-        return Problem(self.out.shape[0], segments, n, k, self.format, no_load, no_store)
+        return GemmProblem(self.out.shape[0], segments, n, k, self.format, no_load, no_store)
 
 
 def why_not_copied(x: Operand) -> str:
@@ -42,11 +42,13 @@ def why_not_copied(x: Operand) -> str:
     return ""
 
 
-def packed_problem(out: Operand, x: Operand, w: calls.Packed[Operand], segments: int) -> Problem:
+def packed_problem(
+    out: Operand, x: Operand, w: calls.Packed[Operand], segments: int
+) -> GemmProblem:
     """As `Product.problem`, for 4-bit weights."""
     no_load = why_not_copied(x) or tma.why_not("weights", w.words)
     (_, steps, size), (_, n, k) = w.words.shape, w.shape
     if w.words.strides != (steps * size, size, 1) or w.scales.strides[2] != 1:
         no_load = no_load or "the packed weights are not contiguous"
     no_store = tma.why_not_stored("out", out)
-    return Problem(out.shape[0], segments, n, k, packed_format(x.dtype), no_load, no_store)
+    return GemmProblem(out.shape[0], segments, n, k, packed_format(x.dtype), no_load, no_store)

@@ -51,7 +51,7 @@ class Carry(NamedTuple):
     tiles: Any
 
 
-class Entry(NamedTuple):
+class TileRow(NamedTuple):
     """A row tile's problem: rows [start, end) by `weight`, with tiles numbered from `first`."""
 
     start: Any

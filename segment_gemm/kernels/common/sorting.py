@@ -35,7 +35,7 @@ class Keys(NamedTuple):
     buckets: Any
 
 
-class Table(NamedTuple):
+class TileTable(NamedTuple):
     ptr: Any
     height: Any  # of its row tiles
 
@@ -196,7 +196,7 @@ def sort(
     keys: Keys,
     order: Operand,
     labels: Operand,
-    tables: list[Table],
+    tables: list[TileTable],
     places: bool,
     prefetch: Prefetch | None = None,
 ) -> None:

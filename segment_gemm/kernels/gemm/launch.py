@@ -10,7 +10,7 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import gemm as scheduler
-from segment_gemm.scheduler.menus import Problem
+from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size
 
 from . import packed, rowwise, runs, sm80, sm90
@@ -43,7 +43,7 @@ def _bank(call: calls.SegmentGemm[Operand]) -> Operand:
     return weights[0] if weights[0].ndim == 3 else pointers.as_bank(weights)
 
 
-def problem_of(call: calls.SegmentGemm[Operand]) -> Problem:
+def problem_of(call: calls.SegmentGemm[Operand]) -> GemmProblem:
     if isinstance(call, calls.PackedSegmentGemm):
         return packed_problem(call.out, call.x, call.packed, call.count)
     problem = Product(call.out, call.x, _bank(call)).problem(call.count)

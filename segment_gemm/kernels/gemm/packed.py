@@ -65,7 +65,7 @@ def launch(
     tile: Tile,
     ctas: int,
 ) -> None:
-    if tile.kernel == "specialized":
+    if tile.kernel == "gluon":
         from segment_gemm.kernels.hopper.packed import kernel
 
         table = packing.pack(program, segments, tile.m)

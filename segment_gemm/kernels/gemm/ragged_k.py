@@ -18,7 +18,7 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Bank, Hint, Integers, Operand, bank, integers, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import gemm as scheduler
-from segment_gemm.scheduler.menus import Problem
+from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import ceil_div
 
 
@@ -105,9 +105,9 @@ def launch(program: Program, call: calls.RaggedK[Operand]) -> None:
     no_tma = tma.why_not("mat_a.T", a) or tma.why_not("mat_b", b)
     rows = call.out.as_rows() if groups * m < tma.RAGGED_ROWS.value else None
     no_store = tma.why_not_stored("out", rows) if rows else "out is not one matrix of rows"
-    problem = Problem(b.shape[0], groups, n, m, call.format, no_tma, no_store)
+    problem = GemmProblem(b.shape[0], groups, n, m, call.format, no_tma, no_store)
     tile = scheduler.ragged_k_tile(problem, program.device, program.path)
-    if rows and tile.kernel == "specialized":
+    if rows and tile.kernel == "gluon":
         from segment_gemm.kernels.hopper import ragged_k
 
         table, width = program.scratch(torch.int32, 1 + groups, 2), program.device.scan_width

@@ -153,7 +153,7 @@ def launch(
     direct = None
     if tile.direct and tile.scan_width:
         direct, from_offsets = 0, not (segments.lengths or segments.pitch)
-        if from_offsets and finds_tiles_directly(segments.rows, segments.count):
+        if from_offsets and finds_tiles_directly(segments.rows, segments.count, program.device):
             direct, scanned = segments.count, segments.rows // tile.m + 2 * segments.fill
             ctas = (direct + scanned) * ceil_div(w.shape[1], tile.n)
     flags = (X_ALIGNED, x), (W_ALIGNED, w.as_stored()), (OUT_ALIGNED, out)

@@ -57,8 +57,8 @@ def _multiply(
     """
     STAGES: gl.constexpr = shared.stages.full.shape[0]
     # A product left in flight holds its stage until the next stage has arrived, which delays the
-    # producer. So each step is finished first, except with gathered rows, where that measures
-    # slower.
+    # producer. So each step is finished first, while the other consumer keeps the tensor cores
+    # busy. Only with gathered rows does that measure slower.
     IN_FLIGHT: gl.constexpr = work.loads.gather is not None
     VIEWS: gl.constexpr = 2 * HALF // WIDTH
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)

@@ -1,6 +1,7 @@
 """Turns a consumer's sums into finished parts of the result, and stores them.
 
-A tile's parts are held in registers, and stored while the next tile's first steps multiply.
+A tile's parts are held in registers, and stored while the next tile's first steps multiply, so
+that the tensor cores do not idle during the stores.
 """
 
 from typing import Any, NamedTuple

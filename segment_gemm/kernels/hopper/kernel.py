@@ -2,6 +2,7 @@
 
 It is persistent, with one CTA on each SM. One producer warp loads 128 x 256 tiles by TMA, in the
 order that `schedule` gives. Two consumer warpgroups each multiply and store 64 of a tile's rows.
+For FP8, one more warp copies the scales into each stage.
 
 For experts, the producer is four warps that gather rows with cp.async, which TMA cannot do, and a
 tile's 256 columns are 128 of the gate and their 128 partners. LoRA is in `lora_steps`.
@@ -25,17 +26,28 @@ from segment_gemm.scheduler.tiles import Tile, power_of_two
 
 from . import pipeline
 from .consumer import consume
-from .lora_steps import Lora
+from .lora_steps import LoraStages
 from .producer import produce
 from .scales import follow
-from .work import BYTES, HALF, ROWS, Dense, Descriptors, Finish, Listed, Loads, Schedule, Work
+from .work import (
+    BYTES,
+    HALF,
+    ROWS,
+    Dense,
+    Descriptors,
+    Finish,
+    ListedAddresses,
+    Loads,
+    Schedule,
+    Work,
+)
 
 REGISTERS = gl.constexpr(168)  # for each thread at launch; some then move to the consumers
 UPPER, LOWER = gl.constexpr(0), gl.constexpr(1)  # the consumers, by the rows that each takes
 
 
 @gluon.jit
-def specialized_gemm(
+def gluon_gemm(
     out_desc: hopper.tma.tensor_descriptor,
     x_desc: hopper.tma.tensor_descriptor,
     w_desc: hopper.tma.tensor_descriptor,
@@ -100,9 +112,9 @@ class LoraOperands(NamedTuple):
         """How much of the rank one stage holds."""
         return power_of_two(16, self.h.shape[1], 32)
 
-    def described(self) -> Lora:
+    def described(self) -> LoraStages:
         widths = [weights.shape[2] for weights in self.b]
-        return Lora(
+        return LoraStages(
             self.row_slots,
             ranks_of(self.ranks),
             scales_of(self.scales),
@@ -153,10 +165,10 @@ def launch(
         dense=tiles if isinstance(tiles, Dense) else None,
         N=product.out.shape[1],
         K=Hint(k) if gather else k,
-        short=short_tile_rows(tile, k, product.format),
+        short=short_tile_rows(tile, k, product.format, program.device),
         lockstep=int(tile.lockstep),
     )
-    addresses = Listed(listed.table, lead=max(w.strides[1:])) if listed else None
+    addresses = ListedAddresses(listed.table, lead=max(w.strides[1:])) if listed else None
     work = Work(
         schedule,
         Loads(gather, product.scales, addresses),
@@ -165,7 +177,7 @@ def launch(
     )
     b = [tma.factors(each, HALF.value, lora.rank_step) for each in lora.b] if lora else []
     program.launch(
-        specialized_gemm,
+        gluon_gemm,
         (program.device.sms,),
         _rows(product.out),
         None if gather else _rows(product.x),

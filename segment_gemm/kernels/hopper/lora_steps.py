@@ -34,7 +34,7 @@ MASKED_FMA = gl.constexpr(
 )
 
 
-class Lora(NamedTuple):
+class LoraStages(NamedTuple):
     slots_ptr: Any  # by row of the product; -1 for no adapter
     ranks: Any
     scales: Any
@@ -64,7 +64,7 @@ def _boxes(stages: gl.shared_memory_descriptor, SHAPE: gl.constexpr, COUNT: gl.c
 
 
 @gluon.jit
-def tile_slots(lora: Lora, boxes: Boxes) -> Any:
+def tile_slots(lora: LoraStages, boxes: Boxes) -> Any:
     """Of each consumer's rows. Every warp of the producer holds them all."""
     m = boxes.row + gl.arange(0, ROWS, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
     upper = gl.load(lora.slots_ptr + m, m < boxes.end, -1)
@@ -72,7 +72,7 @@ def tile_slots(lora: Lora, boxes: Boxes) -> Any:
 
 
 @gluon.jit
-def _slice_at(lora: Lora, column: gl.tensor) -> gl.tensor:
+def _slice_at(lora: LoraStages, column: gl.tensor) -> gl.tensor:
     slice_id = 0 * column
     for i in gl.static_range(1, len(lora.starts)):
         slice_id += (column >= lora.starts[i]).to(gl.int32)
@@ -80,7 +80,7 @@ def _slice_at(lora: Lora, column: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _keys(lora: Lora, slots: gl.tensor, slices: gl.tuple, wide: gl.tensor) -> gl.tensor:
+def _keys(lora: LoraStages, slots: gl.tensor, slices: gl.tuple, wide: gl.tensor) -> gl.tensor:
     """Each row's slot and its rank in each HALF, as one integer; -1 if it has nothing to add.
 
     The producer is one warp, and so slow that a load for each stage would hold up the consumers.
@@ -99,7 +99,7 @@ def _ranks_in(key: gl.tensor) -> Any:
 @gluon.jit
 def _load_stage(
     descs: Descriptors,
-    lora: Lora,
+    lora: LoraStages,
     shared: Shared,
     boxes: Boxes,
     slices: gl.tuple,
@@ -181,7 +181,7 @@ def _masked_sum(product: gl.tensor, scale: gl.tensor, acc: gl.tensor, mine: gl.t
 
 @gluon.jit
 def add(
-    lora: Lora,
+    lora: LoraStages,
     shared: Shared,
     parts: gl.tuple,
     own: Own,
@@ -260,7 +260,7 @@ def _joined(parts: gl.tuple) -> gl.tensor:
 @gluon.jit
 def added_to(
     acc: gl.tensor,
-    lora: Lora,
+    lora: LoraStages,
     shared: Shared,
     own: Own,
     step: gl.tensor,

@@ -63,7 +63,7 @@ def _produce(
 
 
 @gluon.jit
-def specialized_ragged_k(
+def gluon_ragged_k(
     out_desc: hopper.tma.tensor_descriptor,
     a_desc: hopper.tma.tensor_descriptor,
     b_desc: hopper.tma.tensor_descriptor,
@@ -92,7 +92,7 @@ def launch(
     m, n = a.shape[1], b.shape[1]
     schedule = Schedule(tiles=None, dense=None, N=n, K=None, short=None, lockstep=None)
     program.launch(
-        specialized_ragged_k,
+        gluon_ragged_k,
         (program.device.sms,),
         tma.ragged(rows, ROWS.value, ROWS.value, gluon=True),
         tma.ragged(a, tile.k, ROWS.value, gluon=True),

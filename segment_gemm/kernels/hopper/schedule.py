@@ -1,7 +1,14 @@
 """Which tile a CTA runs next.
 
 Tiles are numbered, and a CTA starts with its own number as its `ticket`. On a static schedule it
-then adds the number of CTAs. On a dynamic one it draws from a counter in memory.
+then adds the number of CTAs. On a dynamic one it draws from a counter in memory. A static
+schedule needs no packing launch, but it balances unequal tiles badly.
+
+At full speed, long or deep tiles ask for more than L2 can deliver. L2 merges equal requests that
+neighbouring SMs make at the same time, which saves 40% of them on Mixtral's down projection on an
+H100. So such tiles run in lockstep: on a static schedule, and only once the kernel before has left
+the GPU, since consecutive CTAs land on neighbouring SMs only if it is idle. With a table, a barrier
+also starts each wave together. Experts and LoRA get that barrier for MANY_WAVES of deep tiles.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +16,11 @@ from typing import Any, NamedTuple
 from segment_gemm.kernels.common import packing
 from segment_gemm.kernels.common.segments import Problems, scan, scan_start, swizzle_tile
 from segment_gemm.runtime.gluon_compat import gl, gluon
-from segment_gemm.scheduler.tuning import H100
+from segment_gemm.scheduler import menus
 
 from .work import HALF, ROWS, TALL, WIDE, Schedule
 
-MANY_WAVES = gl.constexpr(H100.many_waves)
+MANY_WAVES = gl.constexpr(menus.MANY_WAVES)
 MAX_POLLS = gl.constexpr(200)  # about as long as the deepest tile
 
 
@@ -55,7 +62,7 @@ def count_tickets(
         problems, tiles = (), (schedule.dense.rows + 2 * ROWS - 1) // (2 * ROWS) * col_tiles
     else:
         problems, tiles = (), gl.load(schedule.tiles) * col_tiles
-    # Half a tile takes well over half the time, so the last wave is cut only if it then still fits.
+    # Half a tile takes about 0.6 of the time, so the last wave is cut only if it then still fits.
     # On a dynamic schedule a half that lies past N costs nothing, as its CTA draws another ticket.
     dynamic = (SCAN_WIDTH == 0) & (schedule.lockstep == 0)
     halves = gl.where(dynamic, (schedule.N + HALF - 1) // HALF, 2 * col_tiles)

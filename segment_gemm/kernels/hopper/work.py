@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
     lockstep: Any
 
 
-class Listed(NamedTuple):
+class ListedAddresses(NamedTuple):
     """Weights in separate allocations."""
 
     addresses: Any
@@ -65,7 +65,7 @@ class Finish(NamedTuple):
 class Work(NamedTuple):
     schedule: Schedule
     loads: Loads
-    lora: Any  # a `lora_steps.Lora`, or None
+    lora: Any  # a `lora_steps.LoraStages`, or None
     output: Finish
 
 

@@ -1,4 +1,4 @@
-"""The base GEMM of a linear layer in its concurrent form, where shrink runs beside it."""
+"""The base GEMM of a linear layer in its concurrent form, where shrink runs at the same time."""
 
 import triton
 import triton.language as tl

@@ -16,7 +16,7 @@ from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
 
 from .expand import LoraH
 from .expand import expand as expand_kernel
-from .shrink import Shrink, sum_splits
+from .shrink import ShrinkWork, sum_splits
 from .shrink import shrink as shrink_kernel
 
 MAX_CTAS = 65535  # on a grid's second or third axis; the kernels stride over what is left
@@ -33,7 +33,7 @@ class PlanView(NamedTuple):
     rows: int
 
     @property
-    def layout(self) -> scheduler.Layout:
+    def layout(self) -> scheduler.PlanLayout:
         return scheduler.layout(self.capacity, self.slots)
 
     @property
@@ -60,7 +60,7 @@ class PlanView(NamedTuple):
 
 def plan(program: Program, call: calls.LoraPlan[Operand]) -> None:
     view = PlanView(call.plan, call.capacity, call.slots, call.capacity)
-    tables = [sorting.Table(view.table(height), height) for height in scheduler.HEIGHTS]
+    tables = [sorting.TileTable(view.table(height), height) for height in scheduler.HEIGHTS]
     keys = sorting.keys_of(call.token_slots, call.slots)
     sorting.sort(program, keys, view.order, view.row_slots, tables, places=False)
 
@@ -82,11 +82,11 @@ def stack(weights: Operand) -> Operand:
     return replace(weights, shape=(shape[0], *shape[-2:]), strides=(strides[0], *strides[-2:]))
 
 
-def problem_of(call: ShrinkCall) -> scheduler.Problem:
+def problem_of(call: ShrinkCall) -> scheduler.LoraProblem:
     rows, k = call.x.shape
     n = call.y.shape[1] if isinstance(call, calls.LoraAddDelta) else 0
     rank, slices = call.a[0].shape[-2], len(call.a)
-    return scheduler.Problem(rows, call.slots, rank, slices, k, n, format_of(call.x.dtype))
+    return scheduler.LoraProblem(rows, call.slots, rank, slices, k, n, format_of(call.x.dtype))
 
 
 def shrink_groups(a: list[Operand]) -> list[range]:
@@ -112,7 +112,7 @@ def shrink_constants(program: Program, tile: Tile, a: list[Operand]) -> dict[str
 def launch_shrink(
     program: Program,
     call: ShrinkCall,
-    choice: scheduler.Shrink,
+    choice: scheduler.ShrinkChoice,
     partial: Operand | None = None,
     counter: Operand | None = None,
 ) -> Operand:
@@ -125,7 +125,7 @@ def launch_shrink(
     program.announce("shrink", choice.reason, tile)
     for slices in shrink_groups(call.a):
         a = [stack(call.a[i]) for i in slices]
-        work = Shrink(
+        work = ShrinkWork(
             partial_ptr=partial.narrow(1, slices.start, len(slices)),
             x=matrix(call.x),
             a=tuple(map(bank, a)),
@@ -147,7 +147,7 @@ def launch_shrink(
             counter,
             **shrink_constants(program, tile, a),
             EVICT_X_FIRST=tile.stages == 1,
-            BESIDE=choice.beside,
+            CONCURRENT=choice.concurrent,
             warps=tile.warps,
             stages=tile.stages,
             registers=choice.registers,
@@ -180,7 +180,7 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
 
 def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
     (rows, n), rank, dtype = call.y.shape, call.h.shape[-1], call.b[0].dtype
-    problem = scheduler.Problem(rows, call.slots, rank, len(call.b), 0, n, format_of(dtype))
+    problem = scheduler.LoraProblem(rows, call.slots, rank, len(call.b), 0, n, format_of(dtype))
     choice = scheduler.expand(problem, program.device)
     tile, view = choice.tile, PlanView(call.plan, call.capacity, call.slots, rows)
     widths = [weights.shape[-2] for weights in call.b]

@@ -32,9 +32,8 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
         tma_writes_y=not tma.why_not_stored("out", call.out),
     )
     problem, widths = launch.problem_of(call.delta()), [b.shape[-2] for b in call.b]
-    facts = problem, widths, operands, program.device, program.path
-    form = scheduler.form(*facts)
-    program.form = Note(form.name.lower(), lambda: scheduler.why_form(*facts))
+    form, reason = scheduler.choose(problem, widths, operands, program.device, program.path)
+    program.form = Note(form.name.lower(), reason)
     if form is scheduler.Form.CONCURRENT:
         _concurrent(program, call)
     elif form is scheduler.Form.FOLDED:
@@ -68,7 +67,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
     weight = pointers.as_bank([call.weight])
     boxes = [tma.weights(weight, width, tile.k) if width else None for width in choice.widths]
-    program.announce("base GEMM", "of the tiles on its menu, this is expected to be fastest", tile)
+    program.announce("base GEMM", "this tile is expected to be the fastest for these sizes", tile)
     program.launch(
         concurrent.base_product,
         (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
@@ -87,8 +86,8 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
         stages=tile.stages,
         early=not concurrent_scheduler.in_lockstep(problem, choice, program.device),
     )
-    beside = concurrent_scheduler.shrink(problem, choice, program.device)
-    h = launch.launch_shrink(program, delta, beside)
+    shrink = concurrent_scheduler.shrink(problem, choice, program.device)
+    h = launch.launch_shrink(program, delta, shrink)
     if is_split:
         program.announce("sum", "the base GEMM splits K, for more CTAs")
         program.launch(
@@ -122,7 +121,9 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
         add_splits(program, lora_h, counter, launch.launch_shrink(program, delta, choice))
     stacked = replace(lora_h, shape=(problem.slices * rows, rank), strides=(rank, 1))
     b = [_by_expert(weights) for weights in call.b]
-    program.announce("base GEMM and expand", "only the Gluon kernel has stages for B", GLUON_TILE)
+    program.announce(
+        "base GEMM and expand", "only this kernel can add h @ B.T to a tile", GLUON_TILE
+    )
     kernel.launch(
         program,
         Product(call.out, call.x, pointers.as_bank([call.weight])),

@@ -13,13 +13,13 @@ from segment_gemm.kernels.common.intrinsics import (
 )
 from segment_gemm.kernels.common.mainloop import pointer_product
 from segment_gemm.kernels.common.packing import coordinates_of
-from segment_gemm.kernels.common.segments import Entry
+from segment_gemm.kernels.common.segments import TileRow
 from segment_gemm.runtime.operands import Matrix
 
 
 @triton.jit
 def rows_of(
-    order_ptr: tl.tensor, entry: Entry, tile: tl.tensor, T: tl.tensor, BLOCK_M: tl.constexpr
+    order_ptr: tl.tensor, entry: TileRow, tile: tl.tensor, T: tl.tensor, BLOCK_M: tl.constexpr
 ) -> Any:
     """The rows of a tile, and which of them exist in a call of T rows."""
     at = entry.start + (tile - entry.first) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -27,7 +27,7 @@ def rows_of(
     return rows.to(tl.int64), rows < T
 
 
-class Shrink(NamedTuple):
+class ShrinkWork(NamedTuple):
     partial_ptr: Any  # [splits, slices, T, R]
     x: Any
     a: Any  # for each slice, a Bank over slots
@@ -45,7 +45,7 @@ class Shrink(NamedTuple):
 
 @triton.jit
 def shrink(
-    work: Shrink,
+    work: ShrinkWork,
     counter_ptr: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -56,14 +56,14 @@ def shrink(
     ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
     EVICT_X_FIRST: tl.constexpr,
-    BESIDE: tl.constexpr,
+    CONCURRENT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (column tiles, splits, row tiles). It zeroes a counter for the next kernel.
 
-    If it runs BESIDE the base GEMM, it needs nothing from that, and waits only at its end.
+    If it is CONCURRENT with the base GEMM, it needs nothing from that, and waits only at its end.
     """
-    pdl_wait(PDL and not BESIDE)
+    pdl_wait(PDL and not CONCURRENT)
     pdl_launch_dependents(PDL)
     work = work  # or Triton 3.6 loses a nested constant inside a branch
     column, split, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -74,7 +74,7 @@ def shrink(
         rows, live = rows_of(work.order_ptr, entry, tile, work.T, BLOCK_M)
         shrink_rows(
             work,
-            Share(entry.weight, 0, rows, rows, rows, live, column, tl.num_programs(0), split),
+            ShrinkShare(entry.weight, 0, rows, rows, rows, live, column, tl.num_programs(0), split),
             BLOCK_N,
             BLOCK_K,
             SWAP_AB,
@@ -86,10 +86,10 @@ def shrink(
         )
         tile += tl.num_programs(2)
         entry = coordinates_of(work.table, tl.minimum(tile, count - 1))
-    pdl_wait(PDL and BESIDE)  # so that the kernels after this one also wait for the base GEMM
+    pdl_wait(PDL and CONCURRENT)  # so that the kernels after this one also wait for the base GEMM
 
 
-class Share(NamedTuple):
+class ShrinkShare(NamedTuple):
     """What one CTA computes: some rows of one slot, and one split of K."""
 
     slot: Any
@@ -104,7 +104,7 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def _factor(work: Shrink, share: Share, SLICE: tl.constexpr) -> tl.tensor:
+def _factor(work: ShrinkWork, share: ShrinkShare, SLICE: tl.constexpr) -> tl.tensor:
     ptr = work.a[SLICE].ptr + share.slot.to(tl.int64) * work.a[SLICE].stride_weight
     if work.expert_strides is not None:
         ptr += share.expert.to(tl.int64) * work.expert_strides[SLICE]
@@ -113,8 +113,8 @@ def _factor(work: Shrink, share: Share, SLICE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def shrink_rows(
-    work: Shrink,
-    share: Share,
+    work: ShrinkWork,
+    share: ShrinkShare,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP_AB: tl.constexpr,

@@ -20,7 +20,7 @@ from segment_gemm.kernels.common.adapters import (
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch, prefetch_l2
 from segment_gemm.kernels.common.packing import coordinates_of
 from segment_gemm.kernels.common.sorting import Keys, bucket_of
-from segment_gemm.kernels.lora.shrink import Share, Shrink, shrink_rows
+from segment_gemm.kernels.lora.shrink import ShrinkShare, ShrinkWork, shrink_rows
 
 
 class Pairs(NamedTuple):
@@ -48,7 +48,7 @@ class Delta(NamedTuple):
 
 @triton.jit
 def shrink(
-    work: Shrink,
+    work: ShrinkWork,
     slots_ptr: tl.tensor,
     pairs: Pairs,
     columns: tl.tensor,
@@ -83,7 +83,9 @@ def shrink(
             tokens = tile // pairs.experts.width + 0 * m
             shrink_rows(
                 work,
-                Share(slot, expert, tokens, sources, places, m == 0, column, columns, 0 * tile),
+                ShrinkShare(
+                    slot, expert, tokens, sources, places, m == 0, column, columns, 0 * tile
+                ),
                 BLOCK_N,
                 BLOCK_K,
                 SWAP_AB,
@@ -106,7 +108,7 @@ def shrink(
                 if nth % lanes == lane:
                     shrink_rows(
                         work,
-                        Share(
+                        ShrinkShare(
                             slot,
                             entry.weight,
                             tokens,

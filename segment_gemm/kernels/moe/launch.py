@@ -1,6 +1,5 @@
 """Turns an expert layer into launches: sort, up GEMM, down GEMM, weighted sum."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,19 +13,20 @@ from segment_gemm.kernels.gemm import sm90
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Note, Program
+from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.formats import SCALE_BLOCK
-from segment_gemm.scheduler.menus import Problem
+from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
 from . import experts
-from .lora import Lora
+from .lora import ProjectionLora
 
 SORTED = Note("sorted", "enough (token, expert) pairs share an expert to repay sorting them")
 UNSORTED = Note("unsorted", "so few (token, expert) pairs that each CTA finds its own rows")
 
 
-class Step(NamedTuple):
+class PairGemm(NamedTuple):
     """One GEMM over the (token, expert) pairs. See `experts.expert_gemm`."""
 
     out: Operand
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     scales: Scales | None = None
     row_blocks: bool = False  # the weights' scales are for 1x128 blocks
     quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
-    lora: Lora | None = None
+    lora: ProjectionLora | None = None
     packed: calls.Packed[Operand] | None = None  # 4-bit weights, whose words are `w`
 
     @property
@@ -47,7 +47,7 @@ class Step(NamedTuple):
         return Product(self.out, self.x, self.w, self.scales)
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> GemmProblem:
         if self.packed is None:
             return self.product.problem(segments=self.w.shape[0])
         return packed_problem(self.out, self.x, self.packed, segments=self.w.shape[0])
@@ -58,9 +58,9 @@ def _loose(operand: Operand | None) -> Matrix | None:
     return Matrix(replace(operand, aligned=False), *operand.strides) if operand else None
 
 
-def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> Step:
+def _completed(program: Program, step: PairGemm, call: calls.Project[Operand]) -> PairGemm:
     """`step` with its adapters, and with its input quantised for FP8 weights."""
-    source, step = step.x, step._replace(lora=Lora.of(program, call, step.x))
+    source, step = step.x, step._replace(lora=ProjectionLora.of(program, call, step.x))
     if isinstance(call, calls.PackedProject):
         return step._replace(packed=call.weights)
     if call.format.scaled:
@@ -78,7 +78,7 @@ def _completed(program: Program, step: Step, call: calls.Project[Operand]) -> St
     return step
 
 
-def _why_pointer_kernel(step: Step) -> str:
+def _why_pointer_kernel(step: PairGemm) -> str:
     """Empty if the other kernels can run it too."""
     if step.row_blocks:
         return "only the pointer kernel takes weights' scales in 1x128 blocks"
@@ -93,17 +93,16 @@ def _why_pointer_kernel(step: Step) -> str:
     return ""
 
 
-def _tile(program: Program, step: Step) -> tuple[Tile, Callable[[], str]]:
-    """And a function that says why."""
+def _tile(program: Program, step: PairGemm) -> scheduler.TileChoice:
     problem = step.problem
     if reason := _why_pointer_kernel(step):
         problem = replace(problem, no_tma_load=reason)
     plain = not (step.share or step.epilogue or step.lora)
-    facts = problem, program.device, program.path, plain, step.lora.slots if step.lora else 0
-    return scheduler.choose(*facts), lambda: scheduler.why_chosen(*facts)
+    slots = step.lora.slots if step.lora else 0
+    return scheduler.choose(problem, program.device, program.path, plain, slots)
 
 
-def _weight_descriptor(step: Step, tile: Tile) -> Descriptor | None:
+def _weight_descriptor(step: PairGemm, tile: Tile) -> Descriptor | None:
     """For TMA to load the weights, if it can. A gate's two halves become two weights."""
     w, halves = step.w, 2 if step.layout == "halves" else 1
     (count, n, k), (outer, stride, inner) = w.shape, w.strides
@@ -114,28 +113,28 @@ def _weight_descriptor(step: Step, tile: Tile) -> Descriptor | None:
     return tma.weights(w, tile.n // halves, tile.k, count=halves)
 
 
-def _next_weights(w: Operand, pairs: int, ctas: int) -> experts.NextWeights | None:
+def _next_weights(w: Operand, pairs: int, ctas: int, device: Device) -> experts.NextWeights | None:
     """Each CTA prefetches a part of its own expert's `w`."""
     (_, n, k), itemsize = w.shape, w.dtype.itemsize
     if not w.is_vectorizable() or w.strides[1] < k:
         return None
-    total = scheduler.prefetch_between_gemms(pairs, n * k * itemsize) // itemsize
+    total = scheduler.prefetch_between_gemms(pairs, n * k * itemsize, device) // itemsize
     return experts.NextWeights(w, w.strides[0], count=total // ctas // w.vector * w.vector)
 
 
-def _first_weights(w: Operand, pairs: int) -> sorting.Prefetch | None:
+def _first_weights(w: Operand, pairs: int, device: Device) -> sorting.Prefetch | None:
     """What the sort prefetches, if the weights are one run of memory."""
     (count, n, k), stored = w.shape, w.as_stored()
     dense = stored.strides == Operand.dense(0, w.dtype, *stored.shape).strides
     if not (dense and stored.is_vectorizable()):
         return None
-    wanted = scheduler.prefetch_during_sort(pairs, count) // w.dtype.itemsize
+    wanted = scheduler.prefetch_during_sort(pairs, count, device) // w.dtype.itemsize
     return sorting.Prefetch(w, min(wanted, count * n * k))
 
 
 def _pointer_gemm(
     program: Program,
-    step: Step,
+    step: PairGemm,
     tile: Tile,
     route: experts.Sorted | sorting.Keys,
     keys: sorting.Keys,
@@ -146,7 +145,7 @@ def _pointer_gemm(
     if scheduler.loads_by_tma(tile, step.problem.format, program.path):
         w_desc = _weight_descriptor(step, tile)
     if scheduler.is_latency_bound(tile, program.path):
-        prefetch = _next_weights(next_w, keys.count, ctas) if next_w else None
+        prefetch = _next_weights(next_w, keys.count, ctas, program.device) if next_w else None
     w, scales = dequantize.banks(step.packed) if step.packed else (bank(step.w), step.scales)
     program.launch(
         experts.expert_gemm,
@@ -180,7 +179,7 @@ def _pointer_gemm(
     )
 
 
-def _gluon_gemm(program: Program, step: Step, tile: Tile, route: experts.Sorted) -> None:
+def _gluon_gemm(program: Program, step: PairGemm, tile: Tile, route: experts.Sorted) -> None:
     from segment_gemm.kernels.hopper import kernel
     from segment_gemm.kernels.hopper.packed import kernel as packed
 
@@ -229,28 +228,28 @@ def _combine(
     )
 
 
-def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> None:
+def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) -> None:
     """Sort the pairs, run the steps, and sum the last one's rows into the output of `last`."""
     keys = sorting.keys_of(last.topk_ids, last.w.shape[0], last.expert_map)
-    pairs = keys.count
+    pairs, device = keys.count, program.device
     tiles, reasons = zip(*(_tile(program, step) for step in steps), strict=True)
     bounds = [
         pairs if tile.scan_width else max_tiles(pairs, keys.buckets, tile.m) for tile in tiles
     ]
     routes: list[experts.Sorted | sorting.Keys] = [keys] * len(steps)
     order = places = None
-    is_sorted = scheduler.sorts(pairs, keys.buckets)
+    is_sorted = scheduler.sorts(pairs, keys.buckets, device)
     program.form = program.form or (SORTED if is_sorted else UNSORTED)
     if is_sorted:
         order, places = program.scratch(torch.int32, pairs), program.scratch(torch.int32, pairs)
         # Each step has its own table, as the Gluon kernel counts the tiles it takes in the header.
         tables = [
-            sorting.Table(packing.new_table(program, row_tiles), tile.m)
+            sorting.TileTable(packing.new_table(program, row_tiles), tile.m)
             for row_tiles, tile in zip(bounds, tiles, strict=True)
         ]
         routes = [experts.Sorted(table.ptr, order) for table in tables]
         tables += [step.lora.table for step in steps if step.lora and step.lora.table]
-        prefetch = _first_weights(steps[0].w, pairs) if program.path == "sm90" else None
+        prefetch = _first_weights(steps[0].w, pairs, device) if program.path == "sm90" else None
         program.announce("sort", "it groups the pairs by expert, and lists the GEMMs' tiles")
         sorting.sort(program, keys, order, places, tables, places=True, prefetch=prefetch)
     for step, tile, why, row_tiles, route in zip(
@@ -263,7 +262,7 @@ def _run(program: Program, steps: list[Step], last: calls.Project[Operand]) -> N
             quantize_fp8(program, step.quantize)
         name = "GEMM" if len(steps) == 1 else "up GEMM" if step is steps[0] else "down GEMM"
         program.announce(name, why, tile)
-        ctas = grid_size(tile, row_tiles, step.problem.n, program.device)
+        ctas = grid_size(tile, row_tiles, step.problem.n, device)
         if tile.kernel == "pointer":
             next_w = steps[-1].w if step is steps[0] and len(steps) > 1 else None
             _pointer_gemm(program, step, tile, route, keys, ctas, next_w)
@@ -295,8 +294,11 @@ def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
         rows = program.scratch(call.x.dtype, length * top_k, hidden)
         up, down = call.up(h, start, length), call.down(h, start, length)
         epilogue = Epilogue(_loose(up.early), top_k, _loose(up.bias), gate.alpha, gate.limit)
-        gated = Step(h, up.x, up.w, top_k, epilogue, gate.activation, gate.layout)
-        steps = [_completed(program, gated, up), _completed(program, Step(rows, h, down.w), down)]
+        gated = PairGemm(h, up.x, up.w, top_k, epilogue, gate.activation, gate.layout)
+        steps = [
+            _completed(program, gated, up),
+            _completed(program, PairGemm(rows, h, down.w), down),
+        ]
         _run(program, steps, down)
 
 
@@ -304,7 +306,7 @@ def project(program: Program, call: calls.Project[Operand]) -> None:
     """One projection alone, for a gate or a norm that the caller runs between two of them."""
     tokens, top_k = call.topk_ids.shape
     rows = program.scratch(call.x.dtype, tokens * top_k, call.weights.shape[1])
-    step = Step(rows, call.x, call.w, share=tokens * top_k // call.x.shape[0])
+    step = PairGemm(rows, call.x, call.w, share=tokens * top_k // call.x.shape[0])
     if call.early:
         epilogue = Epilogue(_loose(call.early), top_k, bias=None, alpha=0.0, limit=0.0)
         step = step._replace(epilogue=epilogue, activation="identity")

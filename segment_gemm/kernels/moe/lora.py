@@ -8,14 +8,14 @@ import torch
 from segment_gemm.kernels.common import packing, sorting, tma
 from segment_gemm.kernels.common.adapters import ranks_of, scales_of, strengths_of
 from segment_gemm.kernels.lora import launch
-from segment_gemm.kernels.lora.shrink import Shrink
+from segment_gemm.kernels.lora.shrink import ShrinkWork
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import Hint, Operand, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.linear import folds_slices
-from segment_gemm.scheduler.lora import Problem
+from segment_gemm.scheduler.lora import LoraProblem
 from segment_gemm.scheduler.tiles import ceil_div, max_tiles
 
 from . import adapters as kernels
@@ -25,25 +25,27 @@ def _expert_strides(factors: list[Operand]) -> tuple[Hint, ...]:
     return tuple(Hint(each.strides[1] if each.shape[1] > 1 else 0) for each in factors)
 
 
-class Lora(NamedTuple):
+class ProjectionLora(NamedTuple):
     adapters: calls.Adapters[Operand]
     x: Operand  # never quantised
     h: Operand  # [slices * pairs, R]
     row_slots: Operand
-    choice: scheduler.Shrink
-    table: sorting.Table | None  # of shrink's tiles, for the sort to fill
+    choice: scheduler.ExpertShrinkChoice
+    table: sorting.TileTable | None  # of shrink's tiles, for the sort to fill
 
     @classmethod
-    def of(cls, program: Program, call: calls.Project[Operand], x: Operand) -> "Lora | None":
+    def of(
+        cls, program: Program, call: calls.Project[Operand], x: Operand
+    ) -> "ProjectionLora | None":
         if (adapters := call.adapters) is None:
             return None
         (slots, _, rank, k), slices = adapters.a[0].shape, len(adapters.a)
         pairs, experts = math.prod(call.topk_ids.shape), call.w.shape[0]
-        problem = Problem(pairs, slots, rank, slices, k, 0, format_of(x.dtype))
+        problem = LoraProblem(pairs, slots, rank, slices, k, 0, format_of(x.dtype))
         choice, table = scheduler.shrink(problem, experts, program.device), None
         if not choice.by_pair:
             tiles = max_tiles(pairs, experts, choice.tile.m)
-            table = sorting.Table(packing.new_table(program, tiles), choice.tile.m)
+            table = sorting.TileTable(packing.new_table(program, tiles), choice.tile.m)
         h = program.scratch(x.dtype, slices * pairs, rank)
         return cls(adapters, x, h, program.scratch(torch.int32, pairs), choice, table)
 
@@ -90,7 +92,7 @@ class Lora(NamedTuple):
         program.announce("shrink", choice.reason, tile)
         for slices in launch.shrink_groups(own.a):
             a = [own.a[i] for i in slices]
-            work = Shrink(
+            work = ShrinkWork(
                 partial_ptr=self.h.narrow(0, slices.start * pairs, pairs),
                 x=matrix(self.x),
                 a=tuple(bank(launch.stack(each)) for each in a),

@@ -18,7 +18,7 @@ from segment_gemm.runtime.gluon_compat import (
     tma_store_wait,
 )
 
-from .work import BLOCK, SLICE, STEP, Place, Shared, Work, columns_of
+from .work import BLOCK, SLICE, STEP, PackedShared, PackedWork, Place, columns_of
 
 
 @gluon.constexpr_function
@@ -29,7 +29,11 @@ def _least(height: int) -> int:
 
 @gluon.jit
 def _block(
-    shared: Shared, slot: gl.tensor, WHO: gl.constexpr, NTH: gl.constexpr, LAYOUT: gl.constexpr
+    shared: PackedShared,
+    slot: gl.tensor,
+    WHO: gl.constexpr,
+    NTH: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
     """The words of a consumer's first or second block."""
     ROW: gl.constexpr = shared.words.shape[3]
@@ -65,7 +69,7 @@ def _decoded(
 
 @gluon.jit
 def _multiply(
-    shared: Shared,
+    shared: PackedShared,
     step: gl.tensor,
     steps: gl.tensor,
     WHO: gl.constexpr,
@@ -120,7 +124,7 @@ def _multiply(
 
 @gluon.jit
 def _activated(
-    work: Work,
+    work: PackedWork,
     gate: gl.tensor,
     up: gl.tensor,
     own: Place,
@@ -138,7 +142,7 @@ def _activated(
 @gluon.jit
 def _store(
     out_desc: hopper.tma.tensor_descriptor,
-    shared: Shared,
+    shared: PackedShared,
     parts: gl.tuple,
     own: Place,
     WHO: gl.constexpr,
@@ -162,8 +166,8 @@ def _store(
 @gluon.jit
 def _run_tile(
     out_desc: hopper.tma.tensor_descriptor,
-    work: Work,
-    shared: Shared,
+    work: PackedWork,
+    shared: PackedShared,
     own: Place,
     step: gl.tensor,
     WHO: gl.constexpr,
@@ -191,8 +195,8 @@ def _run_tile(
 @gluon.jit
 def consume(
     out_desc: hopper.tma.tensor_descriptor,
-    work: Work,
-    shared: Shared,
+    work: PackedWork,
+    shared: PackedShared,
     WHO: gl.constexpr,
     ENCODING: gl.constexpr,
     ACTIVATION: gl.constexpr,

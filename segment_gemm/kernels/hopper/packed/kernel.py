@@ -22,16 +22,16 @@ from segment_gemm.scheduler.tiles import Tile
 
 from .consumer import consume
 from .producer import produce
-from .work import BLOCK, STEP, Shared, Work, columns_of
+from .work import BLOCK, STEP, PackedShared, PackedWork, columns_of
 
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 
 
 @gluon.jit
-def specialized_packed_gemm(
+def gluon_packed_gemm(
     out_desc: hopper.tma.tensor_descriptor,
     words_desc: hopper.tma.tensor_descriptor,
-    work: Work,
+    work: PackedWork,
     STAGES: gl.constexpr,
     ENCODING: gl.constexpr,
     ACTIVATION: gl.constexpr,
@@ -41,7 +41,7 @@ def specialized_packed_gemm(
     DTYPE: gl.constexpr = out_desc.dtype
     HEIGHT: gl.constexpr = out_desc.block_type.shape[2]
     SCALES: gl.constexpr = 4 * BLOCK * ENCODING.step_words
-    shared = Shared(
+    shared = PackedShared(
         gl.allocate_shared_memory(DTYPE, [STAGES, HEIGHT, STEP], swizzled(DTYPE)),
         pipeline.boxes_of(words_desc, STAGES),
         gl.allocate_shared_memory(gl.int32, [STAGES, SCALES], pipeline.PLAIN),
@@ -86,15 +86,15 @@ def launch(
     output: Output = PLAIN_OUTPUT,
 ) -> None:
     n, columns = out.shape[1], 2 * columns_of(output.layout)
-    span = columns * tiles_per_ticket(packed.depth)
+    span = columns * tiles_per_ticket(packed.depth, program.device)
     scales = dequantize.banks(packed)[1]._replace(stride_n=None)
     x_rows = gather or Gather(x, Hint(x.strides[0]), order=None, share=None)
     program.launch(
-        specialized_packed_gemm,
+        gluon_packed_gemm,
         (program.device.sms,),
         tma.ragged(out, tile.m, BLOCK.value, gluon=True),
         _words_descriptor(packed.words, n, output.layout),
-        Work(table, n, Hint(packed.depth), span, x_rows, scales, output.epilogue),
+        PackedWork(table, n, Hint(packed.depth), span, x_rows, scales, output.epilogue),
         STAGES=tile.stages,
         ENCODING=packed.encoding,
         ACTIVATION=output.activation,

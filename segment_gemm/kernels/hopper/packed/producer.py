@@ -16,7 +16,7 @@ from segment_gemm.runtime.gluon_compat import (
     tma_load,
 )
 
-from .work import BLOCK, STEP, Place, Shared, Work, columns_of
+from .work import BLOCK, STEP, PackedShared, PackedWork, Place, columns_of
 
 
 class Sources(NamedTuple):
@@ -28,7 +28,7 @@ class Sources(NamedTuple):
 
 
 @gluon.jit
-def _sources(work: Work, row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> Sources:
+def _sources(work: PackedWork, row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> Sources:
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     k = gl.arange(0, STEP, gl.SliceLayout(0, layout))[None, :]
     m = row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
@@ -44,7 +44,7 @@ def _copy_rows(
 
 
 @gluon.jit
-def _scale_rows(work: Work, col: gl.tensor, i: gl.tensor, LAYOUT: gl.constexpr) -> Any:
+def _scale_rows(work: PackedWork, col: gl.tensor, i: gl.tensor, LAYOUT: gl.constexpr) -> Any:
     """For entries `i` of a stage's scales: the word, the row of the weight, and if it exists."""
     word, block = i // (4 * BLOCK), i // BLOCK % 4
     if LAYOUT == "plain":
@@ -58,8 +58,8 @@ def _scale_rows(work: Work, col: gl.tensor, i: gl.tensor, LAYOUT: gl.constexpr) 
 @gluon.jit
 def _load_tile(
     words_desc: hopper.tma.tensor_descriptor,
-    work: Work,
-    shared: Shared,
+    work: PackedWork,
+    shared: PackedShared,
     tile: Place,
     halves: gl.tuple,
     step: gl.tensor,
@@ -92,8 +92,8 @@ def _load_tile(
 @gluon.jit
 def produce(
     words_desc: hopper.tma.tensor_descriptor,
-    work: Work,
-    shared: Shared,
+    work: PackedWork,
+    shared: PackedShared,
     ENCODING: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> None:

@@ -13,7 +13,7 @@ BLOCK = gl.constexpr(64)  # rows of a weight in one product
 STEP, SLICE = gl.constexpr(PACKED_K), gl.constexpr(PACKED_WORDS)
 
 
-class Work(NamedTuple):
+class PackedWork(NamedTuple):
     """No field may be a constant 1. Triton 3.6 loses it on the way into a partition."""
 
     table: Any  # of row tiles, with the counter of tickets
@@ -25,7 +25,7 @@ class Work(NamedTuple):
     epilogue: Any
 
 
-class Shared(NamedTuple):
+class PackedShared(NamedTuple):
     x: Any
     words: Any
     scales: Any  # for each word of a step, the first consumer's two blocks and then the second's

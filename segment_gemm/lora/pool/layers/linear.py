@@ -20,7 +20,7 @@ from segment_gemm.lora.pool.slots.memory import Cell, Memory
 from segment_gemm.runtime import calls, devices
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler.formats import HALF
-from segment_gemm.scheduler.lora import Problem
+from segment_gemm.scheduler.lora import LoraProblem
 
 from . import compiled
 
@@ -327,9 +327,6 @@ def families(targets: Sequence[Target], dtypes: dict[str, torch.dtype]) -> list[
 
 @lru_cache(maxsize=4096)
 def _takes_h(rows: int, b_shape: torch.Size, inputs: int, device: torch.device) -> bool:
-    """The concurrent form of `lora.linear` runs a shrink of its own, whatever it is given."""
     slots, outputs, rank = b_shape
-    problem = Problem(rows, slots, rank, 1, inputs, outputs, HALF)
-    by_tma = scheduler.Operands(tma_reads_base=True, tma_reads_b=True, tma_writes_y=True)
-    form = scheduler.form(problem, [outputs], by_tma, devices.facts(device), "sm90")
-    return form is not scheduler.Form.CONCURRENT
+    problem = LoraProblem(rows, slots, rank, 1, inputs, outputs, HALF)
+    return scheduler.shares_shrink(problem, devices.facts(device))

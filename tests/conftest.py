@@ -22,6 +22,27 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+@pytest.fixture
+def poisoned_allocations(monkeypatch):
+    """New floating-point tensors start as NaN, in place of whatever their memory held."""
+
+    def poisoning(allocate):
+        def poisoned(*args, **options):
+            new = allocate(*args, **options)
+            return new.fill_(torch.nan) if new.is_floating_point() else new
+
+        return poisoned
+
+    monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+
+@pytest.fixture
+def unchecked_ids(monkeypatch):
+    """Ids and slots on the CPU go unread, as those on a GPU do."""
+    monkeypatch.setattr("segment_gemm.runtime.checks.ids", lambda *args: None)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -110,11 +110,14 @@ def gemm_calls(dtypes):
         yield partial(gemm, rows, 8, 1024, 1024, dtype, column_major=False)
         yield partial(gemm, rows, 8, 1024, 1024, dtype, listed=True)
         x, w = meta(8, rows, 1024, dtype=dtype), meta(8, 1024, 1024, dtype=dtype)
-        y = meta(8, rows, 1024)
-        yield partial(sg.masked_gemm, x, w, ints(8))
-        yield partial(sg.masked_gemm, x, w, ints(8), out=y)
-        yield partial(sg.masked_gemm, x[:, 1:], w, ints(8), out=y[:, 1:], expected_rows=5)
-        yield partial(sg.contiguous_gemm, x[0], w, ints(rows))
+        y, scales = meta(8, rows, 1024), {}
+        if dtype == FP8:
+            scales = {"x_scale": meta(dtype=FP32), "w_scale": meta(8, dtype=FP32)}
+        masked = partial(sg.masked_gemm, weights=w, counts=ints(8), **scales)
+        yield partial(masked, x)
+        yield partial(masked, x, out=y)
+        yield partial(masked, x[:, 1:], out=y[:, 1:], expected_rows=5)
+        yield partial(sg.contiguous_gemm, x[0], w, ints(rows), **scales)
         if dtype == FP8:
             yield partial(gemm, rows, 8, 1024, 1024, dtype, scale=torch.float8_e8m0fnu)
     for rows in (16, 8192):

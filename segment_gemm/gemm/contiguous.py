@@ -26,7 +26,7 @@ def contiguous_gemm(
 
     `x` is [M, K], `weights` [E, N, K] and `m_indices` [M]. Each expert's rows are adjacent, in any
     order of experts and with any padding or none. Padding has the index -1: it is not read, and its
-    result is zero. The scales are as for the wrapper.
+    result is zero. FP8 operands need both scales, in the wrapper's forms.
     """
     return _contiguous(out, x, weights, m_indices, x_scale, w_scale, backend)
 
@@ -37,6 +37,7 @@ def _check(call: calls.ContiguousGemm[Tensor]) -> Tensor:
     shape = check_operands(x, [weights], column_major=True)
     checks.count("the number of weights", weights.shape[0], 1, checks.MAX_SIZE // 4)
     checks.metadata("m_indices", call.m_indices, x.shape[0], x.device)
+    checks.scales_given(x, x_scale=call.x_scale, w_scale=call.w_scale)
     checks.x_scale(call.x_scale, x)
     checks.w_scale("w_scale", call.w_scale, weights, weights.shape)
     return checks.output(call.out, x, shape)

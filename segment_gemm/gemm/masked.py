@@ -22,13 +22,14 @@ def masked_gemm(
 ) -> Tensor:
     """y[e, :counts[e]] = x[e, :counts[e]] @ weights[e].T
 
-    `x` is [E, M, K], `weights` [E, N, K] and `counts` [E]. Rows past a count are never written,
-    even in a new output. Counts on the GPU are clamped to [0, M]. `x_scale` is [], [E, M, 1] or
-    [E, M, ceil(K / 128)], and `w_scale` as for the wrapper. `expected_rows`, the mean count, picks
-    the tile; the default is M, and any value gives the right result.
+    `x` is [E, M, K], `weights` [E, N, K] and `counts` [E]. Rows past a count are zero in a new
+    output, and left as they were in `out`. Counts on the GPU are clamped to [0, M]. FP8 operands
+    need `x_scale`, which is [], [E, M, 1] or [E, M, ceil(K / 128)], and `w_scale`, as for the
+    wrapper. `expected_rows`, the mean count, picks the tile; the default is M, and any value gives
+    the right result.
     """
     expected = -1 if expected_rows is None else checks.count("expected_rows", expected_rows)
-    return _masked(out, x, weights, counts, x_scale, w_scale, expected, backend)
+    return _masked(out, x, weights, counts, x_scale, w_scale, expected, out is None, backend)
 
 
 def _check(call: calls.MaskedGemm[Tensor]) -> Tensor:
@@ -40,6 +41,7 @@ def _check(call: calls.MaskedGemm[Tensor]) -> Tensor:
     for name, size in (("E * M", count * height), ("N", n), ("K", k)):
         checks.count(name, size)
     checks.metadata("counts", call.counts, count, x.device)
+    checks.scales_given(x, x_scale=call.x_scale, w_scale=call.w_scale)
     checks.x_scale(call.x_scale, x)
     checks.w_scale("w_scale", call.w_scale, weights, weights.shape)
     return checks.output(call.out, x, (count, height, n))

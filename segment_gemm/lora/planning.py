@@ -33,10 +33,11 @@ def plan(
 ) -> Plan:
     """Group rows by `token_slots` (int32 or int64, in any order), on its device and with no sync.
 
-    Slots outside [0, num_slots), and rows past len(token_slots), have no adapter. `capacity`
-    defaults to len(token_slots). `out` is refilled at the same addresses, so that a captured
-    graph sees the new batch; `token_slots` may then also be on the CPU. A plan of a meta tensor
-    holds nothing, and is for `explain`.
+    Slots -1 and `num_slots`, and rows past len(token_slots), have no adapter. Any other slot out of
+    range raises on the CPU, and has no adapter on the GPU. `capacity` defaults to len(token_slots).
+    `out` is refilled at the same addresses, so that a captured graph sees the new batch;
+    `token_slots` may then also be on the CPU. A plan of a meta tensor holds nothing, and is for
+    `explain`.
     """
     checks.tensor("token_slots", token_slots, 1, checks.INTEGERS)
     num_slots, rows = checks.count("num_slots", num_slots, 1, MAX_SLOTS), token_slots.shape[0]
@@ -74,6 +75,7 @@ def _check(call: calls.LoraPlan[Tensor]) -> Tensor:
 
 
 def _stage(call: calls.LoraPlan[Tensor]) -> calls.LoraPlan[Tensor]:
+    checks.ids("token_slots", call.token_slots, call.slots, "adapter")
     if call.token_slots.device == call.plan.device:
         return call
     checks.not_capturing("token_slots on the CPU", call.plan)

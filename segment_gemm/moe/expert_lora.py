@@ -18,7 +18,8 @@ class ExpertLora:
     scales[s] * b[s, e, :, :r] @ a[s, e, :r], with r = ranks[s]. Weights past a rank are never used.
 
     Args:
-        token_slots: int32 or int64, [T] or longer. A slot outside [0, slots) means no adapter.
+        token_slots: int32 or int64, [T] or longer. -1 and the number of slots mean no adapter.
+            Any other slot out of range raises on the CPU, and means no adapter on the GPU.
         w13_a, w13_b: [slots, E, R, H] and [slots, E, rows of w13, R], of x's dtype. Or each is a
             list of two, for the gate and for the up projection, with I rows in each b.
         w2_a, w2_b: [slots, E, R, I] and [slots, E, H, R], with an R of their own.

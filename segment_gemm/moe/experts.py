@@ -46,7 +46,8 @@ def fused_experts(
 ) -> Tensor:
     """y[t] = sum over j of topk_weights[t, j] * (w2[e] @ act(w13[e] @ x[t] + b13[e]) + b2[e])
 
-    with e = topk_ids[t, j]. An id outside [0, E) adds nothing, whatever its weight.
+    with e = topk_ids[t, j]. An id of -1 or E adds nothing, whatever its weight. Any other id out of
+    range raises on the CPU, and adds nothing on the GPU.
 
     Args:
         x: [T, H], in fp16, bf16 or fp32.
@@ -55,7 +56,7 @@ def fused_experts(
         topk_ids, topk_weights: [T, top_k], on x's device.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "gpt_oss", or a function from
             rows of the up projection to [rows, I], which runs between the two GEMMs.
-        w13_scale, w2_scale: fp32 multipliers of FP8 weights, [E], [E, N, 1], or one for each
+        w13_scale, w2_scale: fp32 multipliers that FP8 weights need: [E], [E, N, 1], or one for each
             128x128 or 1x128 block. The input of each GEMM is then quantised in 1x128 blocks.
         expert_map: from the ids in `topk_ids` to indices of the weights, or -1.
         weight_on_input: multiply x by the routing weight, instead of the expert's result.
@@ -235,6 +236,7 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
             checks.tensor(name, bias, 2, checks.FLOATS, device)
             checks.shape(name, bias, (experts, w.shape[1]))
     if not isinstance(call, calls.PackedExperts):
+        checks.scales_given(call.w2, w13_scale=call.w13_scale, w2_scale=call.w2_scale)
         checks.w_scale("w13_scale", call.w13_scale, call.w13, w13.shape, by_row_blocks=True)
         checks.w_scale("w2_scale", call.w2_scale, call.w2, w2.shape, by_row_blocks=True)
     if call.expert_map is not None:
@@ -244,10 +246,25 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
     return checks.output(call.out, x, (tokens, hidden))
 
 
+def _stage(call: Any) -> Any:
+    """Of a `FusedExperts` or a `Project`."""
+    if call.x.is_cpu:
+        count = len(call.w if isinstance(call, calls.Project) else call.w2)
+        if call.expert_map is not None:
+            checks.ids("expert_map", call.expert_map, count, "expert")
+            count = len(call.expert_map)
+        checks.ids("topk_ids", call.topk_ids, count, "expert")
+        if call.lora:
+            slots = calls.Adapters.of(call.lora).slots[: len(call.topk_ids)]
+            checks.ids("token_slots", slots, call.slots, "adapter")
+    return call
+
+
 fused = ops.Op(
     "fused_experts",
     calls.FusedExperts[Tensor],
     check=_check,
+    stage=_stage,
     launcher=lambda: kernels.moe.fused_experts,
     reference=reference.fused_experts,
 )
@@ -255,6 +272,7 @@ project = ops.Op(
     "project_experts",
     calls.Project[Tensor],
     check=lambda call: call.out,  # `run_experts` has checked the whole layer
+    stage=_stage,
     launcher=lambda: kernels.moe.project,
     reference=reference.project,
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from segment_gemm.reference.moe import activate
-from segment_gemm.runtime import checks, devices
+from segment_gemm.runtime import autograd, checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
 from segment_gemm.weights import fp8
 from segment_gemm.weights.fp8 import Quantized
@@ -50,14 +50,16 @@ class SharedExpert(nn.Module):
     def forward(
         self, x: Tensor, activation: str, alpha: float, limit: float, backend: str = "auto"
     ) -> Tensor:
-        if not isinstance(self.w2, Quantized):
-            y = self.w2(activate(self.w13(x), activation, self.layout, alpha, limit))
-            return y if self.gate is None else y * self.gate(x).sigmoid()
+        with autograd.without_autocast(x):
+            gate = None if self.gate is None else self.gate(x).sigmoid()
+            if not isinstance(self.w2, Quantized):
+                y = self.w2(activate(self.w13(x), activation, self.layout, alpha, limit))
+                return y if gate is None else y * gate
         shape = x.shape[0], 1
         return fused_experts(
             x,
             topk_ids=x.new_zeros(shape, dtype=torch.int32),
-            topk_weights=x.new_ones(shape) if self.gate is None else self.gate(x).sigmoid(),
+            topk_weights=x.new_ones(shape) if gate is None else gate,
             **fp8.operands(self.w13, self.w2),
             activation=activation,
             alpha=alpha,

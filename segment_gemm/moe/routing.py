@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from segment_gemm import kernels
 from segment_gemm.reference import router as reference
-from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.runtime import autograd, calls, checks, ops
 
 MAX_EXPERTS = 4096  # a token's scores stay in one CTA's registers
 CHOICES = {"scoring": ("softmax", "sigmoid"), "group_score": ("top2", "max")}
@@ -112,10 +112,11 @@ class Router(nn.Linear):
         self.register_buffer("correction_bias", zeros if corrected else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.fp32:
-            return super().forward(x)
-        bias = None if self.bias is None else self.bias.float()
-        return nn.functional.linear(x.float(), self.weight.float(), bias)
+        with autograd.without_autocast(x):
+            if not self.fp32:
+                return super().forward(x)
+            bias = None if self.bias is None else self.bias.float()
+            return nn.functional.linear(x.float(), self.weight.float(), bias)
 
     def choose(self, logits: Tensor, backend: str) -> tuple[Tensor, Tensor]:
         return route(logits, self.rule, correction_bias=self.correction_bias, backend=backend)

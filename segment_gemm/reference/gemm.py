@@ -36,11 +36,10 @@ def pad_segments(call: calls.PadSegments[Tensor]) -> None:
 def product(
     x: Tensor, w: Tensor, x_scale: Tensor | None = None, w_scale: Tensor | None = None
 ) -> Tensor:
-    """x @ w.T in fp32, whatever autocast says."""
-    with torch.autocast(x.device.type, enabled=False):
-        if checks.format_of(w.dtype).scaled:
-            return scaled_product(x, w, x_scale, w_scale)
-        return x.float() @ w.float().T
+    """x @ w.T in fp32."""
+    if checks.format_of(w.dtype).scaled:
+        return scaled_product(x, w, x_scale, w_scale)
+    return x.float() @ w.float().T
 
 
 def part(scale: Tensor | None, index: Any) -> Tensor | None:
@@ -73,6 +72,8 @@ def segment_gemm(call: calls.SegmentGemm[Tensor]) -> None:
 
 def masked_gemm(call: calls.MaskedGemm[Tensor]) -> None:
     for weight, count in enumerate(call.counts[: len(call.x)].tolist()):
+        if call.fill:
+            call.out[weight, max(count, 0) :] = 0
         if count > 0:
             rows = weight, slice(count)
             x_scale, w_scale = part(call.x_scale, rows), part(call.w_scale, weight)

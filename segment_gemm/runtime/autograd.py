@@ -1,9 +1,12 @@
-"""Forward works with autograd on; backward raises when it runs, instead of leaving us out."""
+"""Forward works with autograd or autocast on. Asking for a derivative, in either mode, raises."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import torch_compat
 
@@ -49,6 +52,24 @@ def _refuse(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
 _no_backward.register_fake(lambda grad: grad.new_empty(()))
 _written.register_fake(lambda value, inputs: torch.empty_like(value))
 _written.register_autograd(_refuse, setup_context=_remember)
+
+
+def refuse_tangents(tensors: Iterable[Tensor], traced: bool) -> None:
+    """Under a tracer or a function transform a tangent may be out of sight, so one is assumed."""
+    if (level := torch_compat.dual_level()) != -1 and (
+        (traced and level is not None) or any(unpack_dual(t).tangent is not None for t in tensors)
+    ):
+        raise NotImplementedError(
+            "segment_gemm has no forward-mode derivative, as jvp and dual tensors ask for; make "
+            "this call outside forward-mode AD, or train on grouped_mm with backward"
+        )
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """The kernels ignore autocast, so the arithmetic that is left to torch must ignore it too."""
+    if like.is_meta or not torch.is_autocast_enabled(like.device.type):
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
 
 
 def needing_grad(args: Any) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .cache import Replay
-from .torch_compat import TensorGuards
+from .torch_compat import TensorGuards, dual_level
 
 _address = Tensor.data_ptr
 
@@ -42,7 +42,7 @@ class Bound:
 
     def accepts(self, *guarded: Any) -> bool:
         """Whether they are like their examples, and no tracer or autograd has to see the call."""
-        if [*map(type, guarded)] != self._types or torch.is_grad_enabled():
+        if [*map(type, guarded)] != self._types or torch.is_grad_enabled() or dual_level() != -1:
             return False
         if not self._guards.check(*(tensors := [*compress(guarded, self._present)])):
             return False

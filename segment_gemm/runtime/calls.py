@@ -114,6 +114,7 @@ class MaskedGemm(Call, Generic[T]):
     x_scale: T | None
     w_scale: T | None
     expected: Count  # the mean of `counts`, or -1 if it is not known
+    fill: bool  # rows past a count are written as zero
     backend: str
 
     @property

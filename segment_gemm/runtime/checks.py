@@ -160,11 +160,17 @@ def not_capturing(what: str, like: Tensor) -> None:
 
 
 def in_range(name: str, values: np.ndarray, least: int, most: int, meaning: str) -> None:
-    if len(values) and (values.min() < least or values.max() > most):
-        at = np.flatnonzero((values < least) | (values > most))[0]
+    if values.size and (values.min() < least or values.max() > most):
+        at = np.argwhere((values < least) | (values > most))[0].tolist()
         raise ValueError(
-            f"{name}[{at}] is {values[at]}; it should be from {least} to {most} ({meaning})"
+            f"{name}{at} is {values[tuple(at)]}; it should be from {least} to {most} ({meaning})"
         )
+
+
+def ids(name: str, values: Tensor, count: int, noun: str) -> None:
+    """If they are on the host. Engines mark padding with -1 or with the count itself."""
+    if values.is_cpu:
+        in_range(name, values.numpy(), -1, count, f"-1 and {count} mean no {noun}")
 
 
 def offsets(name: str, values: np.ndarray, lengths: bool, rows: int) -> None:
@@ -188,6 +194,16 @@ def _scale(name: str, scale: Tensor | None, of: Tensor, forms: dict[str, tuple[i
     if not any(scale.shape == shape for shape in forms.values()):
         accepted = ", ".join(f"{shape} for {meaning}" for meaning, shape in forms.items())
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; it should be one of: {accepted}")
+
+
+def scales_given(operand: Tensor, **scales: Tensor | None) -> None:
+    """Without its scales, a quantised operand gives a result that is off by orders of magnitude."""
+    for name, scale in scales.items():
+        if scale is None and operand.dtype in FP8:
+            raise ValueError(
+                f"{name} is None; an FP8 operand needs its scales, as quantize_fp8 returns them. "
+                "If it was only cast, pass ones"
+            )
 
 
 def x_scale(scale: Tensor | None, x: Tensor) -> None:

@@ -18,7 +18,13 @@ from . import autograd, cache, calls, checks, devices, keys, rehearsal, sizes, s
 from .bound import Bound
 from .operands import Operand
 from .program import Program, build_lock
-from .torch_compat import TensorGuards, increment_versions, may_be_intercepted, share_storage
+from .torch_compat import (
+    TensorGuards,
+    dual_level,
+    increment_versions,
+    may_be_intercepted,
+    share_storage,
+)
 
 _SCHEMA_TYPES: dict[object, str] = {
     calls.T: "Tensor",
@@ -129,12 +135,14 @@ class Op(Generic[Args, Record]):
 
     def _traced(self, out: Tensor | None, args: Any) -> Tensor:
         checked = self.check(self._record(out, *args))
+        autograd.refuse_tangents((t for _, t in _named(self._names, (out, *args))), traced=True)
         if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
             return autograd.write(self, checked, args, inputs)
         self._operator(checked, *args)
         return checked
 
     def _dispatched(self, out: Tensor, *args: Any) -> None:
+        autograd.refuse_tangents((), traced=True)
         with torch.no_grad():
             self._eager(out, args)
 
@@ -157,6 +165,8 @@ class Op(Generic[Args, Record]):
             key = (*keys.describe((out, *args), tensors, addresses), self._name)
         except subclasses.Wrapped:
             return self._unwrapped(out, args, intercepted=False)
+        if dual_level() != -1:
+            autograd.refuse_tangents(tensors, traced=False)
         if torch.is_grad_enabled() and (inputs := [t for t in tensors if t.requires_grad]):
             return autograd.write(self, self.check(self._record(out, *args)), args, inputs)
         try:
@@ -208,7 +218,8 @@ class Op(Generic[Args, Record]):
                 subclasses.check_memory(name, tensor)
         staged = self._stage(call)
         if path == "torch":
-            self._reference(staged)
+            with autograd.without_autocast(out):
+                self._reference(staged)
         elif staged is not call and out.is_cuda:
             # Host metadata must be read on every call, so only the call that follows is cached.
             self.run(staged)

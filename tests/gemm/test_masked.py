@@ -23,9 +23,9 @@ from segment_gemm.runtime import checks
 M, N = (600, 1032) if GPU else (20, 72)
 
 
-def expected(x, w, counts):
+def expected(x, w, counts, rest=POISON):
     rows = torch.arange(x.shape[1], device=x.device)[:, None]
-    return torch.where(rows < counts[: len(x), None, None], x.float() @ w.float().mT, POISON)
+    return torch.where(rows < counts[: len(x), None, None], x.float() @ w.float().mT, rest)
 
 
 @each_backend
@@ -40,6 +40,16 @@ def test_rows_past_a_count_are_never_read_or_written(backend, hint):
     out = poisoned(len(x), M, N)
     assert sg.masked_gemm(x, w, counts, out=out, expected_rows=hint, backend=backend) is out
     assert_rows(out, expected(x, w, counts))
+
+
+@each_backend
+@pytest.mark.parametrize("n", [N, 515])
+@pytest.mark.parametrize("as_rows", [True, False])
+def test_a_new_result_is_zero_past_the_counts(backend, n, as_rows, poisoned_allocations):
+    x, w, counts = randn(4, M + 1, 72)[:, :M], randn(4, n, 72), ints([3, 0, M, 16])
+    x = x.contiguous() if as_rows else x
+    for _ in range(2):  # the second call is a cached one
+        assert_rows(sg.masked_gemm(x, w, counts, backend=backend), expected(x, w, counts, 0))
 
 
 @needs_fp8
@@ -88,19 +98,20 @@ def test_counts_are_checked_on_the_host_and_clamped_on_the_device(backend, monke
 
 def test_it_traces():
     torch.compiler.reset()
-    x, w, counts = randn(2, 5, 72), randn(2, 72, 72), ints([5, 5])
+    x, w, counts = randn(2, 5, 72), randn(2, 72, 72), ints([5, 2])
     got = torch.compile(sg.masked_gemm, fullgraph=True, backend="aot_eager")(
         x, w, counts, expected_rows=3
     )
-    assert_rows(got, expected(x, w, counts))
+    assert_rows(got, expected(x, w, counts, 0))
 
 
 @pytest.mark.gpu
-def test_a_graph_follows_the_counts():
+@pytest.mark.parametrize("rest", [POISON, 0])
+def test_a_graph_follows_the_counts(rest):
     x, w, counts = randn(300, 64, 256), randn(300, 256, 256), ints([0] * 300)
-    graph, got = captured(
-        lambda: sg.masked_gemm(x, w, counts, out=poisoned(300, 64, 256), expected_rows=2)
-    )
+    out = poisoned(300, 64, 256) if rest else None
+    graph, got = captured(lambda: sg.masked_gemm(x, w, counts, out=out, expected_rows=2))
     counts.random_(65)
+    got.fill_(POISON)
     graph.replay()
-    assert_rows(got, expected(x, w, counts))
+    assert_rows(got, expected(x, w, counts, rest))

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import machine_code
 import pytest
@@ -154,11 +155,14 @@ def compile_padding():
         call = calls.PadSegments(dense(0, torch.int64, 100), dense(1, torch.int64, 9), 16, "auto")
         program = recorded(gpu, kernels.gemm.pad_segments, call)
         count += len(machine_code.check(program, gpu.name))
+        masked = SimpleNamespace(out=dense(0, torch.bfloat16, 8, 64, 512), counts=call.indptr)
+        program = recorded(gpu, kernels.gemm.spare_rows.launch, masked)
+        count += len(machine_code.check(program, gpu.name))
     return count
 
 
 def test_padding_compiles():
-    assert int(machine_code.in_compiler(compile_padding)) == 2 * len(GPUS)
+    assert int(machine_code.in_compiler(compile_padding)) == 3 * len(GPUS)
 
 
 def compile_ragged_k_and_runs(capability):

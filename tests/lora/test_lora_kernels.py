@@ -73,7 +73,7 @@ def check_delta(backend, y, x, a, b, slots, capacity=None, **options):
     + [(400, 600, 3)]
     + [(3000, 2, 1500), (256, 64, 0), (2000, 1024, 0), (20000, 4096, 5), (90000, 4096, 7)] * GPU,
 )
-def test_a_plan_equals_its_reference(backend, rows, slots, extra):
+def test_a_plan_equals_its_reference(backend, rows, slots, extra, unchecked_ids):
     token_slots = torch.randint(-2, slots + 2, (rows, 2), device=DEVICE)[:, 1]
     token_slots[:1] = 2**32
     plans = [
@@ -131,7 +131,7 @@ def test_mixed_ranks_never_use_what_lies_past_them(backend, regime, by_slice):
 
 
 @each_backend
-def test_what_has_no_adapter_keeps_its_bits(backend):
+def test_what_has_no_adapter_keeps_its_bits(backend, unchecked_ids):
     a, b = adapters(2, 16, 64, (576, 192, 192))
     x, slots, ranks = randn(6, 64), [0, -1, 1, 7], ints([[16, 0], [0, 0], [16, 0]], torch.int32)
     y = randn(6, 960)

@@ -52,7 +52,7 @@ def some_slots(form):
     """For tiles of one adapter, of none, of several, and a last one that is cut short."""
     if form == "folded":
         return [0] * 256 + [-1] * 130 + [1] * 300 + [2, 9] * 9 + [3] * 400 + [2] * 330
-    return random.Random(0).choices([-1, 0, 1, 2, 2, 3, 9], k=50 if GPU else 11)
+    return random.Random(0).choices([-1, 0, 1, 2, 2, 3, 4], k=50 if GPU else 11)
 
 
 def layer(rows, k, widths, rank):

@@ -242,7 +242,7 @@ def test_no_tables_mean_full_rank_and_a_scale_of_one(backend, tokens):
 
 @each_backend
 @each_route
-def test_rank_zero_and_slots_out_of_range_leave_the_base_layer(backend, tokens):
+def test_rank_zero_and_slots_out_of_range_leave_the_base_layer(backend, tokens, unchecked_ids):
     case = case_of(tokens)
     case.ranks = ints([[16, 0, 0], [16, 0, 0]], torch.int32)
     case.token_slots = ints([2, 2**32, -1, 3, 1, -(2**32)]).repeat(tokens)

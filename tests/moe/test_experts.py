@@ -182,7 +182,7 @@ def test_a_gate_or_a_norm_of_the_callers(backend, force, size):
 
 @each_backend
 @pytest.mark.parametrize("size", ["unsorted", "16"])
-def test_ids_of_no_expert_add_nothing(backend, force, size):
+def test_ids_of_no_expert_add_nothing(backend, force, size, unchecked_ids):
     force(size)
     x, w13, w2, _, weights = layer(3, experts=4)
     ids = ints([[0, -1], [4, 2], [-1, -1]])

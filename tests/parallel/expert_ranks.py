@@ -111,7 +111,10 @@ def adapters_of(layer, tokens, seed, part=None):
     own, units = slice(None), slice(None)
     if part is not None:
         own, units = (slice(each.start, each.stop) for each in (part.experts, part.intermediate))
-    slots = torch.tensor([0, 2, -1, 1, 2**32, 1], device=DEVICE).roll(seed).repeat(tokens + 1)
+    wild = (
+        2**32 if DEVICE.type == "cuda" else 3
+    )  # on the CPU, only -1 and the count mean no adapter
+    slots = torch.tensor([0, 2, -1, 1, wild, 1], device=DEVICE).roll(seed).repeat(tokens + 1)
     return sg.moe.ExpertLora(
         slots,
         [factor(EXPERTS, 4, HIDDEN)[:, own], factor(1, 4, HIDDEN)],

@@ -19,7 +19,7 @@ class Watching(TorchDispatchMode):
 
 
 @pytest.fixture(params=[False, True], ids=["no bias", "bias"])
-def step(request, monkeypatch):
+def step(request, monkeypatch, unchecked_ids):
     """A layer, and a function that runs it and gives (whether it was a repeat, the addresses)."""
     layer = nn.Linear(256, 256, bias=request.param, dtype=torch.bfloat16)
     launched, repeats, run = [], [], bound.Bound.run
@@ -72,6 +72,8 @@ def test_any_other_call_is_no_repeat(step):
     assert not repeats(rows()) and not repeats(rows(4)) and repeats(rows(4))
     assert not repeats(rows(5).flatten()[1:2049].view(2, 4, 256))
     with torch.enable_grad():
+        assert not repeats(rows(4))
+    with torch.autograd.forward_ad.dual_level():
         assert not repeats(rows(4))
     with Watching():
         assert not repeats(rows(4))

@@ -13,7 +13,7 @@ from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size
 
-from . import packed, rowwise, runs, sm80, sm90
+from . import packed, rowwise, runs, sm80, sm90, spare_rows
 
 
 def _launch(program: Program, product: Product, segments: Segments, tile: Tile, ctas: int) -> None:
@@ -101,12 +101,17 @@ def _one_weight(call: calls.MaskedGemm[Operand], i: int) -> calls.MaskedGemm[Ope
 
 
 def masked_gemm(program: Program, call: calls.MaskedGemm[Operand]) -> None:
-    if not all(call.out.shape):
-        return
+    if all(call.out.shape):
+        _masked_product(program, call)
+        if call.fill:
+            spare_rows.launch(program, call)
+
+
+def _masked_product(program: Program, call: calls.MaskedGemm[Operand]) -> None:
     (count, height, n), out, x = call.out.shape, call.out.as_rows(), call.x.as_rows()
     if out is None or x is None:  # no single descriptor fits, so each weight gets a launch
         for i in range(count):
-            masked_gemm(program, _one_weight(call, i))
+            _masked_product(program, _one_weight(call, i))
         return
     expected = height if call.expected < 0 else min(max(call.expected, 1), height)
     scales = (

@@ -63,6 +63,7 @@ _COMPRESSED = f"{_METHODS}.compressed_tensors.compressed_tensors_moe.compressed_
 # By vLLM's class. A model's subclass of one may do anything with its weights, so it is not served.
 FORMATS = {
     f"{_METHODS}.mxfp4:GptOssMxfp4MoEMethod": Format(("weight", "weight_scale"), _mxfp4, pads=True),
+    f"{_METHODS}.mxfp4:PackedMxfp4MoEMethod": Format(("weight_packed", "weight_scale"), _mxfp4),
     f"{_COMPRESSED}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod": Format(
         ("weight_packed", "weight_scale"), _mxfp4
     ),

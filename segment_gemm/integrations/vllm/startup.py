@@ -1,5 +1,6 @@
 """Decides whether the plug-in can act in this process, and installs its hooks."""
 
+import importlib
 import inspect
 import pkgutil
 from functools import cache
@@ -54,13 +55,10 @@ HOOKS_4BIT = {
     **{
         f"{method}.{name}": parameters
         for method in FORMATS
+        if hasattr(importlib.import_module(method.partition(":")[0]), method.partition(":")[2])
         for name, parameters in {
             "maybe_roundup_sizes": (
                 "self hidden_size intermediate_size_per_partition act_dtype moe_parallel_config"
-            ),
-            "create_weights": (
-                "self layer num_experts hidden_size intermediate_size_per_partition params_dtype "
-                "extra_weight_attrs"
             ),
             "process_weights_after_loading": "self layer",
             "get_fused_moe_quant_config": "self layer",

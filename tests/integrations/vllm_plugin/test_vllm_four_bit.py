@@ -121,7 +121,11 @@ def test_experts_that_we_cannot_compute_stay_with_vllm(
         ("offload_config.prefetch.offload_group_size", 2, "offload_group_size is set"),
         ("load_config.load_format", "ipc_cache", "load_format=ipc_cache is set"),
         ("weight_transfer_config", SimpleNamespace(), "weight_transfer_config is set"),
-        ("lora_config", SimpleNamespace(fully_sharded_loras=True), "fully_sharded_loras is set"),
+        (
+            "lora_config",
+            SimpleNamespace(fully_sharded_loras=True, target_modules=None),
+            "fully_sharded_loras is set",
+        ),
     ],
 )
 def test_settings_that_leave_them_with_vllm(engine, checkpoints, monkeypatch, path, value, reason):

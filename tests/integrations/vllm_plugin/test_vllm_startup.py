@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,6 @@ def test_vllm_finds_both_entry_points(engine):
     found = plugins.load_plugins_by_group
     assert found(plugins.DEFAULT_PLUGINS_GROUP)["segment_gemm"] is plugin.register
     assert found(plugins.PLATFORM_PLUGINS_GROUP)["segment_gemm"] is plugin.platform
-    assert metadata.version("vllm").startswith("0.35.")
 
 
 def test_other_hardware_stays_with_vllm(engine, startup, monkeypatch):

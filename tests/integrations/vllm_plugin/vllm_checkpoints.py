@@ -21,7 +21,8 @@ def as_on_hopper():
     int4 = compressed_tensors_moe_wna16.WNA16MoEBackend.MARLIN, MarlinExperts
     for module in (auto_awq, auto_gptq, compressed_tensors_moe_wna16):
         module.select_wna16_moe_backend = lambda *_, **__: int4
-    mxfp4.select_mxfp4_moe_backend = lambda _: (mxfp4.Mxfp4MoeBackend.MARLIN, MarlinExperts)
+    fp4 = mxfp4.Mxfp4MoeBackend.MARLIN, MarlinExperts
+    mxfp4.select_mxfp4_moe_backend = lambda *_, **__: fp4
 
 
 def words(nibbles, order=range(8)):

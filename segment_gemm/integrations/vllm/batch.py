@@ -1,6 +1,7 @@
 """Each step's adapters, as our kernels take them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,50 @@ class Batch(PunicaWrapperGPU):
     """vLLM gives one of these to all the LoRA layers that see the same tokens.
 
     When no token has an adapter it is `idle`, and the layers launch only their base kernels. vLLM
-    captures separate CUDA graphs for that case.
+    captures separate CUDA graphs for that case. It is not idle before its first step, since a
+    vision tower is captured then, in graphs that must serve every batch.
     """
 
     def __init__(self, max_tokens: int, max_batches: int, device: Any, **kwargs: Any) -> None:
         super().__init__(max_tokens, max_batches, device, **kwargs)
+        self._inherited = vars(self).keys() - {"max_loras"}
+        self._put_away: dict[str, Any] = {}
+        self._last_step: Callable[[], None] = lambda: None
         # vLLM's own buffer, since under expert parallelism it sends that along with the tokens.
         self.token_slots: Tensor = self.token_mapping_meta.token_lora_mapping.fill_(-1)
         self.plan = lora.plan(self.token_slots, self.max_loras)
-        self.idle = True
-        self.has_stock_layers = True  # their metadata costs a sync and a loop over the tokens
+        self.idle = False
         self.expert_ranks: dict[int, Tensor] = {}  # by the id of a layer's MoELoRAContext
+
+    def put_away_metadata(self) -> None:
+        """Stops filling vLLM's own metadata, which costs a sync and a loop over the tokens.
+
+        A model may still call any inherited method, or read any attribute. So the attributes are
+        taken off the object, and the first that is asked for brings them all back for good.
+        """
+        self._put_away |= {name: vars(self).pop(name) for name in self._inherited & {*vars(self)}}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_put_away" or not self._bring_back(name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self, name)
+
+    @torch.compiler.assume_constant_result  # so that tracing runs it, and does not record it
+    def _bring_back(self, name: str) -> bool:
+        if name not in self._put_away:
+            return False
+        vars(self).update(self._put_away)
+        self._put_away = {}
+        self._last_step()
+        return True
 
     def update_metadata(
         self, mapping: Any, lora_index_to_id: list[int | None], *args: Any, **kwargs: Any
     ) -> None:
-        if self.has_stock_layers:
-            super().update_metadata(mapping, lora_index_to_id, *args, **kwargs)
+        stock = super().update_metadata
+        self._last_step = partial(stock, mapping, list(lora_index_to_id), *args, **kwargs)
+        if not self._put_away:
+            self._last_step()
         tokens = len(mapping.index_mapping)
         ids = np.fromiter(mapping.index_mapping, np.int64, tokens)
         present, places = np.unique(ids, return_inverse=True)

@@ -47,8 +47,8 @@ def take_over(models: Sequence[nn.Module], parts: tuple[str, ...]) -> str:
         else:
             taken[kind] += 1
     shared_with_stock = {layer.punica_wrapper for layer in lora_layers if layer not in ours}
-    for layer in lora_layers:
-        layer.punica_wrapper.has_stock_layers = layer.punica_wrapper in shared_with_stock
+    for batch in {layer.punica_wrapper for layer in lora_layers} - shared_with_stock:
+        batch.put_away_metadata()
     ran = ", ".join(f"{count} {kind}" for kind, count in taken.items())
     stayed = "; ".join(f"{count} {kind}, as {why}" for (kind, why), count in left.items())
     return f"segment_gemm took over: {ran or 'nothing'}. It left to vLLM: {stayed or 'nothing'}."

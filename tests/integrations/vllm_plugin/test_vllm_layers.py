@@ -91,7 +91,7 @@ def test_vllms_own_metadata_is_kept_only_for_layers_that_it_still_runs(engine, m
     assert sharded.line.endswith("as fully_sharded_loras is set.")
     for case in (ours, stock, sharded):
         engine.select(case.layer, engine.TOKENS)
-    assert ours.layer.punica_wrapper.indices_len[0] is None
+    assert "indices_len" not in vars(ours.layer.punica_wrapper)
     slots = [-1 if slot is None else slot for slot in engine.slots_of(engine.TOKENS)]
     for case in (stock, sharded):
         assert case.layer.punica_wrapper.token_lora_indices.tolist() == slots

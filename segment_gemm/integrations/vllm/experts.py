@@ -59,7 +59,24 @@ def why_not_config(config: Any, quantization: tuple[Any, Any] = (None, None)) ->
 
 
 class Experts(TritonExperts):
-    """A layer may be given something that we cannot do after it is built. It is then Triton's."""
+    """A layer may be given something that we cannot do after it is built. It is then Triton's.
+
+    We cannot know what an option or an attribute of vLLM's class asks for, unless we read it. So
+    any other that is given a value is such a thing: `post_gemm2_hook` or `defer_finalize`, say.
+    """
+
+    READ = ("moe_config", "quant_config", "activation_config", "_lora_context", "packed")
+    packed: tuple[PackedWeights, ...] = ()  # w13 and w2, in a 4-bit layer
+
+    def __init__(self, moe_config: Any, quant_config: Any, **options: Any) -> None:
+        super().__init__(moe_config, quant_config, **options)
+        self.unread = [name for name, value in options.items() if value]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        built = "unread" in vars(self)
+        if built and name not in self.READ and value is not getattr(self, name, None):
+            self.unread.append(name)
+        super().__setattr__(name, value)
 
     @staticmethod
     def is_supported_config(
@@ -74,8 +91,8 @@ class Experts(TritonExperts):
         context, gate, scale = self._lora_context, self.activation_config, self.w1_scale
         if context is not None and context.fully_sharded:
             return "fully_sharded_loras is set"
-        if self.post_gemm2_hook is not None:
-            return "the model works on each expert's result"
+        if self.unread:
+            return f"the model sets {self.unread[0]}"
         if scale is not None and scale.dtype != torch.float32:
             return f"their scales are {scale.dtype}"
         return why_not_gate(self.moe_config.activation.value, gate.clamp_limit, gate.beta)
@@ -103,10 +120,11 @@ class Experts(TritonExperts):
         idle = context is None or (
             context.punica_wrapper.idle and context.local_token_lora_mapping is None
         )
+        w13, w2 = self.packed or (call["w1"], call["w2"])
         moe.fused_experts(
             call["hidden_states"],
-            call["w1"],
-            call["w2"],
+            w13,
+            w2,
             call["topk_ids"],
             weights,
             activation=GATES[name].activation,
@@ -139,7 +157,7 @@ def _kernel_of(layer: Any) -> Any:
 
 
 def is_packed(layer: Any) -> bool:
-    return isinstance(getattr(layer, "w2_weight", None), PackedWeights)
+    return bool(getattr(_kernel_of(layer), "packed", ()))
 
 
 def why_not(layer: Any, parts: tuple[str, ...]) -> str:
@@ -164,7 +182,8 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
     if adapted is not None:
         adapted.punica_wrapper.expert_ranks[id(kernel._lora_context)] = track_ranks(adapted)
         choices.append(_adapters(kernel._lora_context))
-    (count, hidden, inner), gate = layer.w2_weight.shape, GATES[config.activation.value]
+    held = kernel.packed or (layer.w13_weight, layer.w2_weight)
+    (count, hidden, inner), gate = held[1].shape, GATES[config.activation.value]
     sizes = count, hidden, inner, config.experts_per_token, config.in_dtype
     options: dict[str, Any] = {
         **gate._asdict(),
@@ -173,7 +192,6 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
         "expert_map": layer.expert_map is not None,
         "device": layer.w2_weight.device,
     }
-    held = layer.w13_weight, layer.w2_weight
     stored = tuple(w.encoding if is_packed(layer) else w.dtype for w in held)
     shared = sizes, stored, *options.values()
     options |= {"packed": held} if is_packed(layer) else {"weight_dtype": layer.w2_weight.dtype}

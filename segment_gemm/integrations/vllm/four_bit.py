@@ -14,11 +14,14 @@ from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.utils.math_utils import round_up
 
+from segment_gemm.weights.packed import PackedWeights
+
 from . import experts
 from .formats import MX_GROUP, Format, format_of
 from .switch import refusal
 
 GROUP_MULTIPLE = 32
+PROJECTIONS = "w13", "w2"
 
 _stock_method = RoutedExperts._get_quant_method
 
@@ -31,12 +34,14 @@ def _why_not_settings(layer: Any) -> str:
         # These ask for another precision.
         "quantization_config": layer.quant_config.online_quantization_config,
         "VLLM_HUMMING_INPUT_QUANT_CONFIG": envs.VLLM_HUMMING_INPUT_QUANT_CONFIG,
-        # These move or rewrite the layer's parameters, and the repacked weights are not among them.
+        # These move the layer's parameters, or write into them in a layout of vLLM's.
         "enable_eplb": layer.moe_config.moe_parallel_config.enable_eplb,
         "cpu_offload_gb": offload.uva.cpu_offload_gb,
         "offload_group_size": offload.prefetch.offload_group_size,
         "weight_transfer_config": settings.weight_transfer_config,
         "load_format=ipc_cache": settings.load_config.load_format == "ipc_cache",
+        "model_share_config": getattr(settings, "model_share_config", None),
+        "VLLM_RELOAD_MODE=direct": envs.VLLM_RELOAD_MODE == "direct",
     }
     return next((f"{name} is set" for name, value in options.items() if value), "")
 
@@ -65,7 +70,9 @@ class _Method(FusedMoEMethodBase):
     """Mixed into one of vLLM's methods, in place of all that depends on vLLM's choice of kernel."""
 
     format: ClassVar[Format]
+    moe_kernel: Any
     skip_forward_padding = has_unpadded_output = False
+    supports_eplb = supports_pre_processed_weights = False
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *_: Any, **__: Any
@@ -80,25 +87,38 @@ class _Method(FusedMoEMethodBase):
         )
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        for projection in ("w13", "w2"):
-            _repack(layer, projection, self.format)
+        """Runs again after each reload, which must keep the addresses that captured graphs read."""
+        packed = tuple(_repack(layer, projection, self.format) for projection in PROJECTIONS)
         if not (self.moe.has_bias or layer._loaded_expert_biases):  # GPTQ allocates them anyway
             layer.w13_bias = layer.w2_bias = None
-        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        self.moe_kernel = make_moe_kernel(
-            self.moe_quant_config, self.moe, PackedExperts, layer._expert_routing_tables()
-        )
+        loaded = {}
+        for projection, weights in zip(PROJECTIONS, packed, strict=True):
+            # As the layer's own parameters, which vLLM puts back after a reload that skips it.
+            loaded[f"{projection}_weight"] = nn.Parameter(weights.words, False)
+            loaded[f"{projection}_packed_scales"] = nn.Parameter(weights.scales, False)
+            if (bias := getattr(layer, f"{projection}_bias", None)) is not None:
+                loaded[f"{projection}_bias"] = bias
+        if self.moe_kernel is None:
+            self.in_use, self.moe_quant_config = loaded, self.get_fused_moe_quant_config(layer)
+            self.moe_kernel = make_moe_kernel(
+                self.moe_quant_config, self.moe, PackedExperts, layer._expert_routing_tables()
+            )
+            self.moe_kernel.fused_experts.packed = packed
+        if loaded.keys() != self.in_use.keys():
+            raise refusal("the new 4-bit experts have biases, and the first had none")
+        for name, parameter in self.in_use.items():
+            parameter.data.copy_(loaded[name])
+            setattr(layer, name, parameter)
 
 
-def _repack(layer: nn.Module, projection: str, format: Format) -> None:
-    """Leaves the result where vLLM's methods, with and without LoRA, look for the weights."""
+def _repack(layer: nn.Module, projection: str, format: Format) -> PackedWeights:
     names = [f"{projection}_{name}" for name in format.names]
     packed = format.pack(*(getattr(layer, name, None) for name in names))
     for name in names:
         if (loaded := getattr(layer, name, None)) is not None:
             loaded.data = loaded.new_empty(0)  # frees it even if a loader still holds the parameter
             delattr(layer, name)
-    layer.add_module(f"{projection}_weight", packed)
+    return packed
 
 
 @cache

@@ -4,8 +4,7 @@ from typing import Any
 
 from vllm.v1.worker import gpu_worker
 
-from . import experts, startup, takeover
-from .switch import SWITCH
+from . import startup, takeover
 
 
 class Worker(gpu_worker.Worker):
@@ -13,11 +12,3 @@ class Worker(gpu_worker.Worker):
         super().load_model(*args, **kwargs)
         models = [each for each in (self.get_model(), self.get_draft_model()) if each is not None]
         startup.logger.info_once("%s", takeover.take_over(models, startup.active()))
-
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        if any(map(experts.is_packed, self.get_model().modules())):
-            raise RuntimeError(
-                "segment_gemm has repacked this model's 4-bit experts, so its weights cannot be "
-                f"reloaded. Start vLLM with {SWITCH}=lora,moe, which leaves them to vLLM."
-            )
-        super().reload_weights(*args, **kwargs)

@@ -43,8 +43,8 @@ def assert_left(engine, layer, reason, parts=("moe4",)):
 def test_each_format(engine, checkpoints, name, adapters):
     lora = ("3d" if name == "gpt-oss" else "2d") if adapters else None
     held = engine.check_4bit(name, lora=lora)
-    kept = {own for own, _ in held.named_parameters() if not own.endswith("_shape")}
-    assert kept == ({"w13_bias", "w2_bias"} if name == "gpt-oss" else set())
+    kept = {own.partition("_")[2] for own, _ in held.named_parameters()} - {"weight_shape"}
+    assert kept == {"weight", "packed_scales"} | ({"bias"} if name == "gpt-oss" else set())
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,8 @@ def test_vllms_copies_are_freed_even_if_a_loader_holds_them(engine, checkpoints,
     loaded = [parameter.zero_() for parameter in held.parameters()]
     held.quant_method.process_weights_after_loading(held)
     assert loaded and not any(parameter.untyped_storage().nbytes() for parameter in loaded)
-    assert held.w13_weight.shape == (4, 256, engine.HIDDEN), "with none of Marlin's padding"
+    w13, _ = held.quant_method.moe_kernel.fused_experts.packed
+    assert w13.shape == (4, 256, engine.HIDDEN), "with none of Marlin's padding"
 
 
 def test_each_encoding_is_compiled_once(engine, checkpoints, monkeypatch):
@@ -80,7 +81,8 @@ def test_each_encoding_is_compiled_once(engine, checkpoints, monkeypatch):
         )
     monkeypatch.setattr(sg.moe, "warmup", lambda *_, packed, **__: calls.append(packed))
     engine.takeover.take_over(layers, ("moe4",))
-    assert [w2 for _, w2 in calls] == [layer.routed_experts.w2_weight for layer in layers[:2]]
+    kernels = [layer.routed_experts.quant_method.moe_kernel for layer in layers[:2]]
+    assert calls == [kernel.fused_experts.packed for kernel in kernels]
 
 
 def test_without_its_part_they_stay_with_vllm(engine, checkpoints, monkeypatch):
@@ -137,18 +139,47 @@ def test_settings_that_leave_them_with_vllm(engine, checkpoints, monkeypatch, pa
 def test_what_is_found_after_repacking_stops_start_up(engine, checkpoints):
     held = engine.check_4bit("gptq")
     held.quant_method.moe_kernel.fused_experts.post_gemm2_hook = print
-    with pytest.raises(RuntimeError, match="repacked for it, and now the model works on each"):
+    with pytest.raises(RuntimeError, match="repacked for it, and now the model sets post_gemm2"):
         engine.takeover.take_over([held], ("moe4",))
 
 
-def test_only_a_model_with_repacked_experts_refuses_a_reload(engine, checkpoints, monkeypatch):
-    from segment_gemm.integrations.vllm import worker
+@pytest.mark.parametrize(
+    "name,options",
+    [
+        *((name, {}) for name in FORMATS),
+        ("gpt-oss", {"lora": "3d"}),
+        ("compressed int4", {"lora": "2d"}),
+        ("gptq", {"bias": True}),
+    ],
+)
+def test_a_reload_writes_where_captured_graphs_read(engine, checkpoints, name, options):
+    engine.check_4bit(name, reloads=2, **options)
 
-    own, reloaded = object.__new__(worker.Worker), []
-    monkeypatch.setattr(worker.gpu_worker.Worker, "reload_weights", lambda _, w: reloaded.append(w))
-    own.get_model = engine.moe_layer
-    own.reload_weights("plain")
-    own.get_model = lambda: engine.check_4bit("gptq")
-    with pytest.raises(RuntimeError, match=r"cannot be reloaded.*VLLM=lora,moe"):
-        own.reload_weights("packed")
-    assert reloaded == ["plain"]
+
+def test_a_reload_that_skips_the_layer_leaves_it_whole(engine, checkpoints):
+    from vllm.model_executor.model_loader import reload
+
+    held = engine.check_4bit("gpt-oss")
+    before, values = engine.addresses(held), [each.clone() for each in held.parameters()]
+    reload.initialize_layerwise_reload(held)
+    reload.finalize_layerwise_reload(held, None)
+    assert engine.addresses(held) == before and all(map(torch.equal, values, held.parameters()))
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "compressed int4", "awq"])
+def test_a_checkpoint_cannot_be_written_over_the_repacked_weights(engine, checkpoints, name):
+    checkpoint = engine.CHECKPOINTS[name]
+    options = {"inner": checkpoint.inner, "has_bias": name == "gpt-oss", **checkpoint.layer_options}
+    layer = engine.moe_layer(
+        quant_config=checkpoint.config(), ckpt_names=("w1", "w2", "w3"), **options
+    )
+    layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
+    shapes = [(checkpoint.inner, engine.HIDDEN)] * 2 + [(engine.HIDDEN, checkpoint.inner)]
+    with pytest.raises((AttributeError, TypeError), match=r"w13_|weight_loader"):
+        checkpoint.load(layer, [checkpoint.draw(*shape)[0] for shape in shapes])
+
+
+def test_a_direct_reload_leaves_them_with_vllm(engine, checkpoints, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    layer = engine.moe_layer(quant_config=checkpoints.Gptq().config())
+    assert_left(engine, layer, "VLLM_RELOAD_MODE=direct is set")

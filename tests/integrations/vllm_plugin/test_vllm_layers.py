@@ -166,3 +166,22 @@ def test_experts_that_we_cannot_compute_get_vllms_own_choice(engine, monkeypatch
     assert layer.routed_experts.quant_method.experts_cls is None
     line = engine.takeover.take_over([layer], engine.BOTH)
     assert "took over: nothing" in line and reason in line
+
+
+@pytest.mark.parametrize("name", ["post_gemm2_hook", "defer_finalize", "a_later_releases_flag"])
+def test_experts_that_a_model_asks_for_more_run_in_vllms_kernels(engine, monkeypatch, name):
+    held = engine.check_experts()
+    kernel, stock = held.quant_method.moe_kernel.fused_experts, object()
+    setattr(kernel, name, True)
+    monkeypatch.setattr(type(kernel).__base__, "apply", lambda *_, **__: stock)
+    assert kernel.apply() is stock
+    assert engine.takeover.take_over([held], engine.BOTH).endswith(f"the model sets {name}.")
+
+
+def test_experts_built_with_an_option_run_in_vllms_kernels(engine, monkeypatch):
+    built = engine.check_experts().quant_method.moe_kernel.fused_experts
+    cls, configs = type(built), (built.moe_config, built.quant_config)
+    build = cls.__base__.__init__
+    monkeypatch.setattr(cls.__base__, "__init__", lambda self, *a, **_: build(self, *a))
+    assert cls(*configs, defer_finalize=False).why_not() == ""
+    assert cls(*configs, defer_finalize=True).why_not() == "the model sets defer_finalize"

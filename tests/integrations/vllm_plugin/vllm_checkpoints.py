@@ -53,8 +53,9 @@ class Checkpoint:
     def load(self, runner, projections):
         """`projections` has the tensors of the gate, of up and of down, or of the last two."""
         names = ("w1", "w3", "w2") if len(projections) == 3 else ("w1", "w2")
+        base = getattr(runner.routed_experts, "lora_base_layer_prefix", "")  # gone in vLLM 0.36
         loaded = runner.load_weights(
-            (f"{expert}.{projection}.{name}", tensor[expert])
+            (f"{expert}.{projection}.{base}{name}", tensor[expert])
             for projection, tensors in zip(names, projections, strict=True)
             for name, tensor in tensors.items()
             for expert in range(4)

@@ -36,6 +36,7 @@ from vllm.lora.layers import LoRAMapping  # noqa: E402
 from vllm.lora.utils import from_layer  # noqa: E402
 from vllm.model_executor.layers import linear  # noqa: E402
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory  # noqa: E402
+from vllm.model_executor.model_loader import reload  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 from vllm_checkpoints import CHECKPOINTS, GptOss, Gptq, as_on_hopper  # noqa: E402
 
@@ -185,12 +186,27 @@ def load_plain(held, joined, ups, down, up_biases, down_bias):
         held.w2_bias.copy_(down_bias[own] * (parallel.tp_rank == 0))
 
 
+def addresses(held):
+    """Of all that a graph of 4-bit experts reads."""
+    kernel = held.quant_method.moe_kernel.fused_experts
+    packed = [tensor for each in kernel.packed for tensor in each.buffers()]
+    tensors = [*held.parameters(), *packed, kernel.w1_bias, kernel.w2_bias]
+    return sorted(tensor.data_ptr() for tensor in tensors if tensor is not None)
+
+
 def check_experts(
-    activation="silu", lora=None, bias=False, on_input=False, spread=False, checkpoint=None
+    activation="silu",
+    lora=None,
+    bias=False,
+    on_input=False,
+    spread=False,
+    checkpoint=None,
+    reloads=0,
 ):
     """`lora` is "2d", "3d" or "shared". `spread` gives each rank whole experts.
 
-    `checkpoint` is one of `vllm_checkpoints`. Returns vLLM's `RoutedExperts`.
+    `checkpoint` is one of `vllm_checkpoints`. It is drawn anew for each of the `reloads`, which
+    must keep every address. Returns vLLM's `RoutedExperts`.
     """
     settings, inner, top_k = config.get_current_vllm_config(), 32, 1 if on_input else 2
     settings.parallel_config.enable_expert_parallel = spread
@@ -212,15 +228,21 @@ def check_experts(
         return torch.stack(projections, 2 if activation == "swigluoai" else 1).flatten(1, 2)
 
     shapes = [(inner, HIDDEN)] * count + [(HIDDEN, inner)]
-    *up_biases, down_bias = biases = [randn(4, n).bfloat16().float() * bias for n, _ in shapes]
-    if checkpoint:
-        tensors, (*ups, down) = zip(*(checkpoint.draw(*shape) for shape in shapes), strict=True)
-        for stored, each in zip(tensors, biases, strict=True):
-            stored |= {"bias": each} if bias else {}
-        checkpoint.load(runner, tensors)
-    else:
-        *ups, down = (randn(4, *shape) for shape in shapes)
-        load_plain(held, joined, ups, down, up_biases, down_bias)
+
+    def load():
+        biases = [randn(4, n).bfloat16().float() * bias for n, _ in shapes]
+        if checkpoint:
+            tensors, matrices = zip(*(checkpoint.draw(*shape) for shape in shapes), strict=True)
+            for stored, each in zip(tensors, biases, strict=True):
+                stored |= {"bias": each} if bias else {}
+            checkpoint.load(runner, tensors)
+        else:
+            matrices = [randn(4, *shape) for shape in shapes]
+            load_plain(held, joined, matrices[:-1], matrices[-1], biases[:-1], biases[-1])
+        return matrices, biases
+
+    reload.record_metadata_for_reloading(runner)
+    (*ups, down), (*up_biases, down_bias) = load()
     held.quant_method.process_weights_after_loading(held)
     if lora:
         model = "GptOssForCausalLM" if isinstance(checkpoint, GptOss) else "AModel"
@@ -229,6 +251,12 @@ def check_experts(
     line = takeover.take_over([layer], ("moe4",) if checkpoint else BOTH)
     kind = "4-bit " * bool(checkpoint) + "expert layers" + " with LoRA" * bool(lora)
     assert line.endswith(f"1 {kind}. It left to vLLM: nothing.")
+    for _ in range(reloads):
+        before = addresses(held)
+        reload.initialize_layerwise_reload(layer)
+        (*ups, down), (*up_biases, down_bias) = load()
+        reload.finalize_layerwise_reload(layer, None)
+        assert addresses(held) == before
 
     merged = {None: (joined(ups), down)}
     for slot, rank in enumerate(RANKS if lora else []):
@@ -279,4 +307,4 @@ if __name__ == "__main__":
         for lora, spread in itertools.product((None, "2d", "3d", "shared"), (False, True)):
             check_experts(lora=lora, bias=True, spread=spread)
         for name, spread in itertools.product(CHECKPOINTS, (False, True)):
-            check_4bit(name, lora="3d" if name == "gpt-oss" else "2d", spread=spread)
+            check_4bit(name, lora="3d" if name == "gpt-oss" else "2d", spread=spread, reloads=1)

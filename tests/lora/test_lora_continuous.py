@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
@@ -266,8 +267,8 @@ def test_a_persistent_manager_shares_blocks_until_an_adapter_changes(served, mon
     manager = served.model._cached_continuous_batching_manager
     processor = manager.batch_processor
     parts = manager, *(getattr(processor, name) for name in vars(processor))
-    hooks = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
-    assert not any(isinstance(hook, continuous.partial) for hook in hooks)
+    held = [item for part in parts for item in getattr(part, "__dict__", {}).items()]
+    assert [name for name, value in held if isinstance(value, partial)] == ["add_request"]
     plain = served.model.generate_batch(inputs[:1], persistent_manager=True)
     served.check(plain, inputs[:1], [None])
 
@@ -277,6 +278,41 @@ def test_a_persistent_manager_shares_blocks_until_an_adapter_changes(served, mon
         served.run(inputs, names, batching={"max_batch_tokens": 32})
     served.serve(inputs, names)
     served.serve(inputs, names, batching={"max_batch_tokens": 32})
+
+
+def own_options():
+    sizes = {PAGE_SIZE: PAGE, "num_blocks": 128, "max_batch_tokens": 64, "return_logprobs": True}
+    return {
+        "generation_config": GenerationConfig(max_new_tokens=NEW, do_sample=False),
+        "continuous_batching_config": ContinuousBatchingConfig(**sizes),
+    }
+
+
+def test_the_models_own_generate_batch_shares_no_block_between_adapters(served):
+    inputs = prompts(1, shortest=4 * PAGE + 1) * 2
+    for name in (None, "a", "b", None):
+        with served.pool.use([name]):
+            results = served.model.generate_batch(inputs, **own_options(), persistent_manager=True)
+        served.check(results, inputs, [name] * 2)
+    with pytest.raises(ValueError, match=r"call pool\.generate_batch"), served.pool.use(["a", "b"]):
+        served.model.generate_batch(inputs, **own_options())
+
+
+def test_a_request_has_the_adapter_of_the_block_that_adds_it(served):
+    inputs, names, results = prompts(1, shortest=2 * PAGE + 1) * 3, ["a", "b", None], {}
+    running = served.model.continuous_batching_context_manager(**own_options())
+    with served.pool.use(["a"]), running as manager:
+        for name in names:
+            with served.pool.use([name]):
+                key = manager.add_request(inputs[0])
+            results[key] = manager.get_result(key, timeout=120)
+    served.check(results, inputs, names)
+
+
+def test_a_manager_that_the_pool_does_not_drive_takes_no_adapter(served):
+    manager = served.model.init_continuous_batching(**own_options())
+    with pytest.raises(RuntimeError, match="would share keys and values"), served.pool.use(["a"]):
+        manager.add_requests([[3, 4]])
 
 
 @pytest.mark.parametrize("persistent", [False, True])

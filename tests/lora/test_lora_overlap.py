@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-import copy
+import functools
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import DEVICE, GPU, captured
+from test_lora_pool import recorded
 from torch import nn
 
 import segment_gemm as sg
@@ -94,32 +95,89 @@ def test_two_forwards_of_different_sizes_share_one_selection(tenants):
     barrier = threading.Barrier(2, timeout=30)
     tenants.model[0].register_forward_pre_hook(lambda *args: (barrier.wait(), None)[1])
 
-    def rows(count):
-        return [tenants.whose(y[None]) for y in tenants.model(tenants.x.expand(count, -1, -1))]
+    def rows(times):
+        y = tenants.model(tenants.x.repeat(2, times, 1))
+        return [tenants.whose(row[None, -4:]) for row in y]
 
     with tenants.pool.use(["a", "b"]), ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(rows, (2, 6))) == [list("ab"), list("aaabbb")]
+        results = [threads.submit(contextvars.copy_context().run, rows, times) for times in (1, 3)]
+        assert [result.result() for result in results] == [list("ab")] * 2
 
 
-def test_a_thread_with_no_selection_sees_the_only_one_and_refuses_to_guess(tenants):
-    with tenants.pool.use(["c"]), tenants.pool.use(["a"]):
-        assert in_thread(tenants.step) == "a"
-        in_thread(next, other := tenants.stream("b"))
-        with pytest.raises(RuntimeError, match=r"several pool\.use blocks are open"):
-            in_thread(tenants.step)
-        assert in_thread(contextvars.copy_context().run, tenants.step) == "a"
-        late = contextvars.copy_context()
-    assert in_thread(late.run, tenants.step) is None, "its block has ended, and b is another's"
-    other.close()
+def test_a_thread_runs_only_a_block_that_it_opened_or_inherited(tenants):
+    with tenants.pool.use([None]):
+        assert in_thread(tenants.step) is None
+    with tenants.pool.use(["c"]):
+        with tenants.pool.use(["a"]):
+            for run in (tenants.model, tenants.model[0]):
+                with pytest.raises(RuntimeError, match=r"write `with pool\.use\(names\):` inside"):
+                    in_thread(run, tenants.x)
+            assert in_thread(contextvars.copy_context().run, tenants.step) == "a"
+            late = contextvars.copy_context()
+        for run in (late.run, functools.partial(in_thread, late.run)):
+            with pytest.raises(RuntimeError, match="block that has ended"):
+                run(tenants.step)
+        assert in_thread(late.run, next, tenants.stream("b")) == "b"
+    assert in_thread(contextvars.copy_context().run, tenants.step) is None
 
 
-def test_a_forward_keeps_its_adapter_when_the_block_that_it_borrowed_ends():
+def test_a_task_borrows_no_block_of_a_thread_or_of_a_suspended_generator(tenants):
+    async def request():
+        return tenants.step()
+
+    with tenants.pool.use(["a"]), pytest.raises(RuntimeError, match=r"has no pool\.use block"):
+        in_thread(asyncio.run, request())
+    next(stream := tenants.stream("a"))
+    with pytest.raises(RuntimeError, match="while a generator had"):
+        asyncio.run(request())
+    stream.close()
+    assert asyncio.run(request()) is None
+
+
+class Generating(nn.Sequential):
+    def generate(self, x, pause):
+        return [self(x), pause(), self(x)][::2]
+
+
+@pytest.mark.parametrize("name", ["a", None])
+def test_generate_keeps_its_adapter_to_the_end(name):
+    tenants = Tenants(Generating(nn.Linear(32, 32)), slots=2)
+    stepped, go = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        with tenants.pool.use([name]) if name else contextlib.nullcontext():
+            call = tenants.model.generate, tenants.x, lambda: (stepped.set(), go.wait(30))
+            steps = thread.submit(contextvars.copy_context().run, *call)
+            stepped.wait(30)
+        for other in "bc":
+            with tenants.pool.use([other]):
+                assert tenants.step() == other
+        with tenants.pool.use(["b"]):
+            go.set()
+            assert [tenants.whose(y) for y in steps.result()] == [name] * 2
+
+
+def test_a_forward_is_eager_while_another_thread_compiles(tenants, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # it is one flag for all
+
+    def step(name):
+        with tenants.pool.use([name]):
+            return tenants.step()
+
+    def within_the_forward(*_):
+        hook.remove()
+        assert in_thread(step, "b") == "b"
+
+    hook = tenants.model[0].register_forward_hook(within_the_forward)
+    assert step("a") == "a"
+
+
+def test_a_forward_keeps_its_adapter_when_the_block_that_it_inherited_ends():
     tenants = Tenants(slots=1)
     started, go = threading.Event(), threading.Event()
     tenants.model[0].register_forward_pre_hook(lambda *args: (started.set(), go.wait(30), None)[2])
     with ThreadPoolExecutor(1) as thread:
         with tenants.pool.use(["a"]):
-            result = thread.submit(tenants.step)
+            result = thread.submit(contextvars.copy_context().run, tenants.step)
             started.wait(30)
         with pytest.raises(ValueError, match="pinned or in use"), tenants.pool.use(["b"]):
             pass
@@ -152,7 +210,7 @@ def test_async_generators_overlap_or_are_refused(tenants):
         ]
 
     assert asyncio.run(serve(False)) == ["a", "a", "b", "a"]
-    with pytest.raises(RuntimeError, match="several generators"):
+    with pytest.raises(RuntimeError, match="while a generator had"):
         asyncio.run(serve(True))
 
 
@@ -169,33 +227,24 @@ def test_a_context_manager_may_wrap_use(tenants):
     assert tenants.step() is None
 
 
-@pytest.mark.parametrize("during", ["bring_in", "show"])
-def test_the_collector_may_close_a_dropped_stream_while_the_pool_is_locked(
-    tenants, monkeypatch, during
-):
-    table = tenants.pool._attachment.batch.selections.for_graphs
-    owner = tenants.pool._attachment.residency if during == "bring_in" else table
-    original = getattr(owner, during)
+def test_the_collector_may_close_a_dropped_stream_while_the_pool_is_locked(tenants, monkeypatch):
+    owner = tenants.pool._attachment.residency
+    original = owner.bring_in
 
     def serve():
         cycle = [tenants.stream("a")]
         cycle.append(cycle)
         next(cycle[0])
         del cycle
-        monkeypatch.setattr(owner, during, lambda *args: (gc.collect(), original(*args))[1])
+        monkeypatch.setattr(owner, "bring_in", lambda *args: (gc.collect(), original(*args))[1])
         with tenants.pool.use(["b"]):
             steps.append(tenants.step())
 
     steps, thread = [], threading.Thread(target=serve, daemon=True)
     thread.start()
     thread.join(30)
-    assert steps == ["b"] and (table.values[0] == -1).all()
+    assert steps == ["b"]
     tenants.pool.unload("a")
-
-
-def test_a_copy_of_the_model_is_the_base_model(tenants):
-    with tenants.pool.use(["a"]):
-        assert tenants.whose(copy.deepcopy(tenants.model)(tenants.x)) is None
 
 
 @pytest.mark.gpu
@@ -250,14 +299,71 @@ def test_a_model_may_fork_streams():
 
 
 @pytest.mark.gpu
-def test_replays_take_turns_on_streams_and_may_not_overlap(tenants):
-    (graph, y), results = captured(lambda: tenants.model(tenants.x)), {}
-    for name, delay in (("a", BUSY), ("b", 0)):
-        with torch.cuda.stream(torch.cuda.Stream()), tenants.pool.use([name]):
+def test_replays_take_turns_on_any_stream_inside_or_outside_the_block(tenants):
+    (graph, y), results = captured(lambda: tenants.model(tenants.x)), []
+    rows = torch.zeros(4, *y.shape, device=DEVICE)
+    for at, (name, delay) in enumerate((("a", BUSY), ("b", BUSY), (None, 0), ("c", 0))):
+        stream = torch.cuda.Stream()
+        if results:
+            stream.wait_event(results[-1])  # the graph's output is the caller's to guard
+        with tenants.pool.use([name]), torch.cuda.stream(stream):
             torch.cuda._sleep(delay)
             graph.replay()
-            results[name] = y.clone()
+            rows[at].copy_(y)
+            results.append(stream.record_event())
     torch.cuda.synchronize()
-    assert {name: tenants.whose(y) for name, y in results.items()} == {"a": "a", "b": "b"}
-    with tenants.pool.use(["a"]), pytest.raises(RuntimeError, match="may nest but not overlap"):
-        in_thread(next, tenants.stream("b"))
+    assert [tenants.whose(row) for row in rows] == ["a", "b", None, "c"]
+
+
+@pytest.mark.gpu
+def test_graphs_that_replay_on_two_streams_at_once_keep_their_adapters(tenants):
+    def slow():
+        torch.cuda._sleep(BUSY)
+        return tenants.model(tenants.x)
+
+    graphs = {"a": captured(slow), "b": captured(lambda: tenants.model(tenants.x))}
+    torch.cuda.synchronize()
+    for name, (graph, _) in graphs.items():
+        with tenants.pool.use([name]), torch.cuda.stream(torch.cuda.Stream()):
+            graph.replay()
+    torch.cuda.synchronize()
+    assert [tenants.whose(y) for _, y in graphs.values()] == ["a", "b"]
+
+
+def test_a_replay_has_the_block_of_whoever_asks_for_it(tenants, monkeypatch):
+    replay = recorded(lambda: tenants.model(tenants.x), monkeypatch)
+
+    def request(name):
+        with tenants.pool.use([name]):
+            return tenants.whose(replay())
+
+    with tenants.pool.use(["a"]):
+        assert [in_thread(request, "b"), tenants.whose(replay())] == ["b", "a"]
+        with pytest.raises(RuntimeError, match=r"has no pool\.use block"):
+            in_thread(replay)
+    assert tenants.whose(replay()) is None
+
+
+@pytest.mark.parametrize("rows", [4, 6])
+def test_in_a_replay_row_i_has_name_i(tenants, monkeypatch, rows):
+    x = tenants.x.repeat(rows, 1, 1)
+    replay = recorded(lambda: tenants.model(x), monkeypatch)
+    for names in ("ab", "abc", "cbab"):
+        with tenants.pool.use(list(names)):
+            got = [tenants.whose(row[None]) for row in replay()]
+        assert got == [*names, *[None] * (rows - len(names))]
+    with pytest.raises(ValueError, match=f"graph has {rows} rows"), tenants.pool.use([*"ab"] * 4):
+        replay()
+
+
+def test_a_replay_after_detach_is_the_base_model_until_there_is_another_pool(tenants, monkeypatch):
+    replay = recorded(lambda: tenants.model(tenants.x), monkeypatch)
+    with tenants.pool.use(["a"]):
+        replay()
+    tenants.pool.detach()
+    gc.collect()
+    others = [torch.ones(2**n, dtype=torch.int32, device=DEVICE) for n in [*range(7, 19)] * 8]
+    assert others and tenants.whose(replay()) is None
+    sg.lora.attach(tenants.model)
+    with pytest.raises(RuntimeError, match="capture it again"):
+        replay()

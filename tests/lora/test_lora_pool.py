@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import segment_gemm as sg
 from segment_gemm.lora.pool.layers import linear as layers
-from segment_gemm.lora.pool.selection import batch, forward
+from segment_gemm.lora.pool.selection import batch, forward, replays
 from segment_gemm.runtime import ops
 
 ALL = {"target_modules": "all-linear"}
@@ -176,7 +177,9 @@ def test_nested_selections_threads_and_unloading(toy):
             with pytest.raises(ValueError, match="'a' is in use"):
                 pool.unload("a")
         pool.unload("b")
-        thread.submit(assert_selected, model, base, adapters, ["a", None]).result()
+        thread.submit(
+            copy_context().run, assert_selected, model, base, adapters, ["a", None]
+        ).result()
     with pytest.raises(ValueError, match="already loaded"):
         load(pool, "a", adapters["b"])
     assert places(pool) == {"a": "0", "c": "2"}
@@ -368,6 +371,16 @@ def test_forward_works_with_autograd_on_and_under_compile(toy):
             assert_selected(compiled, base, adapters, names)
 
 
+class TracedGraph:
+    """Stands in for a CUDA graph on the CPU."""
+
+    def capture_begin(self):
+        pass
+
+    def replay(self):
+        self.output = self.operators()
+
+
 def recorded(call, monkeypatch):
     """A function that repeats the operators of `call`: a CUDA graph, or a trace on the CPU."""
     if GPU:
@@ -375,7 +388,10 @@ def recorded(call, monkeypatch):
         return lambda: (graph.replay(), output.clone())[1]
     with monkeypatch.context() as patch:
         patch.setattr(batch.Batch, "capturing", lambda self: True)
-        return make_fx(call)()
+        replays.watch_graphs(TracedGraph)
+        (graph := TracedGraph()).capture_begin()
+        graph.operators = make_fx(call)()
+    return lambda: (graph.replay(), graph.output)[1]
 
 
 @pytest.mark.parametrize("inside_use", [False, True])
@@ -400,7 +416,7 @@ def test_a_graph_captured_with_no_adapter_sees_later_ones(family, inside_use, mo
         load(pool, name, adapter)
     for names, rows in [
         (["dora", None, "head", "dora"], ["dora", None, "head", "dora"]),
-        (["embed", "head"], ["embed", "embed", "head", "head"]),
+        (["embed", "head"], ["embed", "head", None, None]),
         (["dora"], ["dora"] * 4),
         ([None, "embed", "dora"], [None, "embed", "dora", None]),
     ]:

@@ -67,14 +67,15 @@ def test_a_packed_batch(setup, keep):
     torch.testing.assert_close(got, torch.cat(alone, 1)[:, kept], atol=ATOL, rtol=0)
 
 
-@pytest.mark.parametrize("lengths,first", [(torch.tensor([6, 2]), 6), (None, 4)])
 @torch.no_grad()
-def test_a_flat_batch(lengths, first):
+def test_a_flat_batch():
     oracle = tuned(base := Toy())
     (model, pool), ids = serving(base, {"a": oracle}), tokens(1, 8)[0]
-    with pool.use(["a", None], lengths=lengths):
+    with pytest.raises(ValueError, match="lengths= for a packed or flat"), pool.use(["a", None]):
+        model(ids)
+    with pool.use(["a", None], lengths=torch.tensor([6, 2])):
         got = model(ids)
-    want = torch.cat([oracle(ids[:first]), base(ids[first:])])
+    want = torch.cat([oracle(ids[:6]), base(ids[6:])])
     torch.testing.assert_close(got, want, atol=ATOL, rtol=0)
 
 
@@ -220,10 +221,10 @@ def test_a_batch_may_shrink_only_if_its_rows_have_one_adapter():
 @torch.no_grad()
 def test_a_generate_that_drops_rows_is_refused_even_if_the_names_still_divide_them():
     base, ids = build("t5"), tokens(4)
-    base.generate = lambda ids: [model.encoder(ids[:rows]) for rows in (4, 2)]
+    base.generate = lambda ids, num_beams=2: [model.encoder(ids[:rows]) for rows in (4, 2)]
     model, pool = serving(base, {"a": tuned(base, target_modules=["q"])})
     with pytest.raises(ValueError, match="went from 4 rows to 2"), pool.use(["a", None]):
-        model.generate(ids)
+        model.generate(ids, num_beams=2)
     with pool.use(["a", "a"]):
         assert len(model.generate(ids)[1].last_hidden_state) == 2
 

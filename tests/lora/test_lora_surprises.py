@@ -77,6 +77,10 @@ CHANGES = {
     "a new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 1.5)),
     "new data": lambda layer: setattr(layer.weight, "data", layer.weight * 1.5),
     "through data": lambda layer: layer.weight.data.mul_(1.5),
+    "through data, off the diagonal": lambda layer: layer.weight.data[20:, :8].mul_(-9),
+    "through data, two rows swapped": lambda layer: layer.weight.data[:2].copy_(
+        layer.weight.data[:2].flip(0)
+    ),
 }
 
 
@@ -98,7 +102,7 @@ def test_dora_follows_the_base_weights(change, inside_use):
         if inside_use:
             update()
         got = logits(model, ids)
-        if GPU and change == "through data" and got[0].isnan().all():  # seen only on the device
+        if GPU and "through data" in change and got[0].isnan().all():  # seen only on the device
             assert torch.equal(got[1], logits(base, ids)[1])
             got = logits(model, ids)
         assert_served(got, base, [oracle, None], ids)

@@ -3,17 +3,22 @@
 A sharded layer needs its delta before its collective, and a router before it picks experts.
 """
 
-from collections.abc import Callable
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .sharding import INNER_FORWARD
 
 Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Tensor | None]
+# Transformers keeps these on a model: keys and values, and calls that are bound to the original.
+_LEFT_BY_GENERATE = ("_cache", "_compiled_call", "_cached_continuous_batching_manager")
 _CASTS = (Tensor.float, Tensor.to, Tensor.type)
 
 
@@ -45,14 +50,64 @@ class Override:
     """Replaces a method of one object, and not of its class, until `remove`."""
 
     def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
-        self._owner, self._name, self._overridden = owner, name, name in vars(owner)
-        self.original: Any = getattr(owner, name)
+        self.owner, self._name, self._overridden = owner, name, name in vars(owner)
+        self.original: Any = getattr(owner, name, None)
+        self._method = method
         setattr(owner, name, method)
 
     def remove(self) -> None:
-        delattr(self._owner, self._name)
+        self.undo(vars(self.owner))
+
+    def undo(self, attributes: dict[str, Any]) -> None:
+        """In the owner's attributes, or in a copy of them."""
+        attributes.pop(self._name, None)
         if self._overridden:
-            setattr(self._owner, self._name, self.original)
+            attributes[self._name] = self.original
+
+    def is_on_top(self, attributes: dict[str, Any]) -> bool:
+        return attributes.get(self._name) is self._method
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Override:
+    """The method becomes `wrapper(owner, the original method, ...)`, and keeps its signature."""
+    original = getattr(owner, name)
+    method = functools.update_wrapper(functools.partial(wrapper, owner, original), original)
+    return Override(owner, name, method)
+
+
+class PlainCopies:
+    """Until `remove`, leaves a pool's hooks out of a module's state, and so out of its copies."""
+
+    def __init__(self, module: nn.Module, overrides: Sequence[Override], hooks: set[int]) -> None:
+        self._module, self._overrides, self._hooks = module, overrides, hooks
+        self._own = [Override(module, "__getstate__", self._state)]
+        if parametrize.is_parametrized(module):  # its class has no state, and copies all it holds
+            self._own.append(Override(module, "__deepcopy__", self._copy))
+
+    def remove(self) -> None:
+        for override in self._own:
+            override.remove()
+
+    def _state(self) -> Any:
+        state = self._own[0].original()
+        return self._plain(state) if isinstance(state, dict) else state
+
+    def _copy(self, memo: dict[int, Any]) -> nn.Module:
+        result = memo[id(self._module)] = object.__new__(type(self._module))
+        vars(result).update(copy.deepcopy(self._plain(vars(self._module)), memo))
+        return result
+
+    def _plain(self, state: dict[str, Any]) -> dict[str, Any]:
+        state = state.copy()
+        for override in (*self._overrides, *self._own):
+            if override.is_on_top(state):
+                override.undo(state)
+        for name in _LEFT_BY_GENERATE if "generation_config" in state else ():
+            state.pop(name, None)
+        for name, table in state.items():
+            if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+                state[name] = type(table)((k, v) for k, v in table.items() if k not in self._hooks)
+        return state
 
 
 class TransparentForward(Override):
@@ -60,10 +115,9 @@ class TransparentForward(Override):
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__(module, "forward", forward)
-        self._forward = forward
 
     def remove(self) -> None:
-        if vars(self._owner).get("forward") is self._forward:
+        if self.is_on_top(vars(self.owner)):
             super().remove()
 
 
@@ -77,7 +131,7 @@ class ForwardPatch(Override):
         super().__init__(module, "forward", self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and not self.traceable:
+        if torch.compiler.is_dynamo_compiling() and not self.traceable:
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         return (self.original if self._idle() else self._adapted)(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Gives a model's layers their slots, and hooks them."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from segment_gemm.lora.model import targets as targeting
-from segment_gemm.lora.model.patches import ForwardPatch, Unchanged
+from segment_gemm.lora.model.patches import ForwardPatch, Override, PlainCopies, Unchanged, wrap
 from segment_gemm.scheduler.tiles import ceil_div
 
 from .layers import compiled
@@ -15,11 +16,11 @@ from .layers.embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
 from .layers.experts import Experts, Router
 from .layers.fused import FusedForward, can_fuse
 from .layers.linear import Factors, Family, Head, Layer, Linear, families
+from .layers.places import Places
 from .loading.loader import Loader
 from .loading.room import Room
 from .residency import Residency
 from .selection.batch import Batch
-from .selection.generation import GeneratePatch
 from .slots.memory import Memory
 
 _RANK_MULTIPLE = 8  # rows of B start 16 bytes apart
@@ -46,6 +47,16 @@ class Attachment:
     @cached_property
     def factor_rows(self) -> frozenset[int]:
         return frozenset(each.row for each in self.factors)
+
+    def keep_out_of_copies(self) -> None:
+        """Makes a copy or a pickle of any module that is hooked so far the plain module."""
+        overrides = defaultdict(list)
+        for hook in self.hooks:
+            if isinstance(hook, Override):
+                overrides[hook.owner].append(hook)
+        ids = {hook.id for hook in self.hooks if not isinstance(hook, Override)}
+        for module in {*overrides, *(layer.target.module for layer in self.layers)}:
+            self.hooks.append(PlainCopies(module, overrides[module], ids))
 
 
 def has_layer(module: nn.Module) -> bool:
@@ -110,8 +121,7 @@ def make(
         hooks.insert(0, compiled.Entry(module, batch))  # it is on top, so it is removed first
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
-    has_towers = any(each.layout is targeting.Layout.MEDIA for each in chosen)
-    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if hasattr(model, "generate") and (has_towers or has_encoder):
-        hooks.append(GeneratePatch(model, batch))
+        if callable(getattr(module, "generate", None)):
+            hooks.append(wrap(module, "generate", batch.generate))
+    batch.check_layers = Places(model, layers).check
     return Attachment(memory, batch, layers, loader, hooks)

@@ -2,7 +2,9 @@
 
 The model's own `generate_batch` runs, on a manager that is hooked for the length of the call. The
 hooks admit only the requests whose adapters fit the slots, select each step's adapters, and keep
-the prefix cache from sharing a block between entries. Transformers is never imported here.
+the prefix cache from sharing a block between entries. A manager that the model makes inside a `use`
+block is hooked in the same way, and any other takes no request that has an adapter. Transformers is
+never imported here.
 """
 
 import copy
@@ -10,8 +12,9 @@ import inspect
 import itertools
 import operator
 import time
+import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from segment_gemm.lora.model.patches import Override
+from segment_gemm.lora.model.patches import Override, wrap
 from segment_gemm.runtime import checks
 
 SLOT_WAIT_S = 60.0  # for other users of the pool, when they leave no slot for any request
@@ -28,6 +31,10 @@ SLOT_WAIT_S = 60.0  # for other users of the pool, when they leave no slot for a
 _CACHED_MANAGER = "_cached_continuous_batching_manager"
 _CHILD = "__child#"  # in the id of a further return sequence, after that of its prompt
 _UNSUPPORTED = ("num_beams", "stop_strings", "max_time")  # Transformers ignores them here
+_UNHOOKED = (
+    "this manager would share keys and values between adapters; call pool.generate_batch, or enter "
+    "model.continuous_batching_context_manager() inside a pool.use block that has an adapter"
+)
 _ADVICE = "call model.destroy_cached_continuous_batching_manager() first"
 
 
@@ -74,9 +81,11 @@ class Slots(NamedTuple):
 
     total: int
     lock: AbstractContextManager[Any]
+    turn: AbstractContextManager[Any]  # held while a hooked manager runs
     taken: Callable[[], set[Any]]  # the adapters that are pinned, or that others are using
     hold: Callable[[list[Any]], None]  # keeps these adapters in slots, in place of the last ones
     select: Callable[[list[Any], list[int] | None], AbstractContextManager[None]]  # as `use` does
+    current: Callable[[], Sequence[Any]]  # the rows of the caller's block
     base: Any  # the row of the base model
 
 
@@ -106,6 +115,54 @@ class _History:
 
 
 _histories: "weakref.WeakKeyDictionary[Any, _History]" = weakref.WeakKeyDictionary()
+
+
+def overrides(model: Any, slots: Slots) -> list[Override]:
+    """For the model's own ways into continuous batching, whose prefix cache knows no adapters."""
+    if not hasattr(model, "init_continuous_batching"):
+        return []
+
+    def has_adapters() -> bool:
+        return any(row.adapter for row in slots.current())
+
+    def add_request(manager: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if has_adapters():
+            raise RuntimeError(_UNHOOKED)
+        return original(*args, **kwargs)
+
+    def new_manager(model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        manager = original(*args, **kwargs)
+        if "add_request" not in vars(manager):  # a persistent one comes back
+            wrap(manager, "add_request", add_request)
+        return manager
+
+    @contextmanager
+    def running_manager(model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        if not has_adapters():
+            with original(*args, **kwargs) as manager:
+                yield manager
+            return
+        _one_entry(slots)
+        _check_unsharded(model)
+        options = inspect.signature(original).bind(*args, **kwargs)
+        options.apply_defaults()
+        with slots.turn, _Call(model, slots, {}).running_manager(**options.arguments) as manager:
+            yield manager
+
+    return [
+        wrap(model, "init_continuous_batching", new_manager),
+        wrap(model, "continuous_batching_context_manager", running_manager),
+    ]
+
+
+def _one_entry(slots: Slots) -> Any:
+    """The row of a request that is added in the caller's block."""
+    if len(rows := set(slots.current())) > 1:
+        raise ValueError(
+            "continuous batching orders requests itself, so the block's names cannot be matched to "
+            "them; give pool.use one name, or call pool.generate_batch(inputs, names)"
+        )
+    return next(iter(rows), slots.base)
 
 
 def prompts_of(model: Any, inputs: Any) -> list[list[int]]:
@@ -146,8 +203,9 @@ def generate(
         taken = slots.taken()
         if len(taken) >= slots.total and any(r.adapter and r.adapter not in taken for r in rows):
             raise ValueError(_no_slot(slots))
-    call = _Call(model, prompts, rows, slots)
-    # It needs no more of the model than this, so the model itself is never patched.
+    # Transformers sorts the prompts before it names them, so they are known by identity.
+    call = _Call(model, slots, dict(zip(map(id, prompts), rows, strict=True)))
+    # It needs no more of the model than this.
     stand_in = SimpleNamespace(
         generation_config=model.generation_config,
         continuous_batching_context_manager=call.running_manager,
@@ -179,8 +237,12 @@ def _check_options(model: Any, options: dict[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if (value := getattr(config, name, None)) and (name, value) != ("num_beams", 1):
             raise ValueError(f"continuous batching cannot honour {name}={value!r}; leave it unset")
+    _check_unsharded(model)
+
+
+def _check_unsharded(model: Any) -> None:
     if (getattr(model, "tp_size", None) or 1) > 1:
-        raise ValueError("pool.generate_batch does not run a tensor-parallel model; use pool.use")
+        raise ValueError("a pool does not batch a tensor-parallel model continuously; use generate")
 
 
 def _no_slot(slots: Slots) -> str:
@@ -215,10 +277,8 @@ def _check_reuse(manager: Any, slots: Slots, generation_config: Any, batching_co
 class _Call:
     """The hooks of one call. Each takes the method that it wraps, then that method's arguments."""
 
-    def __init__(self, model: Any, prompts: list[list[int]], rows: list[Any], slots: Slots) -> None:
-        self._model, self._slots = model, slots
-        # Transformers sorts the prompts before it names them, so they are known by identity.
-        self._by_prompt = {id(prompt): row for prompt, row in zip(prompts, rows, strict=True)}
+    def __init__(self, model: Any, slots: Slots, by_prompt: dict[int, Any]) -> None:
+        self._model, self._slots, self._by_prompt = model, slots, by_prompt
         self.rows: dict[str, Any] = {}  # by request id
         self._step: list[Any] = []  # the requests of the next forward, in their packed order
         self._stalled_since: float | None = None
@@ -242,16 +302,19 @@ class _Call:
         if (cached := getattr(model, _CACHED_MANAGER, None)) is not None:
             _check_reuse(cached, self._slots, config, continuous_batching_config)
         with ExitStack() as stack:
+            stack.callback(self._release_slots)
             stack.callback(_restore_attention, model, model.config._attn_implementation)
             manager = model.init_continuous_batching(*configs, workload_hints=workload_hints)
             keep = False
             try:
                 self._prepare(manager, continuous_batching_config, warmup, stack)
                 manager.start()
+                failed = True
                 try:
                     yield manager
+                    failed = False
                 finally:
-                    manager.stop(hard_stop=True, keep_for_next_session=persistent_manager)
+                    manager.stop(hard_stop=failed, keep_for_next_session=persistent_manager)
                 if (error := manager.background_thread_status.fatal_error) is not None:
                     raise error
                 keep = persistent_manager
@@ -259,6 +322,10 @@ class _Call:
                 if not keep:  # after a failure, its queues and its cache are in no known state
                     manager.destroy()
                     model.destroy_cached_continuous_batching_manager()
+
+    def _release_slots(self) -> None:
+        with self._slots.lock:
+            self._slots.hold([])
 
     def _prepare(self, manager: Any, batching_config: Any, warmup: bool, stack: ExitStack) -> None:
         if manager not in _histories:
@@ -289,9 +356,15 @@ class _Call:
         """A request keeps its id when it is preempted."""
         return self.rows[request_id.partition(_CHILD)[0]]
 
-    def _add(self, add: Any, input_ids: list[int], request_id: str, **options: Any) -> Any:
-        self.rows[request_id] = self._by_prompt[id(input_ids)]
-        return add(input_ids, request_id, **options)
+    def _add(
+        self, add: Any, input_ids: list[int], request_id: str | None = None, *args: Any, **kw: Any
+    ) -> Any:
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        row = self._by_prompt[id(input_ids)] if self._by_prompt else _one_entry(self._slots)
+        if self.rows.setdefault(request_id, row) != row:
+            raise ValueError(f"request_id {request_id!r} has been used with another adapter")
+        with self._slots.select([self._slots.base], None):  # the manager takes no other
+            return add(input_ids, request_id, *args, **kw)
 
     def _schedule(self, schedule: Any, candidates: list[Any], *budgets: Any) -> Any:
         """Requests that have started come first among the candidates, so they keep their slots."""

@@ -5,8 +5,9 @@ import difflib
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from .loading.loader import MAX_RANK
 from .residency import Adapter, Scaled
 from .selection import requests
 from .selection.selections import Selection, table_of
-from .slots.watch import Watch
+from .slots.watch import Sums, Watch
 
 _COMPARED_NAMES, _COMPARED_LENGTH = 64, 100  # to suggest a name in place of an unknown one
 
@@ -78,13 +79,25 @@ class Pool:
     """Named LoRA adapters for one model. Made by `attach`."""
 
     def __init__(self, model: nn.Module, attachment: Attachment, max_rank: int) -> None:
-        self._model: nn.Module | None = model
+        self._model: Any = model
         self._attachment: Attachment | None = attachment
         self._max_rank = max_rank
         self._adapters: dict[str, Adapter] = {}
         self._lock = attachment.batch.selections.lock
-        self._batch_turn = threading.Lock()  # held by the running `generate_batch`
-        self._awaited: set[Adapter] = set()  # by any of its requests
+        self._awaited: set[Adapter] = set()  # by any request of `generate_batch`
+        residency, batch = attachment.residency, attachment.batch
+        self._lent = continuous.Slots(
+            total=attachment.memory.slots,
+            lock=self._lock,
+            turn=threading.RLock(),
+            taken=residency.taken,
+            hold=residency.hold,
+            select=lambda rows, counts: batch.block(lambda: self._select(rows, counts)),
+            current=lambda: batch.selection.entries,
+            base=Scaled(None),
+        )
+        attachment.hooks += continuous.overrides(model, self._lent)
+        attachment.keep_out_of_copies()
 
     def load(
         self,
@@ -155,26 +168,26 @@ class Pool:
             self._attached("unpin")
             self._named(name).pinned = False
 
-    @contextmanager
     def use(
         self, names: Sequence[requests.Entry], *, lengths: Sequence[int] | Tensor | None = None
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Runs row i of every batch with adapter `names[i]`, or with none for None.
 
-        An entry may also be {name: strength, ...}, which adds that multiple of each one's delta. A
-        batch with k times as many rows, as with beams, uses each entry for k rows in turn. With
-        `lengths`, the batch is packed as [1, T] or [T, ...], and entry i has that many tokens.
+        An entry may also be {name: strength, ...}, which adds that multiple of each one's delta.
+        `generate` gives a prompt's beams and return sequences its entry. With `lengths`, the batch
+        is packed as [1, T] or [T, ...], and entry i has that many tokens.
 
         The selection belongs to the thread, task or generator that makes it. Others may overlap it.
         """
         entries = requests.strengths_of(names)
         counts = requests.lengths_of(lengths, len(entries))
-        with self._lock:
-            close = self._open(self._rows(entries), counts)
-        try:
-            yield
-        finally:
-            close()
+
+        def select() -> Selection:
+            selection = self._select(self._rows(entries), counts)
+            self._attached("use").batch.prepare(selection)  # a layer may be called on its own
+            return selection
+
+        return self._attached("use").batch.block(select)
 
     def generate_batch(
         self, inputs: Sequence[Sequence[int]], names: Sequence[requests.Entry], **options: Any
@@ -184,26 +197,20 @@ class Pool:
         Entries are as in `use`, and may name more adapters than there are slots. Every request
         runs with the weights that its adapters had when the call began. Calls take turns.
         """
-        attached, model = self._attached("generate_batch"), self._model
-        prompts = continuous.prompts_of(model, inputs)
+        self._attached("generate_batch")
+        prompts = continuous.prompts_of(self._model, inputs)
         entries = requests.strengths_of(names) if prompts or names else []
-        taken, hold = attached.residency.taken, attached.residency.hold
-        slots = continuous.Slots(
-            attached.memory.slots, self._lock, taken, hold, self._using, Scaled(None)
-        )
-        with self._batch_turn:
+        with self._lent.turn:
             try:
                 with self._lock:
                     rows = self._rows(entries)
                     self._awaited = {row.adapter for row in rows if row.adapter}
-                return continuous.generate(model, prompts, rows, slots, options)
+                return continuous.generate(self._model, prompts, rows, self._lent, options)
             finally:
-                with self._lock:
-                    self._awaited = set()
-                    hold([])
+                self._awaited = set()
 
     def detach(self) -> None:
-        """Removes the hooks and frees the slots. Graphs captured with the pool must not be run."""
+        """Removes the hooks, and frees the slots once no CUDA graph that reads them is left."""
         with self._lock:
             if self._attachment is None:
                 return
@@ -212,7 +219,9 @@ class Pool:
             for hook in self._attached("detach").hooks:
                 hook.remove()
             self._attachment.batch.order.before_freeing()
+            self._attachment.batch.replays.is_superseded = partial(attaching.has_layer, self._model)
             self._attachment = self._model = None
+            del self._lent
             self._adapters.clear()
 
     def __contains__(self, name: object) -> bool:
@@ -222,16 +231,17 @@ class Pool:
         if self._attachment is None:
             return "LoRA pool, detached"
         memory, layers = self._attachment.memory, self._attachment.layers
+        slots = self._attachment.residency.slots.copy()
         kinds = Counter(layer.target.path.rpartition(".")[2] or "the model" for layer in layers)
         lines = [
             f"LoRA pool on {memory.device}: {memory.slots} slots of rank {self._max_rank}, "
-            f"{self._attachment.residency.count} taken, {_size(memory.nbytes)}",
+            f"{len(slots)} taken, {_size(memory.nbytes)}",
             f"{len(layers)} layers: " + ", ".join(f"{n} x {kind}" for kind, n in kinds.items()),
         ]
         table = [
             (
                 repr(name),
-                _place(adapter),
+                _place(adapter, slots.get(adapter)),
                 adapter.rank,
                 sum(not layer.rows.isdisjoint(adapter.host.rows) for layer in layers),
                 _size(adapter.host.nbytes),
@@ -275,37 +285,6 @@ class Pool:
         new_mixes: dict[Any, Adapter] = {}
         return [self._scaled(entry, new_mixes) for entry in entries]
 
-    def _open(self, rows: list[Scaled], counts: list[int] | None) -> Callable[[], None]:
-        """Opens a block, under the lock, and returns the function that closes it."""
-        attached = self._attached("use")
-        selections = attached.batch.selections
-        block = selections.new_block()
-        attached.residency.bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
-        selection = self._selection_of(rows, counts, attached)
-        self._follow_base(selection)
-        attached.batch.order.before_reading(selection.adapters)  # for a graph's replay
-        attached.batch.forget_forward()
-        try:
-            selections.open(block, selection)
-        except BaseException:
-            selections.close(block)
-            raise
-
-        def close() -> None:
-            attached.batch.forget_forward(of=selection)
-            selections.close(block)
-
-        return close
-
-    @contextmanager
-    def _using(self, rows: list[Scaled], counts: list[int] | None) -> Iterator[None]:
-        with self._lock:
-            close = self._open(rows, counts)
-        try:
-            yield
-        finally:
-            close()
-
     def _scaled(self, strengths: dict[str, float], new: dict[Any, Adapter]) -> Scaled:
         """One adapter for an entry of `use`. A mix that has no slot yet is added to `new`."""
         assert self._attachment is not None
@@ -339,10 +318,11 @@ class Pool:
             raise ValueError(f"cannot mix the adapters {names}: {error}") from None
         return Adapter(attached.memory.pack(contents), max(contents.ranks.values()), parts=parts)
 
-    def _selection_of(
-        self, rows: list[Scaled], lengths: list[int] | None, attached: Attachment
-    ) -> Selection:
-        slots = [-1 if each is None or each.slot is None else each.slot for each, _ in rows]
+    def _select(self, rows: list[Scaled], lengths: list[int] | None) -> Selection:
+        """Gives the rows' adapters slots. The caller holds the lock."""
+        attached = self._attached("use")
+        attached.residency.bring_in(list(dict.fromkeys(row.adapter for row in rows if row.adapter)))
+        slots = [attached.residency.slots[each] if each else -1 for each, _ in rows]
         adapters = {slot: row.adapter for slot, row in zip(slots, rows, strict=True) if row.adapter}
         hosts = [adapter.host for adapter in adapters.values()]
         watched = any(adapter.watch for adapter in adapters.values())
@@ -350,6 +330,7 @@ class Pool:
             names=len(slots),
             uniform=len(set(rows)) == 1,
             tokens=None if lengths is None else sum(lengths),
+            entries=rows,
             adapters=adapters,
             active=frozenset().union(*(host.rows for host in hosts)),
             affine=watched or any(host.affine for host in hosts),
@@ -361,21 +342,22 @@ class Pool:
         """Computes adapters again whose base weights have changed."""
         attached = self._attachment
         assert attached is not None
+        sums: Sums = {}
         for slot, adapter in selection.adapters.items():
             if adapter.watch is None:
                 continue
             with self._lock, _exact(attached):
-                if adapter.watch.has_changed():
+                if adapter.watch.has_changed(sums):
                     contents = adapter.contents
                     watch = Watch(list(contents.from_base), attached.memory.device)
                     for fill in contents.from_base.values():
                         fill(contents)
-                    adapter.host, adapter.watch = attached.memory.pack(contents), watch
-                    attached.residency.write(slot, adapter)
-                elif (
-                    attached.batch.on_gpu and (differ := adapter.watch.compare_values()) is not None
-                ):
+                    host = attached.memory.pack(contents)
+                    attached.residency.write(slot, host)
+                    adapter.host, adapter.watch = host, watch
+                elif attached.batch.on_gpu:
                     # The host cannot know yet. Until it does, NaN is better than a stale result.
+                    differ = adapter.watch.compare_values(sums)
                     attached.batch.order.before_reading([slot])
                     attached.memory.scales[:, slot].masked_fill_(differ, torch.nan)
 
@@ -395,10 +377,10 @@ def _nearest(name: str, names: Iterable[str]) -> list[str]:
     return difflib.get_close_matches(name[:_COMPARED_LENGTH], some, n=8, cutoff=0)
 
 
-def _place(adapter: Adapter) -> str:
-    if adapter.slot is None:
+def _place(adapter: Adapter, slot: int | None) -> str:
+    if slot is None:
         return "host"
-    return f"{adapter.slot}, pinned" if adapter.pinned else str(adapter.slot)
+    return f"{slot}, pinned" if adapter.pinned else str(slot)
 
 
 def _size(nbytes: int) -> str:

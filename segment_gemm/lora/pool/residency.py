@@ -14,7 +14,6 @@ from .slots.watch import Watch
 class Adapter:
     host: HostAdapter
     rank: int
-    slot: int | None = None
     pinned: bool = False
     # Only for an adapter that was computed from the base weights, to do so again if they change.
     contents: Contents | None = None
@@ -31,26 +30,22 @@ class Scaled(NamedTuple):
 
 
 class Residency:
-    """The caller holds the pool's lock."""
+    """The caller holds the pool's lock. One table says who has which slot, and an adapter enters it
+    only once its slot is written, so an interrupt at any point leaves it true."""
 
     def __init__(self, memory: Memory, batch: Batch) -> None:
         self._memory, self._batch = memory, batch
         self.mixes: dict[tuple[Scaled, ...], Adapter] = {}  # those that have a slot
-        self._resident: OrderedDict[Adapter, None] = OrderedDict()  # least recently used first
-        self._free = list(reversed(range(memory.slots)))
+        self.slots: OrderedDict[Adapter, int] = OrderedDict()  # least recently used first
         self._retired: set[Adapter] = set()  # out of date, but their slots may still be in use
         self._held: set[Adapter] = set()  # by the latest step of `generate_batch`
-
-    @property
-    def count(self) -> int:
-        return len(self._resident)
 
     def in_use(self) -> set[Adapter]:
         return self._selected() | self._held
 
     def taken(self) -> set[Adapter]:
         """The adapters whose slots `hold` cannot have."""
-        return self._selected().union(each for each in self._resident if each.pinned)
+        return self._selected().union(each for each in self.slots if each.pinned)
 
     def hold(self, adapters: list[Adapter]) -> None:
         """Keeps these in slots outside any block, in place of those that it last kept."""
@@ -62,7 +57,7 @@ class Residency:
         self._free_retired()
         if replaced is not None and replaced not in self.in_use():
             self._evict(replaced)  # if it was pinned there is now a slot, so nothing is refused
-        if adapter.pinned or self._free:
+        if adapter.pinned or len(self.slots) < self._memory.slots:
             self.bring_in([adapter])
         if replaced is not None:
             self.retire(replaced)
@@ -87,19 +82,19 @@ class Residency:
             )
         held.update(wanted)
         for adapter in wanted:
-            if adapter.slot is None:
-                if not self._free:
-                    self._evict(next(other for other in self._resident if other not in held))
-                self.write(self._free[-1], adapter)
-                adapter.slot = self._free.pop()
-                self._resident[adapter] = None
+            if adapter not in self.slots:
+                if len(self.slots) == slots:
+                    self._evict(next(other for other in self.slots if other not in held))
+                slot = min(set(range(slots)).difference(self.slots.values()))
+                self.write(slot, adapter.host)
+                self.slots[adapter] = slot
                 if adapter.parts:
                     self.mixes[adapter.parts] = adapter
-            self._resident.move_to_end(adapter)
+            self.slots.move_to_end(adapter)
 
-    def write(self, slot: int, adapter: Adapter) -> None:
+    def write(self, slot: int, host: HostAdapter) -> None:
         with self._batch.order.writing(slot):
-            self._memory.write(slot, adapter.host)
+            self._memory.write(slot, host)
 
     def _selected(self) -> set[Adapter]:
         selections = self._batch.in_use()
@@ -113,8 +108,5 @@ class Residency:
 
     def _evict(self, adapter: Adapter) -> None:
         """No selection names its slot any more, so the memory can stay as it is."""
-        if adapter.slot is not None:
-            self._free.append(adapter.slot)
-            adapter.slot = None
-            del self._resident[adapter]
+        if self.slots.pop(adapter, None) is not None:
             self.mixes.pop(adapter.parts, None)

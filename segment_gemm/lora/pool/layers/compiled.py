@@ -42,7 +42,7 @@ class Entry(TransparentForward):
 
 
 def _call(batch: Batch, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return forward(*args, **kwargs)
     outer = batch.traced
     batch.traced = outer or Forward(BASE_MODEL, module)

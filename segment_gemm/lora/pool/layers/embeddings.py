@@ -43,6 +43,11 @@ class Embedding(Layer):
         return x.shape
 
     def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+        if self.target.module.num_embeddings != self.target.inputs:
+            raise ValueError(
+                f"{self.target.path} was resized after attach, and its slots were not; detach the "
+                "pool, and attach a new one"
+            )
         ids, selection, replaced = x.reshape(-1), self.batch.selection, self.replaced
         if capturing or replaced.slot_row in selection.active:
             # With a vocabulary between one slot's ids and the next's, one search serves them all.

@@ -60,7 +60,7 @@ def _is_plain(layer: Linear, x: Any, weight: Any, bias: Any) -> bool:
 
 def _traced(key: str, parameters: dict[str, Any], x: Any) -> Tensor | None:
     """None for an unusual call."""
-    if not key or torch.is_grad_enabled():
+    if torch.is_grad_enabled():
         return None
     number, kind = key.split(" ", 1)
     # A parametrised weight or bias is missing from the table, and `_is_plain` then refuses it.
@@ -93,14 +93,10 @@ class FusedForward(ForwardPatch):
         self._held: dict[str, Any] = self._module._parameters
         self._last: _Step | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Loaded kernels can be neither copied nor saved, and a copy is of no pool's kind."""
-        return vars(self) | {"_last": None, "_key": ""}
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             y = None
-        elif torch.compiler.is_compiling():
+        elif torch.compiler.is_dynamo_compiling():
             y = _traced(self._key, self._held, args[0])
         else:
             y = self._repeated(args[0])
@@ -127,7 +123,7 @@ class FusedForward(ForwardPatch):
     def _adapted(self, input: Tensor) -> Tensor:
         module: Any = self._module
         layer, x, weight, bias = self._layer, input, module.weight, module.bias
-        if torch.compiler.is_compiling() or not _is_plain(layer, x, weight, bias):
+        if torch.compiler.is_dynamo_compiling() or not _is_plain(layer, x, weight, bias):
             return self._changed(x, self.original(x))
         call = layer.fused_call(x, weight, bias, layer.tokens_of(x))
         y = linear_op.run(call).view(*x.shape[:-1], -1)

@@ -62,10 +62,6 @@ class Layer:
         self.rows = frozenset([self.row])  # it runs eagerly when one of them is in use
         self.handle = compiled.new_handle(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy of the model must not run the adapters of the original."""
-        vars(self).update(state, handle=compiled.new_handle(self))
-
     def bind(self, memory: Memory) -> None:
         self.ranks, self.scales = memory.ranks[self.row], memory.scales[self.row]
 
@@ -82,7 +78,7 @@ class Layer:
 
     def idle(self) -> bool:
         """Whether it has nothing to add. A graph must be ready for any selection."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return False
         return self.rows.isdisjoint(self.batch.selection.active) and not self.batch.capturing()
 
@@ -90,7 +86,7 @@ class Layer:
         return x.shape[:-1]
 
     def tokens_of(self, x: Tensor) -> Tokens:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return compiled.tokens(self, self.handle, x)
         forward, shape = self.batch.forward or Forward(self.batch.selection), self.token_shape(x)
         return self.batch.tokens(forward, self.target, shape, is_swapped(x, shape))
@@ -103,14 +99,14 @@ class Layer:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Tensor | None:
         batch, target = self.batch, self.target
-        if torch.compiler.is_compiling() and target.shard is not None:
+        if torch.compiler.is_dynamo_compiling() and target.shard is not None:
             return torch.compiler.disable(self.__call__)(module, args, kwargs, output)
         if self.idle():
             return None
         x = args[0] if args else next(iter(kwargs.values()))
         if (
             type(x) is not Tensor or type(output) is not Tensor
-        ) and not torch.compiler.is_compiling():
+        ) and not torch.compiler.is_dynamo_compiling():
             if sharding.is_dtensor(x) or sharding.is_dtensor(output):
                 return self._on_dtensors(x, output)
             x, output = sharding.local(x), sharding.local(output)
@@ -145,7 +141,7 @@ class Layer:
         return torch.where(changed[:, None], y.to(base.dtype), base).view(output.shape)
 
     def _add(self, y: Tensor, x: Tensor, tokens: Tokens) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             compiled.add(self, y, x, tokens)
         else:
             self.add(y, x, tokens, self.batch.capturing())

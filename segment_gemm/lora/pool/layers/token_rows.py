@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,10 +100,6 @@ class _Tables:
         self._device, self._lock, self._numbers = device, threading.Lock(), itertools.count(1)
         self._leases = weakref.WeakValueDictionary[int, _Lease]()  # by the table's number
         self._in_graphs: list[Table] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model has no adapters."""
-        return _Tables, (self._device,)
 
     def for_graphs(self) -> list[Table]:
         with self._lock:

@@ -12,7 +12,7 @@ from segment_gemm.lora.planning import Plan, plan_with_strengths
 
 from .selections import Selection
 
-UNEQUAL_MEDIA = "the rows are not known to hold equal amounts of images or audio"
+_UNEQUAL_MEDIA = "the rows are not known to hold equal amounts of images or audio"
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 
 
@@ -61,6 +61,7 @@ class Forward:
     logits_to_keep: Tensor | int = 0  # Transformers' argument: the positions that the head gets
     depth: int = 0
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the inputs seen
+    arguments: list[tuple[int, ...]] = field(default_factory=list)  # those of the models alone
     by_shape: dict[tuple[Any, ...], Tokens] = field(default_factory=dict)
     by_count: dict[tuple[Any, ...], Tokens] = field(default_factory=dict)
     traced: list[Traced] = field(default_factory=list)
@@ -71,6 +72,7 @@ class Forward:
         every = [*(kwargs.get(name) for name in _MAIN_INPUTS), *args, *kwargs.values()]
         inputs = [t for t in every if isinstance(t, Tensor) and t.ndim and not t.is_nested]
         self.shapes += [t.shape for t in inputs]
+        self.arguments += [t.shape for t in inputs]
         if module is self.module:
             self.trusted = hasattr(module, "main_input_name")
             self.logits_to_keep = kwargs.get("logits_to_keep", 0)
@@ -96,29 +98,34 @@ class Forward:
     def doubt(self, target: Target, shape: tuple[int, ...], swapped: bool) -> str:
         """Why the tokens may not be an equal run for each row, in the order of the rows."""
         rows = self.rows(shape)
-        names = self.selection.names or rows
         if target.layout is Layout.SEQUENCE_FIRST or (swapped and shape[1] == rows):
             return "it runs sequence-first"
         if target.layout is Layout.MEDIA:
-            return UNEQUAL_MEDIA
+            return _UNEQUAL_MEDIA
         if not shape or shape[0] % rows:
             return "the first axis is no multiple of that"
         if len(shape) > 1:
             if target.shard is not None and shape[0] != rows:
                 return "it is sharded, and may have gathered the rows of other ranks"
-            batch = rows if self.trusted else names
-            if shape[0] != batch and shape[1] == batch:
+            if shape[0] == rows:
+                return ""
+            if shape[1] == rows:
                 return "the batch may be on the second axis"
-        elif self.main_shape and not self._has_seen(shape[0]):
+            # Transformers' models split a row into windows or chunks that stay side by side.
+            is_split = self.trusted and all(each[0] != shape[0] for each in self.arguments)
+            if not (is_split or self._is_flattened(shape[0], rows)):
+                return "its first axis is not the batch's, and rows can be repeated in any order"
+        elif self.main_shape and not self._is_flattened(shape[0], rows):
             return "they are not all the tokens of the batch, as in a loop over experts"
         return ""
 
-    def _has_seen(self, count: int) -> bool:
-        """Whether some input has that many tokens, once its leading axes are flattened."""
+    def _is_flattened(self, count: int, rows: int) -> bool:
+        """Whether the leading axes of some input of whole rows multiply to `count`."""
         for shape in self.shapes:
-            for axes in range(len(shape)):
-                if prod(shape[: axes + 1]) == count:
-                    return True
+            if shape and (shape[0] == rows or (self.trusted and shape[0] % rows == 0)):
+                for axes in range(len(shape)):
+                    if prod(shape[: axes + 1]) == count:
+                        return True
         return False
 
 
@@ -129,7 +136,7 @@ def is_swapped(x: Tensor, token_shape: torch.Size) -> bool:
 
 def check_batch(selection: Selection, main_shape: tuple[int, ...]) -> None:
     """Of the first input of a model."""
-    if not main_shape or not selection.names:
+    if not (main_shape and main_shape[0] and selection.names):
         return
     rows, total = main_shape[0], selection.tokens
     if total is not None:
@@ -138,11 +145,12 @@ def check_batch(selection: Selection, main_shape: tuple[int, ...]) -> None:
                 f"lengths add up to {total}, but the input has shape {tuple(main_shape)}; it "
                 f"should be packed as [1, {total}] or flat as [{total}, ...]"
             )
-    elif rows % selection.names and not selection.uniform:
+    elif not selection.fits(rows):
         raise ValueError(
             f"the batch has {rows} rows, but pool.use was given {selection.names} names; it "
             "should get one name per row, with None for the base model, or lengths= for a packed "
-            "batch. If the model drops finished rows, give every row the same adapter"
+            "or flat batch. If the model repeats rows, as for guidance, repeat the names in the "
+            "same order. If it drops finished rows, give every row the same adapter"
         )
 
 

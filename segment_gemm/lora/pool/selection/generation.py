@@ -1,40 +1,36 @@
-"""What only a whole call of `generate` shows: its prompts, and a batch that loses rows."""
+"""What only a whole call of `generate` shows: its prompts, and how it repeats or drops rows."""
 
 from dataclasses import dataclass, field
-from threading import get_ident
 from typing import Any
 
 from torch import Tensor, nn
 
-from segment_gemm.lora.model.patches import Override
+_REPEATING_OPTIONS = ("num_beams", "num_return_sequences")
 
 
 @dataclass
 class Generation:
     prompts: Tensor | None  # it may encode their images before any forward has seen them
-    first_rows: dict[nn.Module, int] = field(default_factory=dict)  # by the module that it called
+    repeats: int  # the rows that it makes of each prompt, side by side
+    first_rows: dict[nn.Module | None, int] = field(default_factory=dict)  # by the module called
 
-    def check_rows(self, module: nn.Module, rows: int) -> None:
-        """For a selection whose rows differ. Fewer rows might still divide among its names."""
+    @classmethod
+    def of(cls, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Generation":
+        """From the arguments of `model.generate`."""
+        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        is_text = isinstance(ids, Tensor) and not ids.is_floating_point()
+        repeats = 1
+        if hasattr(model, "generation_config"):  # another `generate` may order its rows any way
+            config = args[1] if len(args) > 1 else kwargs.get("generation_config")
+            for name in _REPEATING_OPTIONS:
+                defaults = (getattr(each, name, None) for each in (config, model.generation_config))
+                repeats = max(repeats, next(filter(None, (kwargs.get(name), *defaults)), 1))
+        return cls(ids if is_text else None, repeats)
+
+    def check_rows(self, module: nn.Module | None, rows: int) -> None:
+        """For a selection whose rows differ. Fewer rows might still fit its names."""
         if rows < (first := self.first_rows.setdefault(module, rows)):
             raise ValueError(
                 f"generate went from {first} rows to {rows}, and which it kept is unknown; for a "
                 "model that drops finished rows, give every row the same adapter"
             )
-
-
-class GeneratePatch(Override):
-    """Stands in for a model's `generate` until `remove`, and keeps a `Generation` for each call."""
-
-    def __init__(self, model: nn.Module, batch: Any) -> None:
-        self._batch = batch
-        super().__init__(model, "generate", self.generate)
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        is_text = isinstance(ids, Tensor) and not ids.is_floating_point()
-        self._batch.generations[get_ident()] = Generation(ids if is_text else None)
-        try:
-            return self.original(*args, **kwargs)
-        finally:
-            self._batch.generations.pop(get_ident(), None)

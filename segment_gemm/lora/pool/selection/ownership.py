@@ -2,7 +2,7 @@
 
 A block belongs to the thread or asyncio task that opened it, and passes to whatever inherits that
 context. A generator has no context of its own, so a block that it opens is tied to its frame
-instead, and counts only while it runs.
+instead, and counts only while it runs. Code that can prove neither gets an error, never a guess.
 """
 
 import asyncio
@@ -11,24 +11,26 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from contextlib import suppress
+from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_AMBIGUOUS = (
-    "several pool.use blocks are open, and this code runs in none of them; call pool.use here, "
-    "with [None] for the base model, or start the thread with contextvars.copy_context().run"
+_ADVICE = (
+    "so its adapters are not known; write `with pool.use(names):` inside the function that it "
+    "runs, with [None] for the base model"
 )
-_AMBIGUOUS_GENERATORS = (
-    "this thread or task was started while several generators had pool.use blocks open, so its "
-    "adapters are not known; call pool.use here, or run each generator in a task of its own"
+_NO_BLOCK = f"this thread has no pool.use block while another has one open, {_ADVICE}"
+_ENDED = f"this thread or task was started in a pool.use block that has ended, {_ADVICE}"
+_OF_A_GENERATOR = (
+    f"this thread or task was started while a generator had a pool.use block open, {_ADVICE}"
 )
 
 
-class Worker(NamedTuple):
+class Owner(NamedTuple):
     thread: threading.Thread
     task: "weakref.ref[asyncio.Task[Any]] | None"
 
@@ -45,18 +47,26 @@ class Block:
     """One `with pool.use(...)`. It is small, as contexts may hold it long after it is closed."""
 
     pool: object
-    worker: Worker
+    owner: Owner
     generator: Generator | None
+    has_adapters: bool = False
     closed: bool = False
+    left: bool = False  # its own context has dropped it, so any that still holds it is a copy
+    token: "Token[tuple[Block, ...]] | None" = None
+
+    def has_ended_under(self, heir: Owner) -> bool:
+        """Whether `heir`, whose context holds this block, inherited it and has outlived it."""
+        return self.closed and self.generator is None and (self.left or self.owner != heir)
 
 
-# Closing a block leaves this as it is: the garbage collector may do that in any context.
 _blocks: ContextVar[tuple[Block, ...]] = ContextVar("segment_gemm.lora", default=())
 
 
-def _worker() -> Worker:
-    task = asyncio.current_task() if asyncio._get_running_loop() else None
-    return Worker(threading.current_thread(), None if task is None else weakref.ref(task))
+def _caller() -> Owner:
+    task = None
+    with suppress(RuntimeError):  # there is no event loop
+        task = asyncio.current_task()
+    return Owner(threading.current_thread(), None if task is None else weakref.ref(task))
 
 
 def _running_generators() -> Iterator[Generator]:
@@ -73,48 +83,56 @@ def _running_generators() -> Iterator[Generator]:
 
 
 def new_block(pool: object) -> Block:
-    return Block(pool, _worker(), next(_running_generators(), None))
+    return Block(pool, _caller(), next(_running_generators(), None))
 
 
 def enter(block: Block) -> None:
-    _blocks.set((*(other for other in _blocks.get() if not other.closed), block))
+    kept = (b for b in _blocks.get() if not b.closed or b.has_ended_under(block.owner))
+    block.token = _blocks.set((*kept, block))
 
 
-def nests(block: Block, open_blocks: Sequence[Block]) -> bool:
-    """Whether all the open blocks surround `block`, so that none can run until it is closed."""
-    running = {None, *_running_generators()}
-    return all(other.worker == block.worker and other.generator in running for other in open_blocks)
+def leave(block: Block) -> None:
+    """Drops a closed block from the context, if this is the one that opened it."""
+    token, block.token = block.token, None
+    others = tuple(other for other in _blocks.get() if other is not block)
+    if token is not None:
+        with suppress(ValueError):  # it is another context
+            _blocks.reset(token)
+            _blocks.set(others)
+            block.left = True
 
 
 def current(pool: object, open_blocks: Sequence[Block]) -> Block | None:
-    """The block that the calling code runs under, of `open_blocks`, which are oldest first."""
+    """The block that the calling code runs under, or None for the base model.
+
+    `open_blocks` are all that the pool has, oldest first.
+    """
     if any(block.generator for block in open_blocks):
         newest = {block.generator: block for block in open_blocks}
         for generator in _running_generators():
             if generator in newest:
                 return newest[generator]
 
-    me, in_context = _worker(), [block for block in _blocks.get() if block.pool is pool]
+    in_context = [block for block in _blocks.get() if block.pool is pool]
+    if not in_context and not open_blocks:
+        return None
+    if in_context and not (in_context[-1].closed or in_context[-1].generator):
+        return in_context[-1]
+    me = _caller()
+    for block in reversed(in_context):
+        if block.has_ended_under(me):
+            raise RuntimeError(_ENDED)
+        if block.closed:
+            continue
+        if block.generator is None:
+            return block
+        if block.owner != me:  # either the generator or its caller may have started this code
+            raise RuntimeError(_OF_A_GENERATOR)
 
-    def is_suspended(block: Block) -> bool:
-        return block.generator is not None and block.worker == me
-
-    if own := [block for block in in_context if not (block.closed or is_suspended(block))]:
-        last = own[-1]
-        generators = {block.generator for block in own if block.worker == last.worker}
-        if generators - {None, last.generator}:
-            raise RuntimeError(_AMBIGUOUS_GENERATORS)
-        return last
-    if any(block.worker != me for block in in_context):
-        return None  # it was started inside a block that has ended, and must not get another's
-
-    # A thread with no block sees the only open one, as when `generate` streams from a new thread.
-    # A task with no block is a request of its own, and never sees another task's.
-    innermost = {
-        (block.worker, block.generator): block
-        for block in open_blocks
-        if not is_suspended(block) and not (me.task and block.worker.task)
-    }
-    if len(innermost) > 1:
-        raise RuntimeError(_AMBIGUOUS)
-    return next(iter(innermost.values()), None)
+    # A new thread inherits nothing, so it may be working for an open block or for somebody else.
+    # A task does inherit, and the caller of a suspended generator is known to be outside it.
+    for block in open_blocks:
+        is_suspended = block.generator is not None and block.owner == me
+        if block.has_adapters and not (is_suspended or (me.task and block.owner.task)):
+            raise RuntimeError(_NO_BLOCK)
+    return None

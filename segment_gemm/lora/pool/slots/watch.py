@@ -5,24 +5,20 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.runtime.checks import FLOATS
-
-SAMPLES = 32  # values of each tensor
+Sums = dict[int, list[Tensor]]  # by a tensor's id. Adapters that are checked together share them.
 
 
 class Watch:
     """Most changes show in a tensor's identity or version, which the host can read.
 
-    A write through `.data`, or to an inference tensor, leaves no such mark, so some of each
-    tensor's values are compared too. On a GPU the host learns the outcome of that only later.
+    A write through `.data`, or to an inference tensor, leaves no such mark, so a checksum of each
+    row is compared too. On a GPU the host learns the outcome of that only later.
     """
 
     def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
         self._modules = [inner for module in modules for inner in module.modules()]
-        self._marks = self._read_marks()
-        readable = (t for t in self._tensors() if _is_plain(t) and t.dtype in FLOATS and t.ndim)
-        self._views = [_sample(tensor) for tensor in readable if tensor.device == device]
-        self._values = torch.cat(self._views) if self._views else None
+        self._device, self._marks = device, self._read_marks()
+        self._values = self._read_values({})
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:  # any stream may compare with the values. This is part of a load.
             torch.cuda.current_stream(device).synchronize()
@@ -31,17 +27,17 @@ class Watch:
                 (), dtype=torch.bool, device="cpu", pin_memory=self._on_gpu
             )
 
-    def has_changed(self) -> bool:
+    def has_changed(self, sums: Sums) -> bool:
         """As far as is known with no host sync."""
+        if self._read_marks() != self._marks:
+            return True
         if not self._on_gpu:
-            self.compare_values()
-        return self._read_marks() != self._marks or bool(self._differed)
+            self.compare_values(sums)
+        return bool(self._differed)
 
-    def compare_values(self) -> Tensor | None:
-        """Whether the samples differ, on the device. `has_changed` follows once that has run."""
-        if self._values is None:
-            return None
-        differ = (torch.cat(self._views) != self._values).any()
+    def compare_values(self, sums: Sums) -> Tensor:
+        """Whether the checksums differ, on the device. `has_changed` follows once that has run."""
+        differ = (self._read_values(sums) != self._values).any()
         self._differed.copy_(differ, non_blocking=True)
         return differ
 
@@ -56,14 +52,30 @@ class Watch:
             for t in self._tensors()
         ]
 
+    def _read_values(self, sums: Sums) -> Tensor:
+        found = [torch.empty(0, dtype=torch.int64, device=self._device)]
+        for tensor in self._tensors():
+            if id(tensor) not in sums:
+                held = (each for each in _plain_parts(tensor) if each.device == self._device)
+                sums[id(tensor)] = [_row_sums(each) for each in held if each.numel()]
+            found += sums[id(tensor)]
+        return torch.cat(found)
+
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    """A view of a few values, spread along the diagonal."""
-    line = tensor.detach()
-    while line.ndim > 1:
-        line = line.diagonal()
-    return line[:: max(len(line) // SAMPLES, 1)]
+def _plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the values of a sharded or quantised one."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor.detach().as_subclass(Tensor)]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for each in inner if isinstance(each, Tensor) for part in _plain_parts(each)]
+
+
+def _row_sums(tensor: Tensor) -> Tensor:
+    """Of the bits, as integers, so that the order of summation does not matter."""
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1).contiguous().view(torch.uint8)
+    in_words = rows.shape[1] % 8 == rows.storage_offset() % 8 == 0
+    return (rows.view(torch.int64) if in_words else rows).sum(1)

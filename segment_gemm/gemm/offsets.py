@@ -7,10 +7,6 @@ from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 
-from .torch_forms import grouped_mm
-
-__all__ = ["grouped_mm", "pad_segments"]  # programs and pickles may import both from here
-
 
 def pad_segments(seg_indptr: Tensor, multiple: int, num_rows: int) -> tuple[Tensor, Tensor]:
     """Lay the segments out again, each starting at a multiple of `multiple`.

@@ -14,7 +14,6 @@ from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.weights.packed import PackedWeights, opened
 
-from .explanation import explain as explain  # a released import path
 from .explanation import plain_call
 from .wrapper import check_packed
 

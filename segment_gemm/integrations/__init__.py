@@ -24,7 +24,7 @@ def transformers_layers(model: nn.Module) -> dict[str, str]:
     found = {
         path: _transformers().describe(module)
         for path, module in model.named_modules()
-        if hf_experts.is_stacked(module) and hf_experts.obstacle(module) is None
+        if hf_experts.is_stacked(module) and hf_experts.why_not(module) is None
     }
     return {path: how for path, how in found.items() if how}
 

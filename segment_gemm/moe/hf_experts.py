@@ -42,7 +42,7 @@ def is_fp8(module: Any) -> bool:
     return scaled and module.down_proj.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def obstacle(module: Any) -> str | None:
+def why_not(module: Any) -> str | None:
     """Why a stacked module does not run on the back end, with the way out."""
     dtype = getattr(getattr(module, DOWN, None), "dtype", None)
     if dtype not in FLOATS and not is_fp8(module):

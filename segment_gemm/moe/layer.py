@@ -94,7 +94,6 @@ class MoE(nn.Module):
 
     w13: Any  # a parameter, or quantised weights from a checkpoint
     w2: Any
-    weight_on_input = False  # for a layer that was pickled without it
 
     def __init__(
         self,
@@ -253,9 +252,8 @@ def routed(
         w2_bias=layer.w2_bias,
         expert_map=expert_map,
         weight_on_input=layer.weight_on_input,
-        # A layer that was pickled with another activation may hold values that it never used.
-        alpha=layer.alpha if layer.activation == "gpt_oss" else DEFAULT_ALPHA,
-        limit=layer.limit if layer.activation == "gpt_oss" else DEFAULT_LIMIT,
+        alpha=layer.alpha,
+        limit=layer.limit,
         lora=lora,
         backend=layer.backend,
     )

@@ -19,7 +19,7 @@ from .program import Note, Program
 
 
 @dataclass(frozen=True)
-class Step:
+class ExplainedLaunch:
     """One launch. Work that is left to torch has no `grid`, and only a product has a `tile`."""
 
     name: str
@@ -39,7 +39,7 @@ class Explanation:
     path: str
     form: str
     reason: str
-    launches: tuple[Step, ...]
+    launches: tuple[ExplainedLaunch, ...]
 
     def __str__(self) -> str:
         lines = (f"  {nth}. {step}" for nth, step in enumerate(self.launches, 1))
@@ -65,7 +65,7 @@ class Rehearsal:
         self._gpu = gpu
         self._given: list[tuple[str, Tensor]] = []
         self._real: torch.device | None = None
-        self._steps: list[Step] = []
+        self._steps: list[ExplainedLaunch] = []
         self._form: Note | None = None  # of the first operator
 
     def stand_in(self, name: str, value: Any) -> Any:
@@ -103,7 +103,7 @@ class Rehearsal:
         return Explanation(path, form.name, form.reason, tuple(self._steps))
 
     def add_torch(self, name: str, reason: str) -> None:
-        self._steps.append(Step(name, "torch", None, None, reason))
+        self._steps.append(ExplainedLaunch(name, "torch", None, None, reason))
 
     def add(self, program: Program) -> None:
         self._form = self._form or program.form
@@ -112,7 +112,9 @@ class Rehearsal:
         for nth, launch in enumerate(program.launches):
             note = program.notes[max(first for first in program.notes if first <= nth)]
             kernel = launch.kernel.fn.__name__
-            self._steps.append(Step(note.name, kernel, launch.grid, note.tile, note.reason))
+            self._steps.append(
+                ExplainedLaunch(note.name, kernel, launch.grid, note.tile, note.reason)
+            )
 
 
 # While this is set, an operator hands its program over, and neither compiles nor launches it.

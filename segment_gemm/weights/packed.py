@@ -184,17 +184,17 @@ def _nvfp4(codes: Tensor, scales: Tensor) -> layout.Unpacked:
     return layout.Unpacked(grouped.flatten(2)[..., : codes.shape[2]], fields, multipliers)
 
 
-class _Source(NamedTuple):
+class _Conversion(NamedTuple):
     """A format as checkpoints store it."""
 
     scale_dtypes: tuple[torch.dtype, ...]
     convert: Callable[[Tensor, Tensor], layout.Unpacked]
 
 
-_SOURCES = {
-    "int4": _Source(checks.FLOATS, _int4),
-    "mxfp4": _Source((torch.uint8, torch.float8_e8m0fnu), _mxfp4),
-    "nvfp4": _Source((torch.float8_e4m3fn,), _nvfp4),
+_CONVERSIONS = {
+    "int4": _Conversion(checks.FLOATS, _int4),
+    "mxfp4": _Conversion((torch.uint8, torch.float8_e8m0fnu), _mxfp4),
+    "nvfp4": _Conversion((torch.float8_e4m3fn,), _nvfp4),
 }
 
 
@@ -236,10 +236,10 @@ def pack_4bit(
         zero_points: for "int4", uint8 [E, N, groups], from 0 to 15. By default 8.
         global_scale: a further fp32 multiplier, [E] or [E, N].
     """
-    if not isinstance(format, str) or format not in _SOURCES:
-        raise ValueError(f"format is {format!r}; it should be one of {list(_SOURCES)}")
+    if not isinstance(format, str) or format not in _CONVERSIONS:
+        raise ValueError(f"format is {format!r}; it should be one of {list(_CONVERSIONS)}")
     checks.tensor("codes", codes, 3, (torch.uint8,))
-    checks.tensor("scales", scales, 3, _SOURCES[format].scale_dtypes, codes.device)
+    checks.tensor("scales", scales, 3, _CONVERSIONS[format].scale_dtypes, codes.device)
     (count, n, _), k = codes.shape, checks.count("K", 2 * codes.shape[2], least=1)
     size = _group_size(format, group_size, k, scales.shape[2])
     checks.shape("scales", scales, (count, n, ceil_div(k, size)))
@@ -263,7 +263,7 @@ def pack_4bit(
     for start in range(0, count, at_once):
         own = slice(start, start + at_once)
         nibbles = torch.stack((codes[own] & 15, codes[own] >> 4), 3).flatten(2)
-        nibbles, fields, multipliers = _SOURCES[format].convert(nibbles, scales[own])
+        nibbles, fields, multipliers = _CONVERSIONS[format].convert(nibbles, scales[own])
         if zero_points is not None:
             fields |= zero_points[own].int() << 16
         if global_scale is not None:

@@ -33,7 +33,7 @@ _CLAMPED_FAMILIES = (
 )
 
 
-class Gate(NamedTuple):
+class GateOptions(NamedTuple):
     """The arguments of `fused_experts` that say what happens between its GEMMs."""
 
     activation: str | Callable[[Tensor], Tensor]
@@ -94,21 +94,23 @@ _FP8_PLAIN = _fp8_branch("gelu", act_fn=nn.functional.gelu)
 _FP8_CLAMPED = _fp8_branch("gpt_oss", swiglu_alpha=1.25, swiglu_limit=3.0, limit=3.0)
 
 
-def gate_of(module: Any) -> Gate:
+def gate_of(module: Any) -> GateOptions:
     if not module.has_gate:
-        return Gate(_name_of(module.act_fn) or module.act_fn)
+        return GateOptions(_name_of(module.act_fn) or module.act_fn)
     if "_apply_gate" not in module.__dict__:
         function = type(module)._apply_gate
         fp8 = function is _FP8_GATE
         if function is _default_apply_gate or (fp8 and _takes(module, _FP8_PLAIN)):
-            return Gate(_name_of(module.act_fn) or module._apply_gate)
+            return GateOptions(_name_of(module.act_fn) or module._apply_gate)
         if fp8 and _FP8_CLAMPED and _takes(module, _FP8_CLAMPED):
             limit = "swiglu_limit" if "swiglu_limit" in _FP8_CLAMPED else "limit"
-            return Gate("gpt_oss", False, module.swiglu_alpha, getattr(module, limit))
+            return GateOptions("gpt_oss", False, module.swiglu_alpha, getattr(module, limit))
         for known, interleaved, alpha, limit in _CLAMPED:
             if function is known and getattr(module, limit) is not None:
-                return Gate("gpt_oss", interleaved, getattr(module, alpha), getattr(module, limit))
-    return Gate(module._apply_gate)
+                return GateOptions(
+                    "gpt_oss", interleaved, getattr(module, alpha), getattr(module, limit)
+                )
+    return GateOptions(module._apply_gate)
 
 
 def _takes(module: Any, branch: dict[str, bool] | None) -> bool:

@@ -56,7 +56,7 @@ class Target:
         """Why it can have no slots as the model is now."""
         if self.unserved is not None or self.experts is None:
             return self.unserved
-        return hf_experts.obstacle(self.experts)
+        return hf_experts.why_not(self.experts)
 
     @property
     def row_parallel(self) -> bool:

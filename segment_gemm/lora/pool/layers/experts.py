@@ -51,7 +51,7 @@ class Experts(Layer):
         batch, target = self.batch, self.target
         if self.idle():
             return None
-        if (why := hf_experts.obstacle(module)) is not None:
+        if (why := hf_experts.why_not(module)) is not None:
             raise ValueError(f"{target.path} cannot take adapters: {why}")
         down: Any = module.down_proj
         if down.device != batch.device or not (

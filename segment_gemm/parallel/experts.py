@@ -10,16 +10,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.moe import expert_lora
 from segment_gemm.moe.expert_lora import ExpertLora
-from segment_gemm.moe.layer import MoE, Routing, routed, routing_of, rows_of
+from segment_gemm.moe.layer import MoE, Routing, routing_of, rows_of
 from segment_gemm.moe.loading.names import Share
 from segment_gemm.runtime import checks
 from segment_gemm.scheduler.tiles import ceil_div
 from segment_gemm.weights import fp8
 from segment_gemm.weights.fp8 import Quantized
 
-from . import agreement, exchange, groups
+from . import adapters, agreement, exchange, groups
+from .adapters import RankAdapters
+from .exchange import RoutedTokens
 from .shards import Resident, Stored
 
 FORMS = ("replicated", "sharded")
@@ -35,16 +36,6 @@ class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise RuntimeError("ParallelMoE is for inference and has no backward")
-
-
-def _slots_to_send(lora: ExpertLora | None, rows: Tensor) -> Tensor | None:
-    """One for each row. They travel as int32, where a large one must not wrap into the range."""
-    if lora is None:
-        return None
-    slots = expert_lora.opened(lora).token_slots
-    expert_lora.check_token_slots(slots, rows)
-    slots = slots[: len(rows)]
-    return slots if slots.dtype == torch.int32 else slots.clamp(-1, checks.MAX_SIZE)
 
 
 def _unit(whole: MoE) -> int:
@@ -197,6 +188,7 @@ class ParallelMoE(nn.Module):
 
         `lora` has the slots of x's tokens, and this rank's part of every adapter, cut as its
         weights are. Either all ranks pass one, with the same adapter in each slot, or none does.
+        If they disagree, a call that syncs raises on every rank, and any other gives NaN.
         """
         return self._call(rows_of(x, self), None, lora).view(x.shape)
 
@@ -216,34 +208,35 @@ class ParallelMoE(nn.Module):
         return self._call(rows, capacity, lora).view(x.shape)
 
     def _call(self, rows: Tensor, capacity: int | None, lora: ExpertLora | None) -> Tensor:
+        own = RankAdapters(lora, rows)
         if torch.is_grad_enabled():
-            adapters = [] if lora is None else expert_lora.opened(lora).tensors()
-            inputs = rows, *self.parameters(), *adapters
-            return _ForwardOnly.apply(lambda: self._run(rows, capacity, lora), *inputs)
-        return self._run(rows, capacity, lora)
+            inputs = rows, *self.parameters(), *own.tensors()
+            return _ForwardOnly.apply(lambda: self._run(rows, capacity, own), *inputs)
+        return self._run(rows, capacity, own)
 
-    def _run(self, rows: Tensor, capacity: int | None, lora: ExpertLora | None) -> Tensor:
+    def _run(self, rows: Tensor, capacity: int | None, own: RankAdapters) -> Tensor:
         ids, weights = self.router.choose(self.router(rows), self.backend)
-        if self.tokens == "sharded" and (capacity is not None or self._ep.size > 1):
-            own = exchange.Tokens(rows, ids, weights, _slots_to_send(lora, rows))
-            experts = functools.partial(self._arrived, lora)
-            if capacity is not None:
-                y = exchange.fixed(self._ep, capacity, experts, own)
-            else:
-                checks.not_capturing("forward on sharded tokens, unlike decode,", rows)
-                y = exchange.exact(self._ep, self.owners, experts, own)
+        experts = functools.partial(own.run, self)
+        travels = self.tokens == "sharded" and (capacity is not None or self._ep.size > 1)
+        tokens = RoutedTokens(rows, ids, weights, own.slots_to_send(len(rows)) if travels else None)
+        if not travels:
+            y, _ = adapters.checked_sum(self._ep, experts(tokens), own.stamp)
+        elif capacity is not None:
+            y = exchange.fixed(self._ep, capacity, experts, tokens, own.stamp)
         else:
-            y = routed(self, rows, ids, weights, lora, self.expert_map)
-            self._ep.sum_(y)
-        self._tp.sum_(y)
+            checks.not_capturing("forward on sharded tokens, unlike decode,", rows)
+            if (sums := exchange.exact(self._ep, self.owners, experts, tokens, own.stamp)) is None:
+                sums, own.stamp = rows.new_full(rows.shape, torch.nan), adapters.INVALID
+            y = sums
+        y, differ = adapters.checked_sum(self._tp, y, own.stamp)
+        if own.error is not None:
+            raise own.error
+        # Only this form may wait for the GPU. The others return NaN.
+        if travels and capacity is None and (own.stamp == adapters.INVALID or differ):
+            raise ValueError(adapters.DISAGREEMENT)
         if self.shared_expert is not None:
             y += self.shared_expert(rows, self.activation, self.alpha, self.limit, self.backend)
         return y
-
-    def _arrived(self, lora: ExpertLora | None, tokens: exchange.Tokens) -> Tensor:
-        if lora is not None and tokens.slots is not None:
-            lora = expert_lora.for_tokens(lora, tokens.slots)
-        return routed(self, tokens.rows, tokens.ids, tokens.weights, lora, self.expert_map)
 
     def extra_repr(self) -> str:
         return f"experts={self.experts}, intermediate={self.intermediate}, tokens={self.tokens!r}"

@@ -101,7 +101,7 @@ def layer_options():
         compare(whole(**options), [7], place=0, tensor_group=dist.group.WORLD)
 
 
-def adapters_of(layer, tokens, seed, part=None):
+def adapters_of(layer, tokens, seed, part=None, **changes):
     """Three slots, whole or cut for `part`. The slots of the tokens are longer than need be."""
     generator = torch.Generator().manual_seed(0)
 
@@ -111,23 +111,22 @@ def adapters_of(layer, tokens, seed, part=None):
     own, units = slice(None), slice(None)
     if part is not None:
         own, units = (slice(each.start, each.stop) for each in (part.experts, part.intermediate))
-    wild = (
-        2**32 if DEVICE.type == "cuda" else 3
-    )  # on the CPU, only -1 and the count mean no adapter
+    wild = 2**32 if GPU else 3  # on the CPU, only -1 and the count mean no adapter
     slots = torch.tensor([0, 2, -1, 1, wild, 1], device=DEVICE).roll(seed).repeat(tokens + 1)
-    return sg.moe.ExpertLora(
-        slots,
-        [factor(EXPERTS, 4, HIDDEN)[:, own], factor(1, 4, HIDDEN)],
-        [factor(EXPERTS, INNER, 4)[:, own, units] for _ in range(2)],
-        factor(EXPERTS, 5, INNER)[:, own, :, units],
-        factor(EXPERTS, HIDDEN, 5)[:, own],
-        ranks=torch.tensor([5, 2, 3], device=DEVICE),
-        scales=torch.tensor([1.0, 2.0, 0.5], device=DEVICE),
-    )
+    arguments = {
+        "token_slots": slots,
+        "w13_a": [factor(EXPERTS, 4, HIDDEN)[:, own], factor(1, 4, HIDDEN)],
+        "w13_b": [factor(EXPERTS, INNER, 4)[:, own, units] for _ in range(2)],
+        "w2_a": factor(EXPERTS, 5, INNER)[:, own, :, units],
+        "w2_b": factor(EXPERTS, HIDDEN, 5)[:, own],
+        "ranks": torch.tensor([5, 2, 3], device=DEVICE),
+        "scales": torch.tensor([1.0, 2.0, 0.5], device=DEVICE),
+    }
+    changed = {name: change(arguments[name]) for name, change in changes.items()}
+    return sg.moe.ExpertLora(**arguments | changed)
 
 
 def adapters():
-    """A top_k of 2 leaves no room for the slot in the padding of a packet."""
     layouts = [{"place": RANK}, {"place": 0, "tensor_group": dist.group.WORLD}]
     for top_k, groups in zip((2, 3, 3), layouts + [mesh_groups()] * (SIZE == 4), strict=False):
         layer, place = whole(top_k), groups.pop("place")
@@ -146,6 +145,47 @@ def adapters():
             assert_rows(y, want, roundings=6)
     with pytest.raises(ValueError, match="token_slots has 6 entries"):
         sharded(inputs(layer, 7), lora=adapters_of(layer, 0, 0, sharded))
+
+
+def adapters_that_disagree():
+    """The last rank departs from the others. They all stay in step, and none returns a number."""
+    odd = RANK == SIZE - 1
+    more = dict.fromkeys(("w2_a", "w2_b", "ranks", "scales"), lambda each: each[[0, 1, 2, 0]])
+    more |= dict.fromkeys(("w13_a", "w13_b"), lambda pair: [each[[0, 1, 2, 0]] for each in pair])
+    valid = [
+        {"scales": lambda _: None},
+        {"ranks": lambda _: None},
+        {"w2_a": lambda a: a[:, :, :3], "w2_b": lambda b: b[..., :3]},
+        {"w13_a": lambda a: a[0], "w13_b": lambda b: torch.cat(b, 2)},
+        more,
+    ]
+    invalid = [{"token_slots": lambda slots: slots[:1]}, {"w2_b": lambda b: b[:, :, 1:]}]
+    layouts = [{}, {"tensor_group": dist.group.WORLD}] + [mesh_groups()] * (SIZE == 4)
+    for top_k, groups in zip((2, 3, 3), layouts, strict=False):
+        groups.pop("place", None)
+        layer, spreads = whole(top_k), groups.keys() != {"tensor_group"}
+        replicated = ParallelMoE(layer, **groups)
+        sharded = ParallelMoE(layer, **groups, tokens="sharded", decode_capacity=CAPACITY)
+        x, usual = inputs(layer, 9), adapters_of(layer, 9, 0, sharded)
+        changed = [adapters_of(layer, 9, 0, sharded, **each) for each in valid + invalid]
+        for call in (replicated, replicated.decode, sharded, sharded.decode):
+            syncs, before = call is sharded and spreads, call(x, lora=usual)
+            for lora in (None, *changed[: len(valid)]):
+                for passed in (lora if odd else usual, usual if odd else lora):
+                    if syncs:
+                        with pytest.raises(ValueError, match="ranks disagree on lora"):
+                            call(x, lora=passed)
+                    else:
+                        assert call(x, lora=passed).isnan().all()
+            for lora in (*changed[len(valid) :], "no ExpertLora"):
+                if odd:
+                    with pytest.raises((TypeError, ValueError), match="it should"):
+                        call(x, lora=lora)
+                    continue
+                with contextlib.suppress(*[ValueError] * syncs):
+                    y = call(x, lora=usual)
+                    assert (y.isnan() | (y == before)).all() and y.isnan().any()
+            assert torch.equal(call(x, lora=usual), before)
 
 
 def interpreted_kernels():
@@ -248,14 +288,14 @@ def counted():
 
 def bytes_sent():
     layer = whole(8, hidden_size=2048, intermediate_size=1, num_experts=128, dtype=torch.bfloat16)
-    x, row, packet = inputs(layer, 12), 2048 * 2, 2048 * 2 + 8 * 8
+    x, row, packet = inputs(layer, 12), 2048 * 2, 2048 * 2 + 8 * 8 + 16
     ids, _ = layer.router.choose(layer.router(x), "torch")
     trips = sum(len({e // (128 // SIZE) for e in chosen} - {RANK}) for chosen in ids.tolist())
     assert trips < (ids // (128 // SIZE) != RANK).sum()
     sharded = ParallelMoE(layer, tokens="sharded", decode_capacity=CAPACITY)
     for call, exchanged, summed in (
-        (ParallelMoE(layer), 0, len(x) * row),
-        (sharded, trips * (packet + row) + 8 * (SIZE - 1), 0),
+        (ParallelMoE(layer), 0, len(x) * row + 8 * SIZE),
+        (sharded, trips * (packet + row) + 16 * (SIZE - 1), 0),
         (sharded.decode, CAPACITY * (SIZE - 1) * (packet + row), 0),
     ):
         with counted() as total:

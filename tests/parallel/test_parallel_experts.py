@@ -34,6 +34,7 @@ ROUTINGS = [
     "rank_whose_experts_get_none",
     "tensor_parallel",
     "adapters",
+    "adapters_that_disagree",
 ]
 COMMON = [*ROUTINGS, "no_tokens_at_all", "nan_stays_in_its_row", "layer_options", "device_mesh"]
 COMMON += ["checkpoints", "quantized_checkpoints", "bytes_sent", "disagreement", "bad_calls"]
@@ -161,7 +162,7 @@ def test_benchmark_dry_run(tmp_path):
 
 def test_documented_estimates_follow_from_the_counted_bytes():
     """`bytes_sent` counts these sizes of a row and of a packet, for the same layer."""
-    page, row, packet = (ROOT / "docs" / "parallel.md").read_text(), 4096, 4160
+    page, row, packet = (ROOT / "docs" / "parallel.md").read_text(), 4096, 4176
     for ranks in (8, 64):
         trips = (ranks - 1) * (1 - math.comb(128 - 128 // ranks, 8) / math.comb(128, 8))
         sizes = 2 * (ranks - 1) * row, trips * (packet + row), (ranks - 1) * (packet + row)

@@ -13,6 +13,7 @@ from segment_gemm.moe import hf_experts
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 EXPERTS = "base_model.model.model.layers.0.mlp.experts"
+RECORD = "unsloth_fused_expert_lora"
 
 
 def on_experts(base, parameters=BOTH, **options):
@@ -214,6 +215,12 @@ def test_factors_for_another_number_of_experts_are_refused(axis):
     [
         ("minimax_m2", {"num_local_experts": 4}, {"target_parameters": [*BOTH, "gate.weight"]}),
         (
+            "lfm2_moe",
+            {"num_experts": 4, "moe_intermediate_size": 24, "num_dense_layers": 0}
+            | {"layer_types": ["full_attention", "conv"], "use_expert_bias": True},
+            {"target_parameters": ["gate.weight"]},
+        ),
+        (
             "gemma4_text",
             {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
             | {"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0}
@@ -252,7 +259,13 @@ def qwen():
         ({}, {"r": 2}, "not rank 2 for each of 4 experts"),
         ({}, {"auto_mapping": {"unsloth_fixed": True}}, 'add "lora_B_layout" to the config'),
         ({}, {"lora_B_layout": "other"}, "lora_B_layout is 'other'"),
+        ({}, {RECORD: {"lora_A_layout": "rank_major"}}, "lora_A_layout is 'rank_major'"),
+        ({}, {RECORD: {"parameters": {"down_proj": {"lora_B_layout": "mixed"}}}}, "is 'mixed'"),
+        ({}, {RECORD: {"parameters": {"down_proj": {"shift": 1}}}}, "'shift': .* unknown"),
+        ({}, {RECORD: {"parameters": ["down_proj"]}}, "should be a JSON object"),
+        ({}, {RECORD: {"lora_A_layout": "grouped_by_expert"}}, 'add "lora_B_layout"'),
         ({}, {"use_dora": True}, "DoRA on the experts"),
+        ({}, {"lora_bias": True}, "lora_bias on the experts"),
     ],
 )
 def test_bad_files_change_nothing(qwen, tensors, settings, message):
@@ -276,6 +289,30 @@ def test_unsloths_layouts_of_b(qwen, layout):
         if layout == "grouped_by_expert" and ".experts." in key and "lora_B" in key:
             weights[key] = b.unflatten(1, (-1, 4)).mT.flatten(1)
     settings = {"lora_B_layout": layout, "auto_mapping": {"unsloth_fixed": True}}
+    assert_loads_as(oracle, base, weights, config_of(oracle, **settings))
+
+
+@pytest.mark.parametrize(
+    ("grouped", "axes", "in_auto_mapping"),
+    [
+        ((), 2, False),
+        (("down_proj",), 2, False),
+        (("gate_up_proj",), 2, True),
+        (("gate_up_proj", "down_proj"), 3, False),
+    ],
+)
+def test_unsloths_record_gives_each_parameter_its_layout(qwen, grouped, axes, in_auto_mapping):
+    base, oracle = qwen
+    weights, parameters = state(oracle), {}
+    for name, end in (("gate_up_proj", "base_layer.lora_B"), ("down_proj", "experts.lora_B")):
+        layout = "grouped_by_expert" if name in grouped else "rank_major"
+        parameters[name] = {"lora_B_layout": layout, "num_experts": 4}
+        for key, b in weights.items():
+            if name in grouped and end in key:
+                weights[key] = b.unflatten(1, (-1, 4)).mT.flatten(axes - 1)
+    settings = {RECORD: {"lora_A_layout": "grouped_by_expert", "parameters": parameters}}
+    if in_auto_mapping:
+        settings = {"auto_mapping": settings | {"unsloth_fixed": True}}
     assert_loads_as(oracle, base, weights, config_of(oracle, **settings))
 
 

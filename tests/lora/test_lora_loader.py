@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import transformers as tf
 from adapters import Toy, assert_served, build, load, logits, save, serving, state, tokens, tuned
 from safetensors.torch import load_file, save_file
 from support import DEVICE
@@ -217,6 +218,8 @@ def refused(base, message, **options):
         ({"use_dora": "maybe"}, "true or false"),
         ({"alpha_pattern": {"(": 1}}, "regex"),
         ({"use_dora": True}, "no lora_magnitude_vector"),
+        ({"lora_bias": True}, "no lora_B.bias"),
+        ({"bias": "some"}, "bias is 'some'"),
     ],
 )
 def test_a_config_that_cannot_be_served(llama, change, message):
@@ -249,6 +252,65 @@ def test_tensors_that_cannot_be_served(llama, change, message):
     weights = {key: value for key, value in (state(oracle) | change).items() if value is not None}
     with refused(base, message, targets="all") as pool:
         pool.load("it", weights, config=oracle.peft_config["default"])
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "dropped", "changes"),
+    [
+        ("llama_score", {"task_type": "SEQ_CLS"}, "score.weight", {}),
+        ("llama_score", {"task_type": "SEQ_CLS"}, "score.weight", {"modules_to_save": None}),
+        ("roberta", {"task_type": "SEQ_CLS", "target_modules": ["value"]}, "out_proj.bias", {}),
+        ("gemma", {"modules_to_save": ["embed_tokens", "lm_head"]}, "lm_head.weight", {}),
+        ("llama", {"modules_to_save": ["input_layernorm"]}, "1.input_layernorm.weight", {}),
+        ("llama", {"bias": "all"}, "1.self_attn.o_proj.bias", {}),
+        ("llama", {"bias": "lora_only"}, "1.self_attn.v_proj.base_layer.bias", {}),
+    ],
+)
+def test_a_file_that_lacks_what_its_config_saves(family, options, dropped, changes):
+    oracle = tuned(base := build(family), **options)
+    weights = {key: value for key, value in state(oracle).items() if not key.endswith(dropped)}
+    message = f"the file has no .*{dropped.replace('.base_layer', '')}"
+    with refused(base, message, targets="all") as pool:
+        pool.load("it", weights, config=oracle.peft_config["default"].to_dict() | changes)
+
+
+def test_a_file_with_the_tokens_of_only_one_layer():
+    indices = {"embed_tokens": [3, 4], "lm_head": [3, 4]}
+    oracle = tuned(base := build(), trainable_token_indices=indices)
+    weights = {key: value for key, value in state(oracle).items() if "lm_head" not in key}
+    with refused(base, "tokens of lm_head, but no tensor", targets="all") as pool:
+        pool.load("it", weights, config=oracle.peft_config["default"])
+
+
+def test_a_config_may_save_modules_that_the_model_lacks(llama):
+    base, oracle = llama
+    changes = {"modules_to_save": ["classifier", "head"], "task_type": "SEQ_CLS"}
+    check(base, oracle, state(oracle), config=oracle.peft_config["default"].to_dict() | changes)
+
+
+def test_a_bias_that_mamba_reads_without_calling_its_layer():
+    config = tf.MambaConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1)
+    base = tf.MambaForCausalLM(config).to(DEVICE).eval()
+    oracle = tuned(base, target_modules=["in_proj", "dt_proj"], bias="lora_only")
+    with refused(base, "bias of .*dt_proj, which MambaMixer reads without calling") as pool:
+        load(pool, "it", oracle)
+
+
+class TiedByHand(Toy):
+    def forward(self, input_ids):
+        return self.scores(self.q_proj(self.embed(input_ids)))
+
+    def scores(self, x):
+        return x @ self.embed.weight.T
+
+
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["embed"]}, {"trainable_token_indices": {"embed": [3]}}]
+)
+def test_new_rows_of_an_embedding_that_the_model_multiplies_by(options):
+    oracle = tuned(base := TiedByHand(), target_modules=["q_proj"], **options)
+    with refused(base, "which TiedByHand reads without calling", targets="all") as pool:
+        load(pool, "it", oracle)
 
 
 def as_bin(folder, value):

@@ -201,7 +201,7 @@ def test_a_copy_of_a_weight_that_fsdp_splits_is_refused(name):
     try:
         fully_shard(model := Toy(), mesh=distributed.init_device_mesh(DEVICE.type, (2,)))
         pool = sg.lora.attach(model, targets="all")
-        with pytest.raises(ValueError, match="FSDP leaves this rank only a part"):
+        with pytest.raises(ValueError, match="this rank has only a part"):
             pool.load("a", {f"{name}.weight": torch.ones(VOCAB, 32)}, config={"lora_alpha": 1})
     finally:
         distributed.destroy_process_group()

@@ -2,10 +2,8 @@
 
 import sys
 import traceback
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,7 +14,6 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import segment_gemm as sg
-from segment_gemm.lora.peft import files
 
 NAMES = ["plain", None, "biased", "dora"]
 HIDDEN, VOCAB = 16, 24
@@ -166,30 +163,9 @@ def transformers_autograd(root):
 
 
 def footprint(root):
-    """The bytes that safetensors hands over, and those of the slots."""
-    read, real = [], files.safe_open
-
-    class Counted:
-        def __init__(self, whole):
-            self.whole, self.get_shape = whole, whole.get_shape
-
-        def __getitem__(self, index):
-            read.append((values := self.whole[index]).nbytes)
-            return values
-
-    @contextmanager
-    def counting(*args, **options):
-        with real(*args, **options) as file:
-            yield mock.Mock(
-                keys=file.keys,
-                get_slice=lambda key: Counted(file.get_slice(key)),
-                get_tensor=lambda key: Counted(file.get_slice(key))[:],
-            )
-
     pool = sg.lora.attach(by_torch(plan(), 31), slots=4, max_rank=8)
-    with mock.patch.object(files, "safe_open", counting):
-        pool.load("dense", root / "31" / "dense")
-    return {"read": sum(read), "slots": pool._attachment.memory.nbytes}
+    pool.load("dense", root / "31" / "dense")
+    return {"host": pool._adapters["dense"].host.nbytes, "slots": pool._attachment.memory.nbytes}
 
 
 def refusals(root):

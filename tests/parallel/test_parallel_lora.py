@@ -126,10 +126,10 @@ def test_two_ranks_on_one_gpu_run_the_kernels(root):
 
 
 @pytest.mark.parametrize("world", CASES)
-def test_a_rank_reads_and_holds_only_its_shard(seen, world):
+def test_a_rank_holds_only_its_shard(seen, world):
     shards = torch.arange(31).chunk(world)
     for got, held in zip(of_case(seen[world], "footprint"), map(len, shards), strict=True):
-        assert got["read"] == 3 * 4 * (HIDDEN + held) * 4  # layers, rank, features, fp32
+        assert got["host"] == 3 * 4 * (HIDDEN + held) * 4  # layers, rank, features, fp32
         factors, affine, tables = 3 * 8 * (HIDDEN + held), 2 * (2 * held + HIDDEN), 2 * 3
         assert got["slots"] == 4 * (factors + affine + tables) * 4
 
@@ -193,3 +193,97 @@ def test_a_declared_layer_that_hides_its_product_raises(root):
     pool.load("dense", root / "32" / "dense")
     with pool.use(["dense"]), pytest.raises(ValueError, match=r"did not call F\.linear"):
         model(ranks.ids())
+
+
+def halves(kind, name="lm_head", dtype=torch.float16):
+    """The two ranks of a layer of 8 by 8, each with its model and its pool."""
+    torch.manual_seed(0)
+    whole, found = nn.Linear(8, 8), []
+    for held in (range(4), range(4, 8)):
+        part = nn.Linear(8, 4) if kind == "column" else nn.Linear(4, 8)
+        weight = whole.weight[held] if kind == "column" else whole.weight[:, held]
+        bias = whole.bias[held] if kind == "column" else whole.bias * (held.start == 0)
+        part.load_state_dict({"weight": weight, "bias": bias})
+        model = nn.ModuleDict({name: part}).to(dtype)
+        found.append((part, sg.lora.attach(model, targets="all", shards={name: (kind, held, 8)})))
+    return whole.requires_grad_(False), found
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "key", "value", "message"),
+    [
+        ("column", "up", "lora_B.weight", torch.nan, "NaN"),
+        ("column", "up", "lora_B.weight", 1e6, "overflow torch.float16"),
+        ("row", "up", "lora_A.weight", -torch.inf, "NaN or infinity"),
+        ("row", "up", "lora_B.bias", torch.nan, "NaN"),
+        ("column", "up", "lora_magnitude_vector", torch.nan, "NaN"),
+        ("column", "up", "lora_B.other.weight", 2, "one adapter's tensors"),
+        ("column", "up", "base_layer.weight", 2, "only a part to compare"),
+        ("column", "up", "base_layer.bias", torch.nan, "NaN"),
+        ("row", "up", "base_layer.bias", None, "biases are summed"),
+        ("column", "lm_head", "weight", torch.nan, "NaN"),
+        ("column", "lm_head", "weight", 1e6, "overflow torch.float16"),
+        ("row", "lm_head", "weight", 2, "only a part to compare"),
+    ],
+)
+def test_every_rank_refuses_what_is_wrong_in_one_shard(kind, name, key, value, message):
+    whole, both = halves(kind, name)
+    good = {"lora_A.weight": torch.ones(2, 8), "lora_B.weight": torch.ones(8, 2)}
+    others = {"lora_B.other.weight": torch.ones(8, 2), "weight": whole.weight}
+    others |= {"base_layer.weight": whole.weight, "base_layer.bias": whole.bias}
+    bad = good | {key: (good | others).get(key, torch.ones(8)).clone()}
+    if value is not None:
+        bad[key].view(-1)[-1] = value
+    good, bad = ({f"{name}.{key}": tensor for key, tensor in each.items()} for each in (good, bad))
+    for part, pool in both:
+        x = torch.ones(1, part.in_features, dtype=torch.float16)
+        pool.load("a", good, config={"lora_alpha": 2})
+        config = {"lora_alpha": 4, "use_dora": "magnitude" in key}
+        with pytest.raises(ValueError, match=message):
+            pool.load("a", bad, config=config, replace=True)
+        with torch.no_grad():
+            want = part(x) + 2 * part.in_features
+            with pool.use(["a"]):
+                torch.testing.assert_close(part(x), want)
+
+
+@torch.no_grad()
+def test_a_saved_head_that_changes_one_shard_is_taken_by_both():
+    whole, both = halves("column", dtype=torch.float32)
+    whole.weight[-1] += 1
+    x, got = torch.ones(1, 8), []
+    for part, pool in both:
+        pool.load("a", {"lm_head.weight": whole.weight}, config={"lora_alpha": 2})
+        with pool.use(["a"]):
+            got.append(part(x))
+    torch.testing.assert_close(torch.cat(got, 1), whole(x))
+
+
+@torch.no_grad()
+def test_dora_on_a_zero_row_of_one_shard_gives_nan():
+    _, both = halves("column", "up", torch.float32)
+    both[1][0].weight[-1] = 0
+    weights = {"up.lora_A.weight": torch.ones(2, 8), "up.lora_B.weight": torch.zeros(8, 2)}
+    weights["up.lora_magnitude_vector"] = torch.ones(8)
+    for rank, (part, pool) in enumerate(both):
+        pool.load("a", weights, config={"lora_alpha": 2, "use_dora": True})
+        with pool.use(["a", None]):
+            assert part(torch.ones(2, 8)).isnan().any(1).tolist() == [rank == 1, False]
+
+
+class BiasOnFirstRank(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+@torch.no_grad()
+def test_a_bias_that_only_the_first_rank_holds_is_replaced_once():
+    x, bias, got, want = torch.ones(1, 4), torch.arange(8.0), 0, 0
+    for held in (range(4), range(4, 8)):
+        model = nn.Sequential(BiasOnFirstRank(4, 8, bias=held.start == 0))
+        pool = sg.lora.attach(model, shards={"0": ("row", held, 8)})
+        pool.load("a", {"0.bias": bias}, config={"lora_alpha": 2, "bias": "all"})
+        with pool.use(["a"]):
+            got += model(x)
+        want += x @ model[0].weight.T
+    torch.testing.assert_close(got, want + bias)

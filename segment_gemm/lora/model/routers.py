@@ -19,15 +19,17 @@ def logits_dtype(module: nn.Module) -> torch.dtype | None:
     tokens = weight.new_zeros(1, hidden), weight.new_zeros(1, 1, hidden)
     # A further argument may be a bias for each expert, the token's id or another hidden state.
     others = weight.new_zeros(experts), weight.new_zeros(1, 1, dtype=torch.int64), tokens[0]
-    for token, other in itertools.product(tokens, others):
+    for names, token, other in itertools.product(_further_arguments(module), tokens, others):
         trial = LinearHook(weight, lambda x, logits: logits)
         with contextlib.suppress(Exception), torch.no_grad(), trial:  # a wrong guess may raise any
-            module.forward(token, **dict.fromkeys(_further_arguments(module), other))
+            module.forward(token, **dict.fromkeys(names, other))
             return trial.seen[0] if len(trial.seen) == 1 else None
     return None
 
 
-def _further_arguments(module: nn.Module) -> list[str]:
+def _further_arguments(module: nn.Module) -> tuple[list[str], list[str]]:
+    """The required ones; then also those that default to None, as a config may still need them."""
     _, *rest = inspect.signature(module.forward).parameters.values()
-    named = (each for each in rest if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return [each.name for each in named if each.default is each.empty]
+    named = [each for each in rest if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = [each.name for each in named if each.default is each.empty]
+    return required, required + [each.name for each in named if each.default is None]

@@ -63,10 +63,15 @@ class Target:
         return self.shard is not None and self.shard.part.axis == sharding.ROW
 
     @property
+    def bias_varies(self) -> bool:
+        """Whether its ranks may hold different biases or none: a hand-made row-parallel layer."""
+        return self.row_parallel and self.shard is not None and self.shard.mesh_axis is None
+
+    @property
     def replaceable(self) -> bool:
         """Whether it is a head whose output a saved copy can overwrite, bias and all."""
-        by_hand = self.shard is not None and self.shard.reach is sharding.Reach.PRODUCT
-        return "head" in self.groups and not (self.row_parallel or by_hand or self.unserved)
+        own_forward = self.shard is not None and self.shard.reach is sharding.Reach.PRODUCT
+        return "head" in self.groups and not (self.row_parallel or own_forward or self.unserved)
 
     @property
     def scores_tokens(self) -> bool:
@@ -95,7 +100,7 @@ def placeholder_tokens(model: nn.Module) -> list[int]:
     return sorted({token for token in found if isinstance(token, int)})
 
 
-def _media_paths(model: nn.Module) -> set[str]:
+def media_paths(model: nn.Module) -> set[str]:
     """The modules of a multimodal model that see images or audio, and not rows of text."""
     found: set[str] = set()
     for path, module in model.named_modules() if placeholder_tokens(model) else ():
@@ -107,7 +112,7 @@ def _media_paths(model: nn.Module) -> set[str]:
 
 def entries(model: nn.Module) -> list[nn.Module]:
     """The model and its Transformers sub-models: the modules that are called with whole rows."""
-    media = _media_paths(model)
+    media = media_paths(model)
     return [
         module
         for path, module in model.named_modules()
@@ -125,7 +130,7 @@ def find(model: nn.Module, declared: Mapping[nn.Module, sharding.Shard]) -> list
         places[module].add((modules[above], name))
 
     head, tokens = _declared(model, "output"), _declared(model, "input")
-    media = _media_paths(model)
+    media = media_paths(model)
     fsdp = [p for p, module in modules.items() if hasattr(module, "set_reshard_after_forward")]
     found = []
     for path, module in model.named_modules():

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from . import unsloth
 from .keys import unwrapped
 from .patterns import Patterns
 
@@ -14,11 +15,10 @@ MERGE = "merge it into a copy of the base model with PEFT's merge_and_unload() a
 
 # These select tensors, describe training, or matter only with an initialisation that is refused.
 _INERT = frozenset(
-    """astra_config auto_mapping base_model_name_or_path bias corda_config
-    eva_config exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform
-    loftq_config lora_bias lora_dropout lora_ga_config megatron_core merge_weights
-    monteclora_config qalora_group_size revision runtime_config target_modules task_type
-    velora_config""".split()
+    """astra_config base_model_name_or_path corda_config eva_config exclude_modules fan_in_fan_out
+    inference_mode layers_pattern layers_to_transform loftq_config lora_dropout lora_ga_config
+    megatron_core merge_weights monteclora_config qalora_group_size revision runtime_config
+    target_modules velora_config""".split()
 )
 # Trainers and people add keys of their own. One with any of these words only describes the run,
 _DESCRIPTIVE = frozenset(
@@ -31,9 +31,9 @@ _DESCRIPTIVE = frozenset(
 # unless it also speaks of the arithmetic.
 _ARITHMETIC = re.compile(r"alpha|scal|rank|layout|init|merge|fuse|transpos|dora|rslora|pissa")
 _READ = frozenset(
-    """alpha_pattern ensure_weight_tying init_lora_weights lora_alpha lora_B_layout modules_to_save
-    peft_type peft_version r rank_pattern target_parameters trainable_token_indices use_dora
-    use_rslora""".split()
+    """alpha_pattern auto_mapping bias ensure_weight_tying init_lora_weights lora_alpha lora_bias
+    lora_B_layout modules_to_save peft_type peft_version r rank_pattern target_parameters task_type
+    trainable_token_indices unsloth_fused_expert_lora use_dora use_rslora""".split()
 )
 _REFUSED = {
     "alora_invocation_tokens": "an aLoRA adapter starts in the middle of a row; run it with PEFT",
@@ -46,7 +46,13 @@ _REFUSED = {
     "use_qalora": "QA-LoRA pools the layer's input; run it with PEFT",
 }
 _PLAIN_INITS = ("true", "false", "gaussian", "orthogonal", "mica", "nora", "eva")
-_B_LAYOUTS = ("rank_major", "grouped_by_expert")
+_BIASES = ("none", "all", "lora_only")
+# PEFT saves these for a task_type, and its early releases did not list them in modules_to_save.
+_TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
 _PEFT_DEFAULT_ALPHA = 8
 
 
@@ -60,7 +66,9 @@ class Config:
     version: str | None  # of PEFT
     rank: int | None
     rank_pattern: Patterns
-    b_layout: str | None  # of the columns of stacked experts' lora_B; None if it cannot be told
+    b_layouts: unsloth.BLayouts
+    bias: str  # which of the model's biases were trained
+    lora_bias: bool
     saved: tuple[str, ...]  # modules_to_save
     keeps_ties: bool  # ensure_weight_tying
     tokens: Mapping[str, list[int]]  # trainable_token_indices, by the end of a module's path
@@ -116,8 +124,10 @@ def parse(raw: object) -> Config:
         version=str(raw["peft_version"]) if raw.get("peft_version") else None,
         rank=_rank(raw.get("r")),
         rank_pattern=_patterns("rank_pattern", raw.get("rank_pattern") or {}),
-        b_layout=_b_layout(raw),
-        saved=_names(raw, "modules_to_save"),
+        b_layouts=unsloth.b_layouts(raw),
+        bias=_bias(raw.get("bias")),
+        lora_bias=_flag(raw, "lora_bias"),
+        saved=_names(raw, "modules_to_save") + _task_heads(raw.get("task_type")),
         keeps_ties=_flag(raw, "ensure_weight_tying"),
         tokens=_tokens(raw.get("trainable_token_indices") or {}),
     )
@@ -145,13 +155,14 @@ def _tokens(raw: object) -> dict[str, list[int]]:
     return found
 
 
-def _b_layout(raw: Mapping[str, Any]) -> str | None:
-    """PEFT's is "rank_major". Unsloth has written both, and at first did not say which."""
-    if (layout := raw.get("lora_B_layout")) not in (None, *_B_LAYOUTS):
-        raise ValueError(f"lora_B_layout is {layout!r:.80}; it should be one of {_B_LAYOUTS}")
-    mapping = raw.get("auto_mapping")
-    by_unsloth = isinstance(mapping, Mapping) and mapping.get("unsloth_fixed")
-    return layout or (None if by_unsloth else "rank_major")
+def _bias(value: object) -> str:
+    if (bias := str(value or "none").strip().lower()) not in _BIASES:
+        raise ValueError(f"bias is {value!r:.80}; it should be one of {_BIASES}")
+    return bias
+
+
+def _task_heads(task: object) -> tuple[str, ...]:
+    return _TASK_HEADS.get(str(task).strip().upper().removeprefix("TASKTYPE."), ())
 
 
 def _check_format(raw: Mapping[str, Any]) -> None:

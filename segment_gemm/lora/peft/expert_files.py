@@ -15,6 +15,7 @@ from segment_gemm.moe import hf_experts
 from .config import MERGE, Config
 from .files import Source
 from .keys import Key, Role
+from .unsloth import BY_EXPERT
 
 _UP, _DOWN = 0, 1
 _PARTS = {
@@ -51,6 +52,7 @@ class _Stacked:
     """One pair for all experts: A is [experts * r, a], and B is [b, r * experts]."""
 
     pair: _Pair
+    by_expert: bool  # B is [b, experts * r] instead, or [b, experts, r]
     swapped: bool | None  # A is the factor on the output's side; None while that is not known
 
 
@@ -91,8 +93,9 @@ class ExpertFile:
         self._stacked: dict[int, _Stacked] = {}
         self._slices: dict[int, list[_Slice]] = defaultdict(list)
         self.repeats: list[tuple[str, str]] = []  # pairs of keys that mean the same tensor
-        if source.config.dora:
-            raise ValueError(f"DoRA on the experts {target.path} is not served; {MERGE}")
+        if source.config.dora or source.config.lora_bias:
+            what = "DoRA" if source.config.dora else "lora_bias"
+            raise ValueError(f"{what} on the experts {target.path} is not served; {MERGE}")
 
         groups: dict[tuple[str, int], dict[Role, str]] = defaultdict(dict)
         for name, key, *_ in found:
@@ -125,8 +128,8 @@ class ExpertFile:
         for which, whole in self._stacked.items():
             pair, experts = whole.pair, self._shapes[which][0]
             a = read(pair.a).unflatten(0, (experts, pair.rank))
-            if self._source.config.b_layout == "grouped_by_expert":
-                b = read(pair.b).unflatten(1, (experts, pair.rank)).permute(1, 0, 2)
+            if whole.by_expert:
+                b = read(pair.b).reshape(-1, experts, pair.rank).permute(1, 0, 2)
             else:
                 b = read(pair.b).unflatten(1, (pair.rank, experts)).permute(2, 0, 1)
             a, b = (b.mT, a.mT) if whole.swapped else (a, b)
@@ -164,11 +167,11 @@ class ExpertFile:
             )
         for depth, name in enumerate(reversed(targeted)):
             which, group = names.index(name), by_depth[depth]
-            if any(len(self._source.shapes[key]) == 3 for key in group.values()):
+            if any(len(shape) == 3 for shape in self._stacked_shapes(group, name, which)):
                 pair = self._pair(group, f"{path}.{name}", *self._shapes[which])
                 self._slices[which].append(_Slice(pair, slice(None), slice(None), 0))
             else:
-                self._stacked[which] = self._whole(group, f"{path}.{name}", which)
+                self._stacked[which] = self._whole(group, path, name, which)
         if not self._stacked:
             return
 
@@ -179,10 +182,20 @@ class ExpertFile:
         for whole in self._stacked.values():
             whole.swapped = swapped
 
-    def _whole(self, group: dict[Role, str], path: str, which: int) -> _Stacked:
+    def _stacked_shapes(
+        self, group: dict[Role, str], name: str, which: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Unsloth gives a B that is grouped by expert three axes, so that PEFT refuses it."""
+        a, b = (self._source.shapes[group[role]] for role in (Role.A, Role.B))
+        if self._source.config.b_layouts.of(name) == BY_EXPERT and (len(a), len(b)) == (2, 3):
+            if b[1] == self._shapes[which][0] and b[1] * b[2] == a[0]:
+                b = b[0], a[0]
+        return a, b
+
+    def _whole(self, group: dict[Role, str], owner: str, name: str, which: int) -> _Stacked:
         (experts, outputs, inputs), config = self._shapes[which], self._source.config
-        a, b = group[Role.A], group[Role.B]
-        shapes = self._source.shapes[a], self._source.shapes[b]
+        a, b, path = group[Role.A], group[Role.B], f"{owner}.{name}"
+        shapes, layout = self._stacked_shapes(group, name, which), config.b_layouts.of(name)
         rank = max(shapes[0][0] // experts, 1) if shapes[0] else 1
         total = experts * rank
         plain, swapped = ((total, inputs), (outputs, total)), ((total, outputs), (inputs, total))
@@ -197,14 +210,14 @@ class ExpertFile:
                 f"{a} has {total} rows, which is not rank {stated[0]} for each of {experts} "
                 "experts; check the base model, and that the config is this adapter's"
             )
-        if config.b_layout is None and rank > 1 and experts > 1:
+        if layout is None and rank > 1 and experts > 1:
             raise ValueError(
                 f"Unsloth saved {b}, and its releases order those columns in two ways that look "
                 'alike; add "lora_B_layout" to the config: "grouped_by_expert" if it was trained '
                 'before September 2026, or else "rank_major"'
             )
         pair = _Pair(a, b, rank, config.scale(path, rank))
-        return _Stacked(pair, None if inputs == outputs else shapes == swapped)
+        return _Stacked(pair, layout == BY_EXPERT, None if inputs == outputs else shapes == swapped)
 
     def _find_slices(self, groups: list[tuple[ExpertKey, dict[Role, str]]]) -> None:
         module, (experts, _, inner) = self._module, self._shapes[_DOWN]

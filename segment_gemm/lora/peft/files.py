@@ -32,7 +32,6 @@ class Source:
     config: Config
     shapes: dict[str, tuple[int, ...]]
     read: Callable[[str], Tensor]
-    sliceable: Callable[[str], Any]  # reads only what it is then indexed with
 
     def expect(self, name: str, shape: tuple[int, ...], why: str) -> None:
         if self.shapes[name] != shape:
@@ -54,13 +53,13 @@ class Source:
         return value
 
     def cut(self, parts: Mapping[str, Part]) -> "Source":
-        """One that reads only these parts of these tensors. `shapes` stay whole."""
+        """One that gives only these parts of these tensors. `shapes` stay whole."""
 
         def read(name: str) -> Tensor:
             if (part := parts.get(name)) is None:
                 return self.read(name)
-            whole, before = self.sliceable(name), (slice(None),) * part.axis
-            runs = [whole[(*before, slice(run.start, run.stop))] for run in part.runs]
+            whole = self.read(name)
+            runs = [whole.narrow(part.axis, run.start, len(run)) for run in part.runs]
             return torch.cat(runs, part.axis)
 
         return replace(self, read=read) if parts else self
@@ -94,7 +93,7 @@ def opened(
     try:
         with safe_open(path, framework="pt") as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}
-            yield Source(parsed, shapes, file.get_tensor, file.get_slice)
+            yield Source(parsed, shapes, file.get_tensor)
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
 
@@ -117,7 +116,7 @@ def _in_memory(config: Config, tensors: object) -> Source:
         if value.is_meta or value.layout != torch.strided:
             raise ValueError(f"{key} is a meta or sparse tensor; it should hold dense data")
     shapes = {key: tuple(value.shape) for key, value in tensors.items()}
-    return Source(config, shapes, tensors.__getitem__, tensors.__getitem__)
+    return Source(config, shapes, tensors.__getitem__)
 
 
 def _folder(source: str | os.PathLike[str], subfolder: str, revision: str | None) -> Path:

@@ -158,6 +158,11 @@ def _with_base(
     _put_factors(contents, layer, delta)
 
     gain = _gain(layer, delta, weight) if delta.magnitudes else ones
+    if not gain.isfinite().all():
+        if target.shard is None:
+            raise NotFinite(f"DoRA divides by a zero row of {target.path}; check the base model")
+        # The other ranks cannot see that row and take the adapter, so this one gives NaN for it.
+        gain, contents.scales[layer.row] = ones, torch.nan
     shift = wanted_bias - gain * bias + (0.0 if delta.bias is None else delta.bias)
     if gain is not ones or shift.any():
         _put_affine(contents, layer, gain, shift)
@@ -172,8 +177,6 @@ def _gain(layer: Linear, delta: _Delta, weight: Tensor | None) -> Tensor:
     gain = torch.ones_like(norms)
     for rows, magnitude in delta.magnitudes:
         gain[rows.start : rows.stop] = magnitude / norms[rows.start : rows.stop]
-    if not gain.isfinite().all():
-        raise NotFinite(f"DoRA divides by a zero row of {layer.target.path}; check the base model")
     return gain
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model.targets import Target
-from segment_gemm.lora.peft import fused, keys
+from segment_gemm.lora.peft import completeness, fused, keys
 from segment_gemm.lora.peft.config import MERGE
 from segment_gemm.lora.peft.entries import WHOLE, Entries, Entry, Piece
 from segment_gemm.lora.peft.expert_files import ExpertFile
@@ -16,13 +16,20 @@ from segment_gemm.lora.peft.keys import Role
 from segment_gemm.lora.pool.layers.embeddings import Embedding
 from segment_gemm.lora.pool.layers.experts import Experts
 from segment_gemm.lora.pool.layers.linear import Linear
-from segment_gemm.lora.pool.slots.memory import Contents, HostAdapter, Memory, NotFinite
+from segment_gemm.lora.pool.slots.memory import (
+    Contents,
+    HostAdapter,
+    Memory,
+    NotFinite,
+    check_finite,
+)
 
 from . import base, filling, replacements
 from .replacements import Replacement
 from .room import Room
 
 MAX_RANK = 512
+_FACTORS = (Role.A, Role.B)
 
 
 class Loader:
@@ -44,20 +51,46 @@ class Loader:
             if entry.on_experts
         }
         self._check_ranks(ranks | {module: file.rank for module, file in experts.items()})
+        completeness.check(source.config, self._room.modules.model, entries, self._room.targets)
 
         repeats = found.repeats + [pair for file in experts.values() for pair in file.repeats]
-        source = source.cut(parts | {b: parts[a] for a, b in repeats if a in parts})
         for first, second in repeats:
             if not torch.equal(*(source.finite(name).float().cpu() for name in (first, second))):
                 raise ValueError(f"{first} and {second} differ; pass one adapter's tensors only")
         try:
-            contents = self._contents(source, entries, experts)
+            self._check_other_shards(source, entries)
+            contents = self._contents(source.cut(parts), entries, experts)
             return contents, self._memory.pack(contents)
         except NotFinite:  # Only now is it worth a sync for each tensor, to name the one at fault.
             for name in source.shapes:
                 if (key := keys.parse(name)) is not None and not key.attribute:
                     source.finite(name)
             raise
+
+    def _check_other_shards(self, source: Source, entries: Mapping[nn.Module, Entry]) -> None:
+        """A value that another rank would refuse, this one refuses too: ranks never confer."""
+        extremes = []
+        for module, entry in entries.items():
+            layer = self._room.layers.get(module)
+            if layer is None or layer.target.shard is None:
+                continue
+            for piece in entry.pieces.values():
+                for role, name in piece.names.items():
+                    ends = torch.stack(source.floats(name).aminmax())
+                    if role is Role.B_BIAS:
+                        rank = source.shapes[piece.names[Role.A]][0]
+                        ends = ends.float() * source.config.scale(piece.path, rank)
+                    extremes.append(ends.to(layer.dtype) if role in _FACTORS else ends.float())
+            for attribute in ("weight", "bias"):
+                names = [name for name, key in entry.copies if key.attribute == attribute]
+                for value in map(source.finite, names):
+                    ends = torch.stack(value.aminmax())
+                    extremes.append(ends.to(layer.dtype) if attribute == "weight" else ends.float())
+                    if not torch.equal(source.read(names[0]).to(value), value):
+                        raise ValueError(
+                            f"{names[0]} is saved twice; pass one adapter's tensors only"
+                        )
+        check_finite(extremes)
 
     def _contents(
         self,
@@ -133,8 +166,11 @@ class Loader:
         self, source: Source, module: nn.Module, entry: Entry, parts: Mapping[str, sharding.Part]
     ) -> int:
         """Returns the rank, or 0 where there are no factors. Each piece learns its outputs."""
+        target = self._room.targets.get(module)
         for name, key in entry.copies:
             own = base.own(module, key.attribute)
+            if key.attribute == "bias" and target is not None and target.bias_varies:
+                own = torch.empty(target.outputs, device="meta")
             if own is None:
                 raise ValueError(
                     f"{name} is neither a LoRA tensor nor a tensor of the model; "
@@ -143,10 +179,9 @@ class Loader:
             why = "like the model's: resize its vocabulary or set its num_labels before attaching"
             shape = parts[name].whole(own.shape) if name in parts else tuple(own.shape)
             source.expect(name, shape, why)
-        if not entry.pieces:
+        if target is None or not entry.pieces:
             return 0
 
-        target = self._room.targets[module]
         for piece in entry.pieces.values():
             _check_roles(source, target, piece)
         outputs = {WHOLE: range(target.whole[0])}
@@ -181,6 +216,8 @@ def _check_roles(source: Source, target: Target, piece: Piece) -> None:
                 f"DoRA on {target.path} is not served: {reason}; {sharding.MERGE_FIRST}"
             )
         needed, optional = [*needed, Role.MAGNITUDE], []
+    elif source.config.lora_bias:
+        needed += optional
     for role, name in piece.names.items():
         if role not in needed + optional:
             raise ValueError(

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.lora.model import sharding
+from segment_gemm.lora.model import bypasses, sharding
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.peft.config import MERGE
 from segment_gemm.lora.peft.entries import Entry
 from segment_gemm.lora.peft.files import Source
-from segment_gemm.lora.peft.keys import Key, Role
+from segment_gemm.lora.peft.keys import Key, Role, unwrapped
 from segment_gemm.lora.pool.layers.embeddings import OutputEmbedding
 from segment_gemm.lora.pool.layers.linear import Head
 from segment_gemm.lora.pool.layers.token_rows import Rows
@@ -74,16 +74,21 @@ def _changed_copies(
     """By module and attribute."""
     changed: dict[nn.Module, dict[str, _Copy]] = defaultdict(dict)
     for module, entry in entries.items():
+        target = room.targets.get(module)
         for name, key in entry.copies:
             saved, own = source.read(name), base.own(module, key.attribute)
-            if own is not None and _same(saved, own.to(saved.device)):
+            # Other ranks may find that their part differs, and all of them must decide alike.
+            is_part = saved.shape != source.shapes[name]
+            varies = key.attribute == "bias" and target is not None and target.bias_varies
+            if not (is_part or varies) and own is not None and _same(saved, own.to(saved.device)):
                 continue
-            target = _replaceable(room, module, name, key.attribute)
-            if target.shard is None and saved.shape != source.shapes[name]:
+            if is_part and not _replaces_part(target, key.attribute):
                 raise ValueError(
-                    f"{name} differs from the model's own, of which FSDP leaves this rank only a "
-                    f"part to compare; {sharding.MERGE_FIRST}"
+                    f"{name} may differ from the model's own, of which this rank has only a part "
+                    "to compare; if it is unchanged, leave it out (in PEFT, with "
+                    f"save_embedding_layers=False), or else {sharding.MERGE_FIRST}"
                 )
+            _replaceable(room, module, name, key.attribute)
             copy = _Copy(name, key, source.finite(name))
             first = changed[module].setdefault(key.attribute, copy)
             if first is not copy and not torch.equal(first.value.to(saved), saved):
@@ -96,6 +101,12 @@ def _changed_copies(
             if not _has_own_weight(entries.get(other)):
                 changed[other].setdefault("weight", copy)
     return changed
+
+
+def _replaces_part(target: Target | None, attribute: str) -> bool:
+    if target is None or target.shard is None:
+        return False
+    return attribute == "bias" or target.replaceable
 
 
 def _has_own_weight(entry: Entry | None) -> bool:
@@ -123,8 +134,10 @@ def _trainable(
             f"{saved[module]} holds rows for tokens that trainable_token_indices does not list; "
             "check that the config is this adapter's"
         )
+    paths = [entries[module].path for module in found if module in entries]
+    paths += [unwrapped(room.targets[module].path) for module in found if module in room.targets]
     for end, ids in config.tokens.items():
-        if ids and not any(each.ids == ids for each in found.values()):
+        if ids and not any(path.endswith(end) for path in paths):
             raise ValueError(
                 f"trainable_token_indices lists tokens of {end or 'the embedding'}, but no tensor "
                 "holds their rows; save the adapter again"
@@ -142,11 +155,16 @@ def _replaceable(room: Room, module: nn.Module, name: str, attribute: str) -> Ta
             "changes only some; run it with PEFT"
         )
     if target is not None and target.experts is None:
+        if reader := bypasses.reader_of(room.modules.model, target.path, attribute):
+            raise ValueError(
+                f"{name} changes the {attribute} of {target.path}, which {reader} reads without "
+                f"calling the layer, so it cannot differ from row to row; {MERGE}"
+            )
         if attribute == "bias":
             if target.row_parallel and target.shard and target.shard.reach is sharding.Reach.HOOK:
                 raise ValueError(
-                    f"{name} differs from this rank's, and the ranks' biases are summed with "
-                    f"their outputs, so the whole one is unknown; {sharding.MERGE_FIRST}"
+                    f"{name} is for a layer whose ranks' biases are summed with their outputs, "
+                    f"so the model's whole one is unknown; {sharding.MERGE_FIRST}"
                 )
             return target
         if attribute == "weight" and isinstance(module, nn.Embedding):

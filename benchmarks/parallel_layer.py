@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import configs
 import script
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from segment_gemm.bench.measure import TOLERANCE, worst_row_error
 
 ROUNDS, CALLS = 11, 5
 BASE = "fused_experts"
+LAYER_SIZES = "hidden_size", "moe_intermediate_size", "num_experts", "num_experts_per_tok"
 
 
 def sample_us(call: Callable[[], Tensor], device: torch.device) -> float:
@@ -75,7 +77,8 @@ def measure(layer: sg.moe.MoE, tokens: int) -> list[dict[str, Any]]:
 def main() -> None:
     parser = script.parser(__doc__, "a dry run on the CPU")
     args = script.parse(parser, None)
-    sizes, counts = ((64, 32, 8, 2), (8, 32)) if args.tiny else ((2048, 768, 128, 8), (1024, 8192))
+    model = configs.TINY_QWEN3 if args.tiny else configs.QWEN3_30B
+    sizes, counts = [model[key] for key in LAYER_SIZES], (8, 32) if args.tiny else (1024, 8192)
     device, backend = ("cpu", "gloo") if args.tiny else ("cuda", "nccl")
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -12,6 +12,7 @@ every answer is the greedy text of the model with those adapters merged into its
 """
 
 import argparse
+import inspect
 import runpy
 import sys
 import tempfile
@@ -64,11 +65,17 @@ def until_end(tokens: list[int], end: int) -> list[int]:
     return tokens[: tokens.index(end)] if end in tokens else tokens
 
 
+def cache_keyword(model: Any) -> str:
+    """Transformers has renamed this argument, and a model ignores a keyword that it lacks."""
+    renamed = "cache" in inspect.signature(type(model).forward).parameters
+    return "cache" if renamed else "past_key_values"
+
+
 @torch.no_grad()
 def decode(model: Any, step: Any, cache: StaticCache, prompts: Tensor) -> Tensor:
     """Greedy tokens for prompts of one length. The prefill is eager, and `step` does the rest."""
     cache.reset()
-    logits = model(prompts, past_key_values=cache, logits_to_keep=1).logits
+    logits = model(prompts, logits_to_keep=1, **{cache_keyword(model): cache}).logits
     tokens = [logits.argmax(-1)]
     positions = torch.full_like(tokens[0], prompts.shape[1])
     for done in range(NEW_TOKENS - 1):
@@ -82,10 +89,11 @@ def serve_compiled(model: Any, tokenizer: Any, folder: Path, backend: str) -> An
     prompts = [encode(tokenizer, [question]).input_ids for question in serving.QUESTIONS]
     longest = max(prompt.shape[1] for prompt in prompts)
     cache = StaticCache(model.config, max_cache_len=longest + NEW_TOKENS)
+    with_cache = {cache_keyword(model): cache}
 
     @torch.compile(fullgraph=True, backend=backend)
     def step(tokens: Tensor, positions: Tensor) -> Tensor:
-        return model(tokens, position_ids=positions, past_key_values=cache).logits.argmax(-1)
+        return model(tokens, position_ids=positions, **with_cache).logits.argmax(-1)
 
     answers, kinds = {}, list(ENTRIES)
     for at, (question, prompt) in enumerate(zip(serving.QUESTIONS, prompts, strict=True)):

@@ -4,6 +4,7 @@ import json
 import sys
 from types import SimpleNamespace
 
+import configs
 import pytest
 import torch
 import vllm_engine
@@ -15,7 +16,7 @@ import segment_gemm as sg
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-TINY = vllm_models.LLAMA | SIZES | HEADS
+TINY = configs.LLAMA3_8B | SIZES | HEADS
 PREFILL_SECONDS, STEP_SECONDS = 0.5, 0.01
 
 

@@ -145,7 +145,7 @@ def test_moe_layer_notices_a_wrong_result(monkeypatch):
 
 def test_lora_decode_checks_and_times_every_contender(tmp_path):
     saved = tmp_path / "decode.json"
-    main = example("lora_decode", "benchmarks")["main"]
+    main = example("lora_decode", "benchmarks/models")["main"]
     assert main(["--tiny", "--layers", "2", "--json", str(saved)]) == 0
     results = json.loads(saved.read_text())
     graphs = {"base graph", "pool graph"} if torch.cuda.is_available() else set()
@@ -159,13 +159,13 @@ def test_lora_decode_checks_and_times_every_contender(tmp_path):
 
 @pytest.mark.usefixtures("idle_pool")
 def test_lora_decode_notices_adapters_that_do_nothing(capsys):
-    assert example("lora_decode", "benchmarks")["main"](["--tiny", "--layers", "1"]) == 1
+    assert example("lora_decode", "benchmarks/models")["main"](["--tiny", "--layers", "1"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
 
 def test_lora_generate_checks_and_times_both_caches(tmp_path):
     saved = tmp_path / "generate.json"
-    main = example("lora_generate", "benchmarks")["main"]
+    main = example("lora_generate", "benchmarks/models")["main"]
     assert main(["--tiny", "--layers", "1", "--json", str(saved)]) == 0
     results = json.loads(saved.read_text())
     for cache in ("dynamic", "static"):
@@ -177,8 +177,8 @@ def test_lora_generate_checks_and_times_both_caches(tmp_path):
 
 @torch.no_grad()
 def test_lora_decode_steps_equal_one_forward_pass_after_a_rewind():
-    script = example("lora_decode", "benchmarks")
-    model = script["build_model"](script["TINY"], 2, torch.device("cpu")).float()
+    script = example("lora_decode", "benchmarks/models")
+    model = script["build_model"](True, 2, torch.device("cpu")).float()
     prompts = []
     hook = model.register_forward_pre_hook(lambda _, args: prompts.append(args[0]))
     decoder = script["Decoder"](model)

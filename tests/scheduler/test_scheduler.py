@@ -1,10 +1,7 @@
 """The scheduler and the TMA rules, which are pure functions, and `explain`."""
 
-import json
 import random
-import statistics
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +12,7 @@ import segment_gemm as sg
 from segment_gemm.runtime import devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.scheduler import Device, linear, lora, moe, path_for
-from segment_gemm.scheduler.formats import FP8, FP32, HALF
+from segment_gemm.scheduler.formats import FP32, HALF
 from segment_gemm.scheduler.gemm import candidates, choose
 from segment_gemm.scheduler.menus import GemmProblem
 
@@ -57,32 +54,6 @@ def test_every_choice_is_one_that_warmup_compiles():
         tile = choose(problem, gpu, path).tile
         assert tile in candidates(replace(problem, rows=1, segments=1), gpu, path)
         assert not tile.scan_width or problem.segments + 2 <= tile.scan_width
-
-
-def test_the_picks_on_the_saved_sweep_stay_near_the_best_tile():
-    saved = Path(__file__).parents[2] / "benchmarks" / "results" / "sweep.json"
-    behind = []
-    for case in json.loads(saved.read_text())["cases"]:
-        sizes = case["rows"], case["groups"], case["d_out"], case["d_in"]
-        tile = choose(
-            GemmProblem(*sizes, FP8 if case["itemsize"] == 1 else HALF), H100, "sm90"
-        ).tile
-        best = min(us for name, us in case["us"].items() if name != "torch")
-        behind.append(case["us"][str(tile)] / best)
-    assert len(behind) == 200 and statistics.geometric_mean(behind) < 1.015
-    assert sum(ratio > 1.1 for ratio in behind) <= 7
-
-
-def test_the_saved_sweep_of_layers_is_of_todays_rules():
-    pytest.importorskip("triton")
-    import sweep_layers
-
-    saved = Path(__file__).parents[2] / "benchmarks" / "results" / "sweep_layers.json"
-    cases = json.loads(saved.read_text())["cases"]
-    for each in cases:
-        case = sweep_layers.Case(*(each[name] for name in sweep_layers.Case._fields))
-        assert sweep_layers.picks(case, H100) == each["pick"], case
-    assert sum(each["us"][""] <= 1.1 * min(each["us"].values()) for each in cases) == 188
 
 
 def test_regimes():

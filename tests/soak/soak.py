@@ -1,8 +1,8 @@
 """Requests on a pool, and random GEMM, LoRA and MoE calls on four streams and in CUDA graphs.
 
-    python benchmarks/soak.py [--calls 20000] [--forwards 80000] [--seed 0] [--json FILE]
-    python benchmarks/soak.py --only 1234     # that call alone
-    python benchmarks/soak.py --tiny          # a dry run on the CPU
+    python tests/soak/soak.py [--calls 20000] [--forwards 80000] [--seed 0] [--json FILE]
+    python tests/soak/soak.py --only 1234     # that call alone
+    python tests/soak/soak.py --tiny          # a dry run on the CPU
 
 Each call is compared with fp32 row by row, and must leave the bits around its output as they were.
 A graph is replayed after its inputs and metadata have changed. Between calls, GPU memory must not
@@ -23,6 +23,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))  # for the command line
 
 import script
 import torch

@@ -1,7 +1,7 @@
 """Transformers' own `generate` under a pool, beside the same call on the base model.
 
-    python benchmarks/lora_generate.py [--json FILE]
-    python benchmarks/lora_generate.py --tiny --layers 2     # a dry run that needs no GPU
+    python benchmarks/models/lora_generate.py [--json FILE]
+    python benchmarks/models/lora_generate.py --tiny --layers 2     # a dry run that needs no GPU
 
 The model, the adapters and the batch are those of `lora_decode.py`. A time is the median of whole
 calls, prefill included. With a static cache on a GPU, Transformers compiles the decode step and
@@ -15,22 +15,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1]))  # for what the benchmarks share
 
 import script
 import torch
 import transformers
-from lora_decode import (
-    ATTENTION,
-    CONTEXT,
-    LLAMA3_8B,
-    NAMES,
-    RANK,
-    SHARE_OF_EFFECT,
-    TINY,
-    Report,
-    build_model,
-)
+from lora_decode import ATTENTION, CONTEXT, NAMES, RANK, SHARE_OF_EFFECT, Report, build_model
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
@@ -117,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = Report(args.json, script.about(device, transformers) | setup)
     torch.manual_seed(0)
     with torch.no_grad(), sdpa_kernel(ATTENTION):
-        contenders = Contenders(build_model(TINY if args.tiny else LLAMA3_8B, args.layers, device))
+        contenders = Contenders(build_model(args.tiny, args.layers, device))
         contenders.check(report)
         contenders.time(report)
     return 0 if all(check["passed"] for check in report.results["checks"].values()) else 1

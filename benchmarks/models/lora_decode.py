@@ -1,8 +1,8 @@
 """Whole-model decoding with another LoRA adapter on each of eight rows.
 
     pip install . peft transformers
-    python benchmarks/lora_decode.py [--json FILE]
-    python benchmarks/lora_decode.py --tiny --layers 2     # a dry run that needs no GPU
+    python benchmarks/models/lora_decode.py [--json FILE]
+    python benchmarks/models/lora_decode.py --tiny --layers 2     # a dry run that needs no GPU
 
 The model is Llama-3-8B's configuration with random bf16 weights (16 GB), and the adapters have
 rank 16 on every linear layer but the head. The base model, PEFT's `adapter_names` and the pool run
@@ -20,6 +20,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for what the benchmarks share
+
+import configs
 import peft
 import script
 import torch
@@ -41,9 +44,6 @@ SHARE_OF_EFFECT = 0.2
 # cuDNN's attention is left out: building its plans takes longer than all the timed steps.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-LLAMA3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-TINY = {"hidden_size": 128, "intermediate_size": 448, "vocab_size": 512}
-
 Step = Callable[[], object]
 Adapter = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -61,17 +61,13 @@ class Decoder:
         self.columns = torch.arange(CACHE_LENGTH, device=self.device)
         self.logits = torch.zeros((rows, vocabulary), dtype=model.dtype, device=self.device)
         self.cache: Any = transformers.StaticCache(model.config, max_cache_len=CACHE_LENGTH)
-        model(text[:, :CONTEXT], past_key_values=self.cache, logits_to_keep=1)
+        # The cache goes by position, since Transformers has renamed its keyword.
+        model(text[:, :CONTEXT], None, None, self.cache, logits_to_keep=1)
 
     def step(self) -> None:
         seen = self.columns <= self.positions
         mask = torch.zeros_like(seen, dtype=self.logits.dtype).masked_fill_(~seen, -torch.inf)
-        output = self.model(
-            input_ids=self.tokens,
-            attention_mask=mask[:, None, None],
-            position_ids=self.positions,
-            past_key_values=self.cache,
-        )
+        output = self.model(self.tokens, mask[:, None, None], self.positions, self.cache)
         self.logits.copy_(output.logits[:, 0])
         self.tokens.copy_(self.logits.argmax(1, keepdim=True))
         self.positions.add_(1)
@@ -141,18 +137,10 @@ class Report:
             self.figure(f"{ours} / {theirs}", ratio, "times the tokens a second")
 
 
-def build_model(sizes: dict[str, Any], layers: int, device: torch.device) -> Any:
-    config = transformers.AutoConfig.for_model(
-        "llama",
-        **sizes,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        rms_norm_eps=1e-5,
-        rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
-        initializer_range=sizes["hidden_size"] ** -0.5,
-    )
+def build_model(tiny: bool, layers: int, device: torch.device) -> Any:
+    sizes = (configs.TINY_LLAMA if tiny else configs.LLAMA3_8B) | {"num_hidden_layers": layers}
+    spread = sizes["hidden_size"] ** -0.5
+    config = transformers.AutoConfig.for_model(**sizes, initializer_range=spread)
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -247,7 +235,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     torch.manual_seed(0)
     with torch.no_grad(), measure.side_stream(device), sdpa_kernel(ATTENTION):
         report.figure("plan", plan_us(device), f"us for {PLAN_TOKENS} tokens, {PLAN_SLOTS} slots")
-        run(build_model(TINY if args.tiny else LLAMA3_8B, args.layers, device), report)
+        run(build_model(args.tiny, args.layers, device), report)
     return 0 if all(check["passed"] for check in report.results["checks"].values()) else 1
 
 

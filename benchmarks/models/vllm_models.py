@@ -4,50 +4,16 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from configs import LLAMA3_8B, QWEN3_30B, Config
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
-Config = dict[str, Any]
-
 RANK = 16
-LLAMA: Config = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "rope_theta": 5e5,
-    "rms_norm_eps": 1e-5,
-    "hidden_act": "silu",
-    "tie_word_embeddings": False,
-    "dtype": "bfloat16",
-}
-QWEN = LLAMA | {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 24,  # of 48
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "num_key_value_heads": 4,
-    "vocab_size": 151936,
-    "rope_theta": 1e6,
-    "rms_norm_eps": 1e-6,
-}
-MODELS = {"Llama-3-8B": LLAMA, "Qwen3-30B-A3B": QWEN}
+MODELS = {"Llama-3-8B": LLAMA3_8B, "Qwen3-30B-A3B": QWEN3_30B | {"num_hidden_layers": 24}}
 
 SHARED_FROM = 2**24  # elements; smaller weights are not worth sharing
 DENSE_RING, EXPERT_RING = 4, 2  # layers, which hold many times the size of L2 in either case

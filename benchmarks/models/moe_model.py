@@ -1,8 +1,8 @@
 """A mixture-of-experts model in Transformers, and the cost of LoRA on one of its expert layers.
 
     pip install . transformers
-    python benchmarks/moe_model.py [--json FILE]
-    python benchmarks/moe_model.py --tiny --layers 2     # a dry run that needs no GPU
+    python benchmarks/models/moe_model.py [--json FILE]
+    python benchmarks/models/moe_model.py --tiny --layers 2     # a dry run that needs no GPU
 
 The model is Qwen3-30B-A3B's configuration with random bf16 weights, 1.2 GB a layer. Prefill and
 decode run eagerly on each back end, and decode also under a CUDA graph. One expert layer runs with
@@ -21,6 +21,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for what the benchmarks share
+
+import configs
 import script
 import torch
 import transformers
@@ -31,12 +34,10 @@ import segment_gemm as sg
 from segment_gemm.bench import measure
 
 OURS, DEFAULT = "segment_gemm", "grouped_mm"
-ADAPTERS, RANK, TOP_K = 8, 16, 8
+ADAPTERS, RANK = 8, 16
 CONTEXT, TIMED_CALLS = 128, 7
 LOGITS_TOLERANCE = 0.05  # of a row's norm; rounding to bf16 grows through the layers
 LAYER_TOLERANCE = 2 * measure.TOLERANCE  # the merged weights and their result are bf16 too
-QWEN3_30B = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128}
-TINY = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 16}
 
 Call = Callable[[], Tensor]
 
@@ -64,19 +65,9 @@ class Figures:
 
 
 def build_model(tiny: bool, layers: int, device: torch.device) -> Any:
-    sizes: dict[str, Any] = TINY if tiny else QWEN3_30B
-    config = transformers.AutoConfig.for_model(
-        "qwen3_moe",
-        **sizes,
-        vocab_size=512 if tiny else 151936,
-        head_dim=sizes["hidden_size"] // 16,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        num_hidden_layers=layers,
-        num_experts_per_tok=TOP_K,
-        norm_topk_prob=True,
-        initializer_range=sizes["hidden_size"] ** -0.5,
-    )
+    sizes = (configs.TINY_QWEN3 if tiny else configs.QWEN3_30B) | {"num_hidden_layers": layers}
+    spread = sizes["hidden_size"] ** -0.5
+    config = transformers.AutoConfig.for_model(**sizes, initializer_range=spread)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, experts_implementation=OURS
@@ -95,7 +86,9 @@ def decode(model: Any, rows: int) -> Call:
     """The same step every time, after `CONTEXT` tokens."""
     ids = torch.randint(model.config.vocab_size, (rows, CONTEXT + 1), device=model.device)
     model.set_experts_implementation(DEFAULT)
-    prompt = model(ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+    prompt = transformers.DynamicCache(config=model.config)
+    # The cache goes by position, since Transformers has renamed its keyword.
+    model(ids[:, :-1], None, None, prompt, logits_to_keep=1)
     last = ids[:, -1:].contiguous()
     positions = torch.full_like(last, CONTEXT)
     mask = torch.zeros(rows, 1, 1, CONTEXT + 1, dtype=model.dtype, device=model.device)
@@ -103,7 +96,7 @@ def decode(model: Any, rows: int) -> Call:
     def step() -> Tensor:
         cache = copy.copy(prompt)
         cache.layers = [copy.copy(layer) for layer in prompt.layers]
-        return model(last, mask, positions, past_key_values=cache).logits[:, 0]
+        return model(last, mask, positions, cache).logits[:, 0]
 
     return step
 
@@ -183,7 +176,8 @@ def time_adapters(model: Any, token_counts: Sequence[int], figures: Figures) -> 
     batches = {}
     for tokens in token_counts:
         shape = (ADAPTERS, tokens // ADAPTERS)
-        weights, ids = torch.rand(*shape, config.num_experts, device=device).topk(TOP_K)
+        scores = torch.rand(*shape, config.num_experts, device=device)
+        weights, ids = scores.topk(config.num_experts_per_tok)
         x = torch.randn(*shape, config.hidden_size, dtype=model.dtype, device=device)
         batches[tokens] = x, ids, weights.softmax(2).to(model.dtype)
 

@@ -1,35 +1,42 @@
 """The scheduler's pick on random shapes and routings, beside our other tiles and torch.
 
-    python benchmarks/sweep.py [--shapes 200] [--seed 0] [--json FILE]
+    python benchmarks/tuning/sweep.py [--shapes 200] [--seed 0] [--json FILE]
 
 Every tile is checked against fp32, then timed in a CUDA graph with its weights rotated. The table
 lists the shapes on which the pick is over 10% behind our best tile, or behind torch's grouped_mm.
 """
 
+import contextlib
 import json
 import math
 import multiprocessing
 import random
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate, islice
+from pathlib import Path
+from unittest import mock
+
+sys.path.append(str(Path(__file__).parents[1]))  # for what the benchmarks share
 
 import script
 import torch
+from choices import key_of
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn import functional
 
-from segment_gemm import kernels
+import segment_gemm as sg
 from segment_gemm.bench import measure
 from segment_gemm.bench.workloads import Gemm
-from segment_gemm.runtime import calls, checks, devices
-from segment_gemm.runtime.operands import Operand
-from segment_gemm.runtime.program import Program
+from segment_gemm.runtime import checks, devices, ops
+from segment_gemm.scheduler import Device, path_for
 from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile
 
 GPU = torch.device("cuda", 0)
@@ -55,55 +62,27 @@ def shapes(seed: int) -> Iterator[Gemm]:
             yield load
 
 
-def tiles(load: Gemm) -> list[Tile]:
+def tiles(load: Gemm, device: Device) -> list[Tile]:
     """The pick, then every other tile for these weights in its best form for these segments."""
     format = checks.format_of(DTYPES[load.itemsize])
-    problem = scheduler.GemmProblem(load.rows, load.groups, load.d_out, load.d_in, format)
-    facts, found = devices.facts(GPU), {}
-    path = devices.path("auto", GPU)
-    pick = scheduler.choose(problem, facts, path).tile
-    assert pick is not None
-    for tile in [pick, *scheduler.candidates(problem, facts, path)]:
+    problem = GemmProblem(load.rows, load.groups, load.d_out, load.d_in, format)
+    path, found = path_for("auto", device), {}
+    pick = scheduler.tile_for(problem, device, path)
+    for tile in [pick, *scheduler.candidates(problem, device, path)]:
         if tile.takes(load.groups) and (tile is pick or load.rows <= 64 * load.groups * tile.m):
             found.setdefault(tile if tile.per_sm else replace(tile, scan_width=0), tile)
     return list(found.values())
 
 
-def loaded(
-    tile: Tile, out: Operand, x: Operand, w: Operand, indptr: Operand, scales: list[Operand]
-) -> Program:
-    x_scale, w_scale = scales or (None, None)
-    call = calls.SegmentGemm(
-        out,
-        x,
-        [w],
-        indptr,
-        None,
-        x_scale,
-        w_scale,
-        form="indptr",
-        count=indptr.shape[0] - 1,
-        column_major=True,
-        fill=False,
-        backend="auto",
-        check=False,
-    )
-    program = Program(devices.facts(GPU), GPU.index)
-    kernels.gemm.segment_gemm(program, call, tile)
-    program.load()
-    return program
+@contextlib.contextmanager
+def forcing(tile: Tile) -> Iterator[None]:
+    ops.programs.clear()
+    with mock.patch.object(scheduler, "tile_for", lambda *_: tile):
+        yield
 
 
-def run(program: Program, tensors: list[Tensor]) -> None:
-    program.run(tensors, [tensor.data_ptr() for tensor in tensors])
-
-
-def compile_tile(load: Gemm, tile: Tile) -> None:
-    dtype = DTYPES[load.itemsize]
-    out = Operand.dense(0, torch.bfloat16, load.rows, load.d_out)
-    x = Operand.dense(0, dtype, load.rows, load.d_in)
-    w = Operand.dense(0, dtype, load.groups, load.d_out, load.d_in)
-    loaded(tile, out, x, w, Operand.dense(0, torch.int32, load.groups + 1), [])
+def compile_menu(load: Gemm) -> None:
+    sg.warmup([(load.groups, load.d_out, load.d_in)], DTYPES[load.itemsize], device=GPU)
 
 
 def times(load: Gemm, pool: Tensor) -> dict[str, float]:
@@ -114,26 +93,31 @@ def times(load: Gemm, pool: Tensor) -> dict[str, float]:
     x, ws = pool[-rows * k :].view(rows, k), pool[: copies * size].view(copies, *shape)
     indptr = torch.tensor([0, *accumulate(lens)], dtype=torch.int32, device=GPU)
     want = torch.cat([a.float() @ w.float().T for a, w in zip(x.split(lens), ws[0], strict=True)])
-    out, scales = torch.empty_like(want, dtype=torch.bfloat16), []
-    runs: dict[str, list[Callable[[], object]]] = {}
+    out, scales = torch.empty_like(want, dtype=torch.bfloat16), {}
     if load.itemsize == 1:
-        blocks = load.groups, load.d_out // 128, k // 128
-        scales = [torch.ones(k // 128, rows, device=GPU).T, torch.ones(blocks, device=GPU)]
-    for tile in tiles(load):
-        tensors: list[Tensor] = []
-        operands = Operand.of_each([out.fill_(math.nan), x, ws[0], indptr, scales], tensors)
-        program = loaded(tile, *operands)
-        run(program, tensors)
-        if not (error := measure.worst_row_error(out, want)) < measure.TOLERANCE:
-            raise AssertionError(f"{tile} has a row that is off by {error:.2g} on {load}")
-        runs[str(tile)] = [partial(run, program, [out, x, w, indptr, *scales]) for w in ws]
+        scales["x_scale"] = torch.ones(k // 128, rows, device=GPU).T
+        scales["w_scale"] = torch.ones(load.groups, load.d_out // 128, k // 128, device=GPU)
+    run = partial(sg.SegmentGEMMWrapper().run, seg_indptr=indptr, **scales)
+    ours = [partial(run, x, w, load.groups, True, out) for w in ws]
+
+    def tile_us(tile: Tile) -> float:
+        with forcing(tile):
+            out.fill_(math.nan)
+            if not (error := measure.worst_row_error(ours[0](), want)) < measure.TOLERANCE:
+                raise AssertionError(f"{tile} has a row that is off by {error:.2g} on {load}")
+            return measure.call_us(ours, GPU, brief=True)
+
+    timers: dict[str, Callable[[], float]] = {
+        key_of(tile): partial(tile_us, tile) for tile in tiles(load, devices.facts(GPU))
+    }
     if load.itemsize == 2:
-        runs["torch"] = [partial(functional.grouped_mm, x, w.mT, offs=indptr[1:]) for w in ws]
-    us = {name: measure.call_us(each, GPU, brief=True) for name, each in runs.items()}
+        theirs = [partial(functional.grouped_mm, x, w.mT, offs=indptr[1:]) for w in ws]
+        timers["torch"] = partial(measure.call_us, theirs, GPU, brief=True)
+    us = {name: timer() for name, timer in timers.items()}
     best = min(us.values())
     if next(iter(us.values())) > 1.03 * best:  # the first in line meets a GPU that is still hot
         for name in reversed([name for name in us if us[name] < 1.5 * best]):
-            us[name] = min(us[name], measure.call_us(runs[name], GPU, brief=True))
+            us[name] = min(us[name], timers[name]())
     return us
 
 
@@ -143,9 +127,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = script.parse(parser, None)
     loads = list(islice(shapes(args.seed), args.shapes))
-    distinct = {(tile, load.itemsize): (load, tile) for load in loads for tile in tiles(load)}
+    device = devices.facts(GPU)
+    with_tile = {(tile, load.itemsize): load for load in loads for tile in tiles(load, device)}
     with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as workers:
-        list(workers.map(compile_tile, *zip(*distinct.values(), strict=True)))
+        list(workers.map(compile_menu, set(with_tile.values())))
     values = measure.seeded_normal(GPU)(POOL)
     pools = {size: values.to(dtype) for size, dtype in DTYPES.items()}
     cases, behind, to_best, to_torch = [], [], [], []

@@ -1,26 +1,25 @@
 """What `sweep_layers` tries in place of each of the scheduler's decisions.
 
-Each function takes the arguments of the rule that it stands beside.
+Each function takes the arguments of the rule that it replaces.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from segment_gemm.scheduler import Device, concurrent, linear, lora, menus, moe
 from segment_gemm.scheduler.lora import FEW_ROWS, SOME_ROWS
 from segment_gemm.scheduler.tiles import Tile, ceil_div, expected_tiles, power_of_two
-from segment_gemm.scheduler.tuning import H100
 
 NARROW = Tile("pointer", 16, 16, 64, stages=3, swap_ab=True, k_slices=4)
+TRIED = "the sweep tries it"
 
 
 def _shrinks(
-    problem: lora.LoraProblem, tiles: list[Tile], most_ctas: int
+    problem: lora.LoraProblem, tiles: list[Tile], device: Device, most_waves: int
 ) -> Iterator[lora.ShrinkChoice]:
-    width = lora.usual_width(problem)
+    width, most_ctas = lora.usual_width(problem, device.tuning), most_waves * device.sms
     for tile in tiles:
         ctas = expected_tiles(problem.rows, problem.slots, width, tile.m, tile.n)
         for splits in (1, 2, 4, 8):
@@ -38,7 +37,7 @@ def shrink(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ShrinkCho
         tiles += [Tile("pointer", 64, width, 128, stages=4, warps=8)]
     if problem.rows > 1024 and width <= 32:
         tiles += [Tile("pointer", 64, width, 128, stages=1)]
-    return _shrinks(problem, tiles, 10 * device.sms)
+    return _shrinks(problem, tiles, device, most_waves=10)
 
 
 def expand(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ExpandChoice]:
@@ -48,12 +47,12 @@ def expand(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ExpandCho
             yield from (choice, choice._replace(tile=replace(tile, per_sm=4 * tile.per_sm)))
 
 
-def form(problem: lora.LoraProblem, *_: Any) -> Iterator[linear.Form]:
-    yield linear.Form.UNFUSED
+def form(problem: lora.LoraProblem, *_: Any) -> Iterator[linear.FormChoice]:
+    yield linear.FormChoice(linear.Form.UNFUSED, TRIED)
     if problem.rows <= 2048:
-        yield linear.Form.CONCURRENT
+        yield linear.FormChoice(linear.Form.CONCURRENT, TRIED)
     if problem.rows > 128:
-        yield linear.Form.FOLDED
+        yield linear.FormChoice(linear.Form.FOLDED, TRIED)
 
 
 def base(problem: lora.LoraProblem, device: Device) -> Iterator[concurrent.Base]:
@@ -68,33 +67,35 @@ def concurrent_shrink(
     tiles = concurrent.shrink_tiles(problem, gemm, device)
     if problem.rows <= 8 * problem.slots:
         tiles[1] = NARROW
-    for choice in _shrinks(problem, tiles, 4 * device.sms):
-        yield concurrent.shrink_beside(problem, choice.tile, choice.splits, gemm, device)
+    for choice in _shrinks(problem, tiles, device, most_waves=4):
+        yield concurrent.shrink_on(problem, choice.tile, choice.splits, gemm, device)
 
 
 def folded_shrink(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ShrinkChoice]:
     yield lora.shrink(problem._replace(n=0), device)
     for row_tiles_each in (1, 2, 3, 4, 6) if problem.rank * problem.slices <= 256 else ():
-        if (choice := linear.early_shrink(problem, row_tiles_each)).row_ctas < device.sms:
+        choice = linear.early_shrink(problem, row_tiles_each, device.tuning)
+        if choice.row_ctas < device.sms:
             yield choice
 
 
-def sorts(pairs: int, experts: int) -> list[bool]:
-    return [True, False] if pairs <= H100.unsorted_pairs else []
+def sorts(pairs: int, experts: int, device: Device) -> list[bool]:
+    return [True, False] if pairs <= device.tuning.unsorted_pairs else []
 
 
 def expert_tile(
     problem: menus.GemmProblem, device: Device, path: str, plain: bool, slots: int
-) -> Iterator[Tile]:
-    if problem.rows <= H100.unsorted_pairs:  # whether it sorts is varied instead
+) -> Iterator[moe.TileChoice]:
+    if problem.rows <= device.tuning.unsorted_pairs:  # whether it sorts is varied instead
         return
     mean_rows, menu = problem.rows / problem.segments, menus.menu_for(problem, device, path)
     for regime, height in menus.BY_HEIGHT.items():
         if mean_rows / 6 <= height <= max(8 * mean_rows, 32) or regime is menus.Regime.LARGE:
             tile = moe.gathering_tile(regime, problem, device, slots > 0)
-            yield from (tile, replace(tile, stages=7 - tile.stages))[: 1 + (height < 64)]
+            tiles = [tile, replace(tile, stages=7 - tile.stages)] if height < 64 else [tile]
             if plain or menu[regime].kernel == "gluon":
-                yield menu[regime]
+                tiles.append(menu[regime])
+            yield from (moe.TileChoice(each, TRIED) for each in tiles)
 
 
 def loads_by_tma(tile: Tile, *_: Any) -> list[bool]:
@@ -104,7 +105,7 @@ def loads_by_tma(tile: Tile, *_: Any) -> list[bool]:
 def expert_shrink(
     problem: lora.LoraProblem, experts: int, device: Device
 ) -> Iterator[moe.ExpertShrinkChoice]:
-    width, mean_rows = lora.usual_width(problem), problem.rows / experts
+    width, mean_rows = lora.usual_width(problem, device.tuning), problem.rows / experts
 
     def on(tile: Tile, lanes: int, by_pair: bool = False) -> moe.ExpertShrinkChoice:
         return moe.ExpertShrinkChoice(
@@ -114,7 +115,7 @@ def expert_shrink(
     if mean_rows <= 32:
         for tile in (FEW_ROWS, replace(SOME_ROWS, m=8)):
             yield on(tile, 1, by_pair=True)
-    if problem.rows > H100.unsorted_pairs:
+    if problem.rows > device.tuning.unsorted_pairs:
         tiles = [NARROW, SOME_ROWS] if mean_rows <= 128 else []
         for height, warps in ((32, 2), (64, 4)) if mean_rows > 8 else ():
             tiles += [Tile("pointer", height, power_of_two(16, width, 64), 64, 4, warps)]
@@ -122,39 +123,25 @@ def expert_shrink(
 
 
 class Rule(NamedTuple):
+    decision: str  # its name in the saved times
     module: ModuleType
     function: str
     options: Callable[..., Iterable[Any]]
     by_call: bool = False  # each call of it is a decision of its own
 
-    @property
-    def name(self) -> str:
-        return f"{self.module.__name__.rpartition('.')[2]}.{self.function}"
-
 
 RULES = {
-    "lora": [Rule(lora, "shrink", shrink), Rule(lora, "expand", expand)],
+    "lora": [Rule("shrink", lora, "shrink", shrink), Rule("expand", lora, "expand", expand)],
     "linear": [
-        Rule(linear, "form", form),
-        Rule(concurrent, "base", base),
-        Rule(concurrent, "shrink", concurrent_shrink),
-        Rule(linear, "folded_shrink", folded_shrink),
+        Rule("form", linear, "choose", form),
+        Rule("base GEMM", concurrent, "base", base),
+        Rule("concurrent shrink", concurrent, "shrink", concurrent_shrink),
+        Rule("folded shrink", linear, "folded_shrink", folded_shrink),
     ],
     "moe": [
-        Rule(moe, "sorts", sorts),
-        Rule(moe, "choose", expert_tile, by_call=True),
-        Rule(moe, "loads_by_tma", loads_by_tma, by_call=True),
-        Rule(moe, "shrink", expert_shrink, by_call=True),
+        Rule("sort", moe, "sorts", sorts),
+        Rule("GEMM", moe, "choose", expert_tile, by_call=True),
+        Rule("weights by TMA", moe, "loads_by_tma", loads_by_tma, by_call=True),
+        Rule("shrink", moe, "shrink", expert_shrink, by_call=True),
     ],
 }
-
-
-def text(choice: Any) -> str:
-    if isinstance(choice, Tile):
-        shape = f"{choice.kernel} {choice.m}x{choice.n}x{choice.k}"
-        return f"{shape} s{choice.stages} w{choice.warps}" + f" p{choice.per_sm}" * bool(
-            choice.per_sm
-        )
-    if isinstance(choice, tuple):
-        return " ".join(map(text, choice))
-    return choice.name if isinstance(choice, Enum) else str(choice)

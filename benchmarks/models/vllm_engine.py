@@ -1,7 +1,7 @@
 """Tokens a second in vLLM's offline engine, stock and with the plug-in.
 
     pip install '.[vllm]'
-    python benchmarks/vllm_engine.py [--model NAME ...] [--json FILE]
+    python benchmarks/models/vllm_engine.py [--model NAME ...] [--json FILE]
 
 Each engine has a process of its own. They start side by side, and once all are warm they take turns
 to be timed. Both models together need a GPU of 80 GB. Times are wall-clock, so they include vLLM's
@@ -24,6 +24,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))  # for what the benchmarks share
 
 import script
 import torch

@@ -81,12 +81,10 @@ def version_reader(feature: str) -> Callable[[Tensor], int]:
     return reader
 
 
-def dispatch_mode_reader(feature: str) -> Callable[[], bool]:
-    """A function that says whether a dispatch mode, such as `make_fx`'s, is on."""
-    reader: Callable[[], bool] = _required(
-        "utils._python_dispatch.is_in_torch_dispatch_mode", feature
-    )
-    return reader
+def function_detector(feature: str) -> Callable[[], bool]:
+    """A function that says whether the caller is in the forward of an `autograd.Function`."""
+    forward_mode = _required("_C._is_fwd_grad_enabled", feature)
+    return lambda: not (forward_mode() or torch.is_inference_mode_enabled())
 
 
 def mark_static_address(tensor: Tensor) -> None:

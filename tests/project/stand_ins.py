@@ -47,6 +47,7 @@ class StandIns:
         self._base = base
         self.x = torch.randn(TOKENS, HIDDEN, device=DEVICE)
         self.input_ids = adapters.tokens(2, 4)
+        self.one_prompt = {"input_ids": adapters.tokens(1), "max_new_tokens": 2}
         self.two_prompts = {"input_ids": adapters.tokens(2), "max_new_tokens": 2}
         self.inputs = {"input_ids": adapters.tokens(3), "max_new_tokens": 2}
 

@@ -15,7 +15,7 @@ from .layers import compiled
 from .layers.embeddings import Embedding, OutputEmbedding, SavedOutputEmbedding
 from .layers.experts import Experts, Router
 from .layers.fused import FusedForward, can_fuse
-from .layers.linear import Factors, Family, Head, Layer, Linear, families
+from .layers.linear import Factors, Head, Layer, Linear, SharedShrink, families
 from .layers.places import Places
 from .loading.loader import Loader
 from .loading.room import Room
@@ -109,16 +109,18 @@ def make(
         layer.bind(memory)
     for group in groups:
         if len(members := [layer for layer in group if isinstance(layer, Linear)]) > 1:
-            family = Family(members, memory)
+            shared = SharedShrink(members, memory)
             for member in members:
-                member.family = family
+                member.shared_shrink = shared
 
     room = Room(model, every_target, layers, targets, None if heads_fit else head_bytes)
     loader = Loader(room, memory, max_rank)
     hooks = [FusedForward(layer) if fuse and can_fuse(layer) else layer.hook() for layer in layers]
     hooks += [Unchanged(each.module) for each in chosen if "forward" not in vars(each.module)]
     for module in targeting.entries(model):
-        hooks.insert(0, compiled.Entry(module, batch))  # it is on top, so it is removed first
+        hooks.insert(
+            0, compiled.TracedForward(module, batch)
+        )  # it is on top, so it is removed first
         hooks.append(module.register_forward_pre_hook(batch.enter, with_kwargs=True))
         hooks.append(module.register_forward_hook(batch.leave, always_call=True))
         if callable(getattr(module, "generate", None)):

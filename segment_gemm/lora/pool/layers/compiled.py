@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from segment_gemm.lora.model.patches import TransparentForward
 from segment_gemm.lora.planning import Plan
 from segment_gemm.lora.pool.selection.batch import Batch
-from segment_gemm.lora.pool.selection.forward import Forward, Tokens, Traced, is_swapped
+from segment_gemm.lora.pool.selection.forward import Forward, TokenAdapters, Traced, is_swapped
 from segment_gemm.lora.pool.selection.selections import BASE_MODEL
 from segment_gemm.runtime import autograd
 
@@ -32,7 +32,7 @@ def new_handle(layer: Any) -> int:
     return handle
 
 
-class Entry(TransparentForward):
+class TracedForward(TransparentForward):
     """Stands in for the forward of a model or a sub-model, so that a trace sees its arguments."""
 
     def __init__(self, module: nn.Module, batch: Batch) -> None:
@@ -53,7 +53,7 @@ def _call(batch: Batch, module: nn.Module, forward: Any, /, *args: Any, **kwargs
         batch.traced = outer
 
 
-def tokens(layer: Any, handle: int, x: Tensor) -> Tokens:
+def tokens(layer: Any, handle: int, x: Tensor) -> TokenAdapters:
     """`Batch.tokens`, while tracing. Layers that see the whole batch share one result.
 
     `layer` is the one that has `handle`, or one whose tokens are laid out in the same way.
@@ -62,29 +62,31 @@ def tokens(layer: Any, handle: int, x: Tensor) -> Tokens:
     swapped = is_swapped(x, shape)
     if (kept := forward.kept_positions(layer.target, shape)) is not None:
         whole = _shared(layer, handle, x, forward, forward.main_shape[:2])
-        return Tokens(whole.choices[kept], layer.batch.num_slots)
-    doubt = forward.doubt(layer.target, shape, swapped)
+        return TokenAdapters(whole.choices[kept], layer.batch.num_slots)
+    ambiguity = forward.ambiguity(layer.target, shape, swapped)
     forward.shapes.append(shape)
-    if forward.module is not None and not doubt and "head" not in layer.target.groups:
+    if forward.module is not None and not ambiguity and "head" not in layer.target.groups:
         return _shared(layer, handle, x, forward, shape)
     choose = torch.ops.segment_gemm.pool_choose_for_layer.default
-    choices = choose(x.detach(), handle, [*shape], [*forward.main_shape], swapped, doubt)
-    return Tokens(choices, layer.batch.num_slots)
+    choices = choose(x.detach(), handle, [*shape], [*forward.main_shape], swapped, ambiguity)
+    return TokenAdapters(choices, layer.batch.num_slots)
 
 
-def _shared(layer: Any, handle: int, x: Tensor, forward: Forward, shape: tuple[int, ...]) -> Tokens:
+def _shared(
+    layer: Any, handle: int, x: Tensor, forward: Forward, shape: tuple[int, ...]
+) -> TokenAdapters:
     count, rows = prod(shape), forward.rows(shape)
     for each in forward.traced:
         if each.count == count and each.rows == rows:
             return each.tokens
     choose = torch.ops.segment_gemm.pool_choose.default
     choices = choose(x.detach(), handle, [*shape], [*forward.main_shape])
-    forward.traced.append(Traced(count, rows, Tokens(choices, layer.batch.num_slots)))
+    forward.traced.append(Traced(count, rows, TokenAdapters(choices, layer.batch.num_slots)))
     return forward.traced[-1].tokens
 
 
 def _choose(
-    x: Tensor, handle: int, shape: list[int], main_shape: list[int], doubt: str = ""
+    x: Tensor, handle: int, shape: list[int], main_shape: list[int], ambiguity: str = ""
 ) -> Tensor:
     """`x` only keeps the compiler from taking the result for a constant."""
     target, batch = _layers[handle].target, _layers[handle].batch
@@ -92,13 +94,13 @@ def _choose(
     if batch.forward is None:
         batch.start(forward)
     rows = forward.rows(tuple(shape))
-    rows = batch.matched_rows(forward.selection, target, shape, rows, doubt, capturing)
+    rows = batch.matched_rows(forward.selection, target, shape, rows, ambiguity, capturing)
     choices: Tensor = batch.choose(forward.selection, prod(shape), rows, capturing)
     return choices
 
 
 def _choose_for_layer(
-    x: Tensor, handle: int, shape: list[int], main_shape: list[int], swapped: bool, doubt: str
+    x: Tensor, handle: int, shape: list[int], main_shape: list[int], swapped: bool, ambiguity: str
 ) -> Tensor:
     """For tokens that may not match the rows, which matters only if the layer has an adapter."""
     layer = _layers[handle]
@@ -106,7 +108,7 @@ def _choose_for_layer(
     if layer.idle():
         return batch.choose(BASE_MODEL, prod(shape), 1, capturing=False)
     if batch.forward is None:
-        return _choose(x, handle, shape, main_shape, doubt)
+        return _choose(x, handle, shape, main_shape, ambiguity)
     # A CUDA graph's memory must not be kept in the forward, nor the forward's be read by a graph.
     forward = replace(batch.forward, by_shape={}, by_count={})
     if batch.capturing() and isinstance(forward.logits_to_keep, Tensor):
@@ -114,7 +116,7 @@ def _choose_for_layer(
     return batch.tokens(forward, layer.target, torch.Size(shape), swapped).choices
 
 
-def add(layer: Any, y: Tensor, x: Tensor, chosen: Tokens) -> None:
+def add(layer: Any, y: Tensor, x: Tensor, chosen: TokenAdapters) -> None:
     """`Layer.add`, while tracing."""
     args = x, chosen.choices, chosen.plan._buffer, layer.handle
     if torch.is_grad_enabled() and (inputs := autograd.needing_grad((y, x))):
@@ -134,7 +136,9 @@ def _add(y: Tensor, x: Tensor, choices: Tensor, plan: Tensor, handle: int) -> No
             layer.add(y, x, _opened(layer, choices, plan), layer.batch.capturing())
 
 
-def linear(handle: int, x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tokens) -> Tensor:
+def linear(
+    handle: int, x: Tensor, weight: Tensor, bias: Tensor | None, chosen: TokenAdapters
+) -> Tensor:
     """`Linear.fused`, while tracing with autograd off."""
     fused = torch.ops.segment_gemm.pool_linear.default
     y: Tensor = fused(x, weight, bias, chosen.choices, chosen.plan._buffer, handle)
@@ -150,9 +154,9 @@ def _linear(
     return y
 
 
-def _opened(layer: Any, choices: Tensor, plan: Tensor) -> Tokens:
+def _opened(layer: Any, choices: Tensor, plan: Tensor) -> TokenAdapters:
     slots = layer.batch.num_slots
-    return Tokens(choices, slots, Plan(choices.shape[0], slots, plan))
+    return TokenAdapters(choices, slots, Plan(choices.shape[0], slots, plan))
 
 
 def _define(name: str, schema: str, run: Any, fake: Any) -> None:
@@ -169,7 +173,7 @@ _CHOOSE = "Tensor x, SymInt handle, SymInt[] shape, SymInt[] main_shape"
 _define("pool_choose", f"({_CHOOSE}) -> Tensor", _choose, _fake_choices)
 _define(
     "pool_choose_for_layer",
-    f"({_CHOOSE}, bool swapped, str doubt) -> Tensor",
+    f"({_CHOOSE}, bool swapped, str ambiguity) -> Tensor",
     _choose_for_layer,
     _fake_choices,
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 from segment_gemm.lora.delta import expand
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.pool.selection.batch import Batch
-from segment_gemm.lora.pool.selection.forward import Tokens
+from segment_gemm.lora.pool.selection.forward import TokenAdapters
 from segment_gemm.lora.pool.slots.memory import Memory
 
 from .linear import Factors, Head, Layer, Linear
@@ -42,7 +42,7 @@ class Embedding(Layer):
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape
 
-    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+    def add(self, y: Tensor, x: Tensor, tokens: TokenAdapters, capturing: bool) -> None:
         if self.target.module.num_embeddings != self.target.inputs:
             raise ValueError(
                 f"{self.target.path} was resized after attach, and its slots were not; detach the "
@@ -87,7 +87,7 @@ class OutputEmbedding(Linear):
         super().bind(memory)
         self.replaced.bind(memory)
 
-    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+    def add(self, y: Tensor, x: Tensor, tokens: TokenAdapters, capturing: bool) -> None:
         selection, replaced, slots = self.batch.selection, self.replaced, tokens.slots
         if capturing or replaced.slot_row in selection.active:
             h, ranks = self.flat(x)[None], replaced.slot_ranks
@@ -115,7 +115,7 @@ class SavedOutputEmbedding(OutputEmbedding, Head):
     """One that an adapter may also replace whole."""
 
 
-def _of_tokens(by_slot: Tensor, tokens: Tokens) -> Tensor:
+def _of_tokens(by_slot: Tensor, tokens: TokenAdapters) -> Tensor:
     """Each token's entry in a row of the rank table, or 0 for a token with no adapter."""
     return by_slot[tokens.slots] * (tokens.slots >= 0)
 

@@ -11,6 +11,7 @@ from segment_gemm.lora.pool.selection.batch import Batch
 from segment_gemm.lora.pool.slots.memory import Memory
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.expert_lora import ExpertLora, with_strengths
+from segment_gemm.runtime import torch_compat
 
 from .linear import Factors, Layer, Linear
 
@@ -36,8 +37,7 @@ class Experts(Layer):
         self.ranks, self.scales = memory.ranks[rows], memory.scales[rows]
         self._factors = [cell.tensor for each in self.projections for cell in (each.a, each.b)]
         for tensor in (*self._factors, self.ranks, self.scales):
-            # As inputs of a compiled graph, they would otherwise be copied for each replay.
-            torch._dynamo.mark_static_address(tensor, guard=False)
+            torch_compat.mark_static_address(tensor)
 
     def factors(self) -> list[Factors]:
         return self.projections

@@ -15,9 +15,9 @@ from segment_gemm.lora.model.patches import AtProduct, InWrapper
 from segment_gemm.lora.model.sharding import Reach
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.pool.selection.batch import Batch
-from segment_gemm.lora.pool.selection.forward import Forward, Tokens, is_swapped
+from segment_gemm.lora.pool.selection.forward import Forward, TokenAdapters, is_swapped
 from segment_gemm.lora.pool.slots.memory import Cell, Memory
-from segment_gemm.runtime import calls, devices
+from segment_gemm.runtime import calls, devices, torch_compat
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler.formats import HALF
 from segment_gemm.scheduler.lora import LoraProblem
@@ -85,13 +85,13 @@ class Layer:
     def token_shape(self, x: Tensor) -> torch.Size:
         return x.shape[:-1]
 
-    def tokens_of(self, x: Tensor) -> Tokens:
+    def tokens_of(self, x: Tensor) -> TokenAdapters:
         if torch.compiler.is_dynamo_compiling():
             return compiled.tokens(self, self.handle, x)
         forward, shape = self.batch.forward or Forward(self.batch.selection), self.token_shape(x)
         return self.batch.tokens(forward, self.target, shape, is_swapped(x, shape))
 
-    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+    def add(self, y: Tensor, x: Tensor, tokens: TokenAdapters, capturing: bool) -> None:
         """Changes `y`, [tokens, outputs], in place. `x` is the module's own input."""
         raise NotImplementedError
 
@@ -140,7 +140,7 @@ class Layer:
         changed = (tokens.slots >= 0) & self.adapted()[tokens.slots]
         return torch.where(changed[:, None], y.to(base.dtype), base).view(output.shape)
 
-    def _add(self, y: Tensor, x: Tensor, tokens: Tokens) -> None:
+    def _add(self, y: Tensor, x: Tensor, tokens: TokenAdapters) -> None:
         if torch.compiler.is_dynamo_compiling():
             compiled.add(self, y, x, tokens)
         else:
@@ -161,7 +161,7 @@ class Layer:
 class _Shrunk(NamedTuple):
     x: Tensor
     version: int | None
-    tokens: Tokens
+    tokens: TokenAdapters
     first: int
     end: int
     h: Tensor
@@ -175,7 +175,7 @@ class Linear(Layer):
         self.a_cell = memory.reserve((rank, target.inputs), dtype)
         self.b_cell = memory.reserve((target.outputs, rank), dtype)
         self.affine_cell = memory.reserve_affine(target.outputs)
-        self.family: Family | None = None
+        self.shared_shrink: SharedShrink | None = None
 
     def bind(self, memory: Memory) -> None:
         super().bind(memory)
@@ -189,8 +189,8 @@ class Linear(Layer):
         x = x.reshape(-1, self.target.inputs)
         return x if x.dtype == self.dtype else x.to(self.dtype)
 
-    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
-        h = self.family.shrunk(self, x, tokens, capturing) if self.family else None
+    def add(self, y: Tensor, x: Tensor, tokens: TokenAdapters, capturing: bool) -> None:
+        h = self.shared_shrink.shrunk(self, x, tokens, capturing) if self.shared_shrink else None
         ranks, scales, affine = self.ranks, self.scales, self.affine
         if h is None:
             x = self.flat(x)
@@ -198,16 +198,18 @@ class Linear(Layer):
         else:
             expand(y, h, self.b, tokens.plan, ranks=ranks, scales=scales, affine=affine)
 
-    def fused(self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens) -> Tensor:
+    def fused(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: TokenAdapters
+    ) -> Tensor:
         """The base product with its delta, [tokens, outputs]."""
         return fused_linear.linear_op.run(self.fused_call(x, weight, bias, tokens))
 
     def fused_call(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: TokenAdapters
     ) -> calls.LoraLinear[Any]:
         rows, h = self.flat(x), None
-        if self.family and self.takes_h(len(rows)):
-            h = self.family.shrunk(self, x, tokens, self.batch.capturing())
+        if self.shared_shrink and self.takes_h(len(rows)):
+            h = self.shared_shrink.shrunk(self, x, tokens, self.batch.capturing())
         buffer, capacity, slots = opened(tokens.plan)
         return calls.LoraLinear(
             out=None,
@@ -234,7 +236,7 @@ class Linear(Layer):
         return self.affine if self.batch.capturing() or self.batch.selection.affine else []
 
 
-class Family:
+class SharedShrink:
     """Projections that share one shrink whenever they are in fact given the same tensor."""
 
     def __init__(self, members: Sequence[Linear], memory: Memory) -> None:
@@ -247,13 +249,16 @@ class Family:
             for end in range(len(members) + 1)
             for first in range(end - 1)
         }
+        self._version = torch_compat.version_reader("lora.attach")
         # Inference tensors keep no count of writes. Transformers' blocks are known to make none.
         self._read_only = type(members[0].target.parent).__module__.startswith("transformers.")
 
-    def shrunk(self, layer: Linear, x: Tensor, tokens: Tokens, capturing: bool) -> Tensor | None:
+    def shrunk(
+        self, layer: Linear, x: Tensor, tokens: TokenAdapters, capturing: bool
+    ) -> Tensor | None:
         """The layer's slice of a shared shrink, or None if there is nobody to share with."""
         forward = layer.batch.forward
-        version = None if x.is_inference() else x._version
+        version = None if x.is_inference() else self._version(x)
         if forward is None or tokens.compiled or (version is None and not self._read_only):
             return None
         at = layer.row - self._row
@@ -295,7 +300,7 @@ class Head(Linear):
         self.saved, self.saved_affine = [self.saved_cell.tensor], [self.saved_affine_cell.tensor]
         self.saved_ranks = memory.ranks[self.saved_row]
 
-    def add(self, y: Tensor, x: Tensor, tokens: Tokens, capturing: bool) -> None:
+    def add(self, y: Tensor, x: Tensor, tokens: TokenAdapters, capturing: bool) -> None:
         if capturing or self.saved_row in self.batch.selection.active:
             h, ranks, affine = self.flat(x)[None], self.saved_ranks, self.saved_affine
             expand(y, h, self.saved, tokens.plan, ranks=ranks, affine=affine, accumulate=False)

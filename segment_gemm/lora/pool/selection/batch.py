@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.module_tracker import ModuleTracker
 
 from segment_gemm.lora.model.targets import Layout, Target
 from segment_gemm.lora.planning import token_slots_op
 from segment_gemm.lora.pool.slots.streams import SlotOrder, current_stream_id
+from segment_gemm.runtime import torch_compat
 
 from . import media, ownership
-from .forward import Forward, Tokens, check_batch, unmatched
+from .forward import Forward, TokenAdapters, check_batch, unmatched
 from .generation import Generation
 from .replays import Replays
 from .selections import Selection, Selections
@@ -44,6 +44,9 @@ class Batch:
         self._forwards: dict[int, Forward] = {}  # by thread
         self._transposes = False  # some layer has had the batch on its second axis
         self._under_autograd = False  # adapters have run in a forward that backward may repeat
+        self._in_autograd_function = torch_compat.function_detector("lora.attach")
+        for hook in (Batch.enter, Batch.leave):  # so that compiled operators find a forward
+            torch_compat.never_compile(hook, "lora.attach")
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(
@@ -150,22 +153,24 @@ class Batch:
             if not forward.depth:
                 self.forget_forward()
 
-    def tokens(self, forward: Forward, target: Target, shape: torch.Size, swapped: bool) -> Tokens:
+    def tokens(
+        self, forward: Forward, target: Target, shape: torch.Size, swapped: bool
+    ) -> TokenAdapters:
         """For an input whose tokens have `shape`; `swapped` if its first axes are transposed."""
         capturing, stream = self.capturing(), current_stream_id(self.device)
         key = (shape, target.layout.value, swapped, capturing, stream)
         if (kept := forward.kept_positions(target, shape)) is not None:
             if capturing or forward.selection.tokens is not None:
                 whole = self._shared(forward, forward.main_shape[1], 1, capturing)
-                return Tokens(whole.choices[kept].clone(), self.num_slots)
+                return TokenAdapters(whole.choices[kept].clone(), self.num_slots)
         if (found := forward.by_shape.get(key)) is not None:
             return found
-        selection, doubt = forward.selection, forward.doubt(target, shape, swapped)
+        selection, ambiguity = forward.selection, forward.ambiguity(target, shape, swapped)
         if target.layout is Layout.MEDIA and not (capturing or selection.uniform):
             found = self._media_tokens(forward, target, shape)
         if found is None:
             rows = self.matched_rows(
-                selection, target, shape, forward.rows(shape), doubt, capturing
+                selection, target, shape, forward.rows(shape), ambiguity, capturing
             )
             found = self._shared(forward, prod(shape), rows, capturing)
         forward.by_shape[key] = found
@@ -178,36 +183,36 @@ class Batch:
         target: Target,
         shape: Sequence[int],
         rows: int,
-        doubt: str,
+        ambiguity: str,
         capturing: bool,
     ) -> int:
-        """How many rows the tokens are in. Raises if that, or their order, is in doubt."""
+        """How many rows the tokens are in. Raises if that, or their order, is not certain."""
         names = selection.names
         if len(shape) > 1 and target.layout is Layout.ROWS and selection.tokens is None:
-            if doubt and shape[1] == rows != shape[0]:
+            if ambiguity and shape[1] == rows != shape[0]:
                 self._transposes = True
             elif self._transposes and shape[0] == shape[1] > 1:
-                doubt = doubt or _SQUARE
+                ambiguity = ambiguity or _SQUARE
         if selection.uniform and not capturing:
             return 1
         if selection.tokens is not None:
             if prod(shape) != selection.tokens:
-                doubt = f"lengths add up to {selection.tokens}"
+                ambiguity = f"lengths add up to {selection.tokens}"
             elif not (capturing or target.layout is Layout.MEDIA):
                 return 1  # a single run has only one order
         elif rows == 1 and names <= 1:
             return 1
         elif not selection.fits(rows):
-            doubt = f"the batch has {rows}"
-        if doubt:
-            raise unmatched(target, f"tokens of shape {tuple(shape)}", names or rows, doubt)
+            ambiguity = f"the batch has {rows}"
+        if ambiguity:
+            raise unmatched(target, f"tokens of shape {tuple(shape)}", names or rows, ambiguity)
         return rows
 
-    def _shared(self, forward: Forward, count: int, rows: int, capturing: bool) -> Tokens:
+    def _shared(self, forward: Forward, count: int, rows: int, capturing: bool) -> TokenAdapters:
         key = count, rows, capturing, current_stream_id(self.device)
         if (found := forward.by_count.get(key)) is None:
             choices = self.choose(forward.selection, count, rows, capturing)
-            found = forward.by_count[key] = Tokens(choices, self.num_slots)
+            found = forward.by_count[key] = TokenAdapters(choices, self.num_slots)
         return found
 
     def choose(self, selection: Selection, count: int, rows: int, capturing: bool) -> Tensor:
@@ -232,11 +237,11 @@ class Batch:
                 "a trace of a model under pool.use would keep its slots, and run any adapter that "
                 "they hold next; use torch.compile or a CUDA graph, or merge the adapter first"
             )
-        # Forward-mode AD is off inside an autograd.Function, where a checkpoint's forward runs.
-        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        self._under_autograd |= in_function or torch.is_grad_enabled()
+        self._under_autograd |= torch.is_grad_enabled() or self._in_autograd_function()
 
-    def _media_tokens(self, forward: Forward, target: Target, shape: torch.Size) -> Tokens | None:
+    def _media_tokens(
+        self, forward: Forward, target: Target, shape: torch.Size
+    ) -> TokenAdapters | None:
         selection, ids = forward.selection, forward.input_ids
         if forward.module is None and selection.generation:
             ids = selection.generation.prompts
@@ -249,11 +254,4 @@ class Batch:
         if (places := media.text_positions(ids, self._placeholders, shape)) is None:
             return None
         text = self._shared(forward, ids.numel(), len(ids), False)
-        return Tokens(text.choices[places.to(self.device)], self.num_slots)
-
-
-# torch.compile would trace the hooks of the module that it is given as frames of their own. They
-# and all that they call run eagerly instead, so the operators in its graphs find a forward.
-for _hook in (Batch.enter, Batch.leave):
-    _skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(_hook.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
+        return TokenAdapters(text.choices[places.to(self.device)], self.num_slots)

@@ -16,7 +16,7 @@ _UNEQUAL_MEDIA = "the rows are not known to hold equal amounts of images or audi
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 
 
-class Tokens:
+class TokenAdapters:
     """The adapters of one input's tokens, made on the stream that uses them."""
 
     def __init__(self, choices: Tensor, num_slots: int, plan: Plan | None = None) -> None:
@@ -46,7 +46,7 @@ class Traced(NamedTuple):
 
     count: int  # type: ignore[assignment]
     rows: int
-    tokens: Tokens
+    tokens: TokenAdapters
 
 
 @dataclass
@@ -62,8 +62,8 @@ class Forward:
     depth: int = 0
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the inputs seen
     arguments: list[tuple[int, ...]] = field(default_factory=list)  # those of the models alone
-    by_shape: dict[tuple[Any, ...], Tokens] = field(default_factory=dict)
-    by_count: dict[tuple[Any, ...], Tokens] = field(default_factory=dict)
+    by_shape: dict[tuple[Any, ...], TokenAdapters] = field(default_factory=dict)
+    by_count: dict[tuple[Any, ...], TokenAdapters] = field(default_factory=dict)
     traced: list[Traced] = field(default_factory=list)
     shrunk: dict[int, Any] = field(default_factory=dict)  # by family of projections
 
@@ -95,7 +95,7 @@ class Forward:
             return kept if kept.ndim == 1 and kept.shape[0] == shape[1] else None
         return slice(-kept, None) if kept and kept == shape[1] else None
 
-    def doubt(self, target: Target, shape: tuple[int, ...], swapped: bool) -> str:
+    def ambiguity(self, target: Target, shape: tuple[int, ...], swapped: bool) -> str:
         """Why the tokens may not be an equal run for each row, in the order of the rows."""
         rows = self.rows(shape)
         if target.layout is Layout.SEQUENCE_FIRST or (swapped and shape[1] == rows):
@@ -154,9 +154,9 @@ def check_batch(selection: Selection, main_shape: tuple[int, ...]) -> None:
         )
 
 
-def unmatched(target: Target, what: str, rows: int, doubt: str) -> ValueError:
+def unmatched(target: Target, what: str, rows: int, ambiguity: str) -> ValueError:
     return ValueError(
-        f"{target.path or 'the layer'} got {what} that cannot be matched to {rows} rows: {doubt}. "
-        "Give every row the same adapter and run eagerly, or leave this layer out of the adapter "
-        "and of targets="
+        f"{target.path or 'the layer'} got {what} that cannot be matched to {rows} rows: "
+        f"{ambiguity}. Give every row the same adapter and run eagerly, or leave this layer out of "
+        "the adapter and of targets="
     )

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from segment_gemm.runtime import torch_compat
+
 
 def current_stream_id(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return torch_compat.raw_stream(device.index) if device.type == "cuda" else 0
 
 
 @dataclass

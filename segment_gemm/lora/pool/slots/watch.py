@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.runtime import torch_compat
+
 Sums = dict[int, list[Tensor]]  # by a tensor's id. Adapters that are checked together share them.
 
 
@@ -47,8 +49,9 @@ class Watch:
             yield from (tensor for tensor in owned if tensor is not None)
 
     def _read_marks(self) -> list[tuple[int, int]]:
+        version = torch_compat.version_reader("DoRA")
         return [
-            (t.data_ptr() if _is_plain(t) else id(t), 0 if t.is_inference() else t._version)
+            (t.data_ptr() if _is_plain(t) else id(t), 0 if t.is_inference() else version(t))
             for t in self._tensors()
         ]
 

@@ -205,6 +205,7 @@ class Checkpoint:
         self.tensors, self.twin = {}, {}
         if stacked:
             self._add("router", plain, experts, case.hidden)
+            self.tensors["router.bias"] = self.twin["router.bias"] = torch.randn(experts) / 8
             self._stack("gate_up_proj", experts, 2 * case.inner, case.hidden)
             self._stack("down_proj", experts, case.hidden, case.inner)
             return

@@ -13,6 +13,9 @@ from torch import Tensor
 
 TOLERANCE = 0.015  # of a row's norm; rounding to bf16 costs about 0.002
 ROTATED_BYTES = 160e6  # of weights read between two uses of one copy; an H100's L2 holds 50 MB
+# Each copy is drawn, packed and captured, which for tiny weights would take minutes. A copy of a
+# layer's experts costs as much again for each of them.
+MAX_COPIES, MAX_EXPERT_COPIES = 1024, 128
 REPLAYS = 11
 
 Run = Callable[[], object]
@@ -30,9 +33,9 @@ def seeded_normal(device: torch.device) -> Callable[..., Tensor]:
     return random
 
 
-def weight_copies(weight_bytes: int, device: torch.device) -> int:
+def weight_copies(weight_bytes: int, device: torch.device, most: int = MAX_COPIES) -> int:
     """How many copies of the weights keep them out of the GPU's cache, as in a real model."""
-    return math.ceil(ROTATED_BYTES / weight_bytes) if device.type == "cuda" else 1
+    return min(math.ceil(ROTATED_BYTES / weight_bytes), most) if device.type == "cuda" else 1
 
 
 def worst_row_error(out: Rows, reference: Rows) -> float:

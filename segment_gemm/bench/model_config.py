@@ -1,19 +1,17 @@
 """Reads the shapes of a model's layers, on one tensor-parallel rank, from its config.json."""
 
-import json
-import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from segment_gemm.moe.experts import ACTIVATIONS, MAX_EXPERTS, MAX_TOP_K
 from segment_gemm.moe.loading import families
-from segment_gemm.moe.loading.families import Config
+from segment_gemm.moe.loading.families import EXPERTS, SHARED_EXPERTS, SHARED_WIDTH
+from segment_gemm.weights import hub
 from segment_gemm.weights.files import CONFIG
-from segment_gemm.weights.schemes import Quantization
+from segment_gemm.weights.hub import Config
+from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization, settings_in
 from segment_gemm.weights.stored import Scheme
 
-MAX_CONFIG_BYTES = 32 * 2**20
 MAX_SIZE = 2**20
 
 # The names that configurations have for each quantity. The first that is set counts.
@@ -22,15 +20,9 @@ HEADS = ("num_attention_heads", "n_head")
 KV_HEADS = ("num_key_value_heads", "multi_query_group_num")
 HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels")
 MLP = ("intermediate_size", "ffn_hidden_size", "n_inner")
-EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 TOP_K = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "top_k_experts")
 EXPERT_MLP = ("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
-SHARED_EXPERTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-SHARED_MLP = (
-    "shared_expert_intermediate_size",
-    "moe_shared_expert_intermediate_size",
-    "shared_intermediate_size",
-)
+SHARED_MLP = (*SHARED_WIDTH, "shared_intermediate_size")
 ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act")
 
 
@@ -132,44 +124,26 @@ class Experts(NamedTuple):
 
 
 def load(source: str) -> Config:
-    """From a folder, the file itself, or a Hub id."""
-    path = Path(source).expanduser()
-    if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", source):
-        path = _download(source)
-    if path.is_dir():
-        path /= CONFIG
-    if not source or not path.is_file():
+    """From a folder, the file itself, or a Hub id. ModelOpt's own file is read into it."""
+    folder, path = hub.locate(source, "model")
+    if not (path := path or folder.fetch(CONFIG, MODELOPT_FILE) / CONFIG).is_file():
         raise ValueError(
             f"there is no file {str(path)!r}; --model takes a folder that has a {CONFIG}, "
             "that file, or a Hub id such as Qwen/Qwen3-30B-A3B"
         )
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, too large for a {CONFIG}")
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} holds a {type(config).__name__}; it should hold an object")
+    config = hub.read_json(path)
+    if not settings_in(config) and (settings := folder.settings(MODELOPT_FILE)):
+        # A null algorithm says that only the KV cache is quantised.
+        if hub.setting(settings, "quantization", dict, settings).get("quant_algo", "") is not None:
+            config["quantization_config"] = settings
     return config
-
-
-def _download(repo: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repo, CONFIG))
-    except Exception as error:  # the client's errors and its HTTP library's share no base class
-        raise ValueError(
-            f"there is no folder {repo}, and the Hub gave no {CONFIG} for that id: {error}"
-        ) from None
 
 
 class Model:
     """A language model's layers on one of `tp` ranks. Each method reads only the keys it needs."""
 
     def __init__(self, config: Config, tp: int = 1) -> None:
-        own = families.language_model(config)
+        own = hub.language_model(config)
         self.config, self.tp, self.type = config, tp, families.family_of(own)
         self.family = FAMILIES.get(self.type, Family())
         self.settings = {**self.family.defaults, **own}

@@ -10,12 +10,12 @@ import torch
 from segment_gemm.bench import model_config
 from segment_gemm.bench.job import Job, Workload
 from segment_gemm.bench.jobs import linear, lora, moe, moe4
-from segment_gemm.bench.measure import weight_copies
+from segment_gemm.bench.measure import MAX_COPIES, MAX_EXPERT_COPIES, ROTATED_BYTES, weight_copies
 from segment_gemm.bench.model_config import Experts, Model, Projection
 from segment_gemm.bench.workloads import Linear, Lora, Moe, Moe4, Step
 from segment_gemm.moe.loading import refusals
-from segment_gemm.moe.loading.families import Config
 from segment_gemm.weights import stored
+from segment_gemm.weights.hub import Config
 from segment_gemm.weights.stored import Scheme
 
 ADAPTED = ("lora", "linear")
@@ -84,6 +84,12 @@ def suite(setup: Setup, on_cpu: bool, names: Sequence[str] | None = None) -> Sui
         projections = _projections(model, on_cpu, notes)
         notes.append(f"Adapters: {setup.adapters} of rank {setup.rank}. Projections are in bf16.")
         jobs += [job for job in _adapter_jobs(setup, projections, tokens) if job.name in parts]
+    for job in jobs:
+        if not on_cpu and (small := [load.name for load in job.workloads if _stays_cached(load)]):
+            notes.append(
+                f"The {job.name} job's weights are so small that they may stay in the GPU's cache, "
+                f"on {', '.join(small)}."
+            )
     return Suite(jobs, notes)
 
 
@@ -215,17 +221,28 @@ def check_fits(name: str, load: Any, device: torch.device) -> None:
         )
 
 
+def _rotation(load: Any) -> tuple[int, int]:
+    """About how many bytes of weights a call reads, and the most copies of them that are made."""
+    if isinstance(load, Moe):
+        experts = load.top_k * min(load.tokens, load.experts // load.top_k)
+        return experts * load.expert_bytes(), MAX_EXPERT_COPIES
+    read = load.weight_bytes() if isinstance(load, Lora) else 2 * load.weights(adapters=0)
+    return read, MAX_COPIES
+
+
+def _stays_cached(load: Any) -> bool:
+    return math.prod(_rotation(load)) < ROTATED_BYTES
+
+
 def _bytes_held(load: Moe | Lora | Linear, device: torch.device) -> int:
     """The copies of the weights, and the rows in bf16 and in fp32 for the check."""
+    read, most = _rotation(load)
+    copies = weight_copies(read, device, most)
     if isinstance(load, Moe):
-        weights, read = load.experts * load.expert_bytes(), load.top_k * load.expert_bytes()
-        read *= min(load.tokens, load.experts // load.top_k)
         rows = load.tokens * load.top_k * (load.hidden + load.up_rows)
-        return weights * weight_copies(read, device) + 6 * rows
+        return copies * load.experts * load.expert_bytes() + 6 * rows
     if isinstance(load, Lora):
-        tokens, read = load.tokens, load.weight_bytes()
-        weights = 2 * load.adapters * load.adapter_size
+        tokens, weights = load.tokens, 2 * load.adapters * load.adapter_size
     else:
-        tokens, read = load.step.tokens, 2 * load.weights(adapters=0)
-        weights = 2 * load.weights(adapters=load.step.slots)
-    return weights * weight_copies(read, device) + 16 * tokens * (load.d_in + sum(load.d_outs))
+        tokens, weights = load.step.tokens, 2 * load.weights(adapters=load.step.slots)
+    return copies * weights + 16 * tokens * (load.d_in + sum(load.d_outs))

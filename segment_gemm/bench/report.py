@@ -1,7 +1,6 @@
 """Reads benchmark results and writes them as Markdown."""
 
 import itertools
-import json
 import math
 import re
 import statistics
@@ -14,11 +13,13 @@ from tabulate import tabulate
 
 from segment_gemm.bench import measure
 from segment_gemm.bench.job import BASE, OURS, TIMES, Job
+from segment_gemm.weights import hub
 
 CPU = "CPU"
 FLASHINFER = "flashinfer"
 # Measured rates a microsecond: bytes in a plain read, and dense cuBLAS's operations by item size.
 CEILINGS = {"NVIDIA H100 80GB HBM3": (3.16e6, {2: 790e6, 1: 1431e6})}
+MAX_RESULTS_BYTES = 256 * 2**20  # they hold a model's config, indented
 _NOT_TIMED = ("failed", "missing", "unsupported")
 
 
@@ -59,12 +60,9 @@ class Row:
 
 
 def load(path: Path) -> dict[str, Any]:
-    try:
-        results = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+    results = hub.read_json(path, MAX_RESULTS_BYTES)
     for key, kind in (("device", str), ("torch", str), ("cases", dict)):
-        if not isinstance(results, dict) or not isinstance(results.get(key), kind):
+        if not isinstance(results.get(key), kind):
             raise ValueError(f"{path} is not a benchmark result: it has no {kind.__name__} {key!r}")
     if not isinstance(results.get("versions", {}), dict):
         raise ValueError(f"{path}: 'versions' must be an object")

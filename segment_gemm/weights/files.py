@@ -1,10 +1,9 @@
 """The files of a Hugging Face safetensors checkpoint, on disk or on the Hub."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from . import hub
+
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+MAX_INDEX_BYTES = 256 * 2**20
 FLOATS = ("BF16", "F16", "F32")
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -23,7 +25,7 @@ DTYPES = {
     "I32": torch.int32,
     "U8": torch.uint8,
 }
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 
 
 class Entry(NamedTuple):
@@ -36,50 +38,49 @@ class Entry(NamedTuple):
 
 
 class Files:
-    """A checkpoint. A Hub id's files are downloaded as they are needed, all from one commit."""
+    """A checkpoint, from its folder, its Hub id or one of its files."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
-        self._path, self._repo = Path(source).expanduser(), None
-        if not self._path.exists():
-            if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
-                raise ValueError(f"there is no file or folder {self._path}")
-            self._path, self._repo = _download(source, revision, [CONFIG, INDEX]), source
-        elif revision is not None:
-            raise ValueError(
-                f"revision is {revision!r}, but {self._path} is a local path; leave it out, "
-                "or pass a Hub id that is not also a local path"
-            )
-        self._folder = self._path if self._path.is_dir() else self._path.parent
-
-    def settings(self, name: str) -> dict[str, Any]:
-        """A JSON file beside the tensors, which is empty if it is absent."""
-        if not (path := self._folder / name).exists():
-            self._fetch([name])
-        return _read_json(path) if path.exists() else {}
+        self.folder, self._file = hub.locate(source, "checkpoint", revision)
+        self.config = self.folder.settings(CONFIG)
+        self.lone_shard: Path | None = None  # one of several, with no index of the others
 
     def shards(self) -> dict[str, str]:
-        """The name of each tensor's file."""
-        path = self._path
-        if path.is_dir():
-            path /= INDEX if (path / INDEX).exists() else SINGLE
+        """The name of each tensor's file. A shard brings those that its index lists."""
+        path = self._file or self._main_file()
         if path.suffix == ".json":
             return _read_index(path)
-        self._fetch([SINGLE])
         with opened(path) as file:
-            return dict.fromkeys(file.keys(), path.name)
+            own = dict.fromkeys(file.keys(), path.name)
+        if path.name != SINGLE and (index := self.folder.find(INDEX)):
+            if path.name in (listed := _read_index(index)).values():
+                return listed | own
+        self.lone_shard = path if _ONE_OF_SEVERAL.search(path.name) else None
+        return own
 
-    def entries(self, shards: dict[str, str]) -> Iterator[Entry]:
-        """Those of some of `shards()`. Only headers are read."""
-        self._fetch(needed := sorted(set(shards.values())))
-        for shard in needed:
-            with opened(path := self._folder / shard) as file:
-                for key in (key for key in shards if shards[key] == shard):
-                    view = file.get_slice(key)
-                    yield Entry(key, path, tuple(view.get_shape()), view.get_dtype())
+    def _main_file(self) -> Path:
+        """The one that Transformers reads. Saving again as one file leaves the old index behind."""
+        if named := hub.setting(self.config, "transformers_weights", str):
+            _check_beside(f"{CONFIG}'s transformers_weights", named)
+        names = [named] if named else [SINGLE, INDEX]
+        return self.folder.find(*names) or self.folder.fetch() / names[0]
 
-    def _fetch(self, names: list[str]) -> None:
-        if self._repo:
-            _download(self._repo, self._folder.name, names)
+    def entries(self, shards: dict[str, str], prefix: str) -> Iterator[Entry]:
+        """The tensors whose names start so, with any that their files hold and the index omits."""
+        listed: dict[str, list[str]] = {}
+        for key, shard in shards.items():
+            if key.startswith(prefix):
+                listed.setdefault(shard, []).append(key)
+        folder = self.folder.fetch(*listed)
+        for shard, keys in sorted(listed.items()):
+            with opened(path := folder / shard) as file:
+                held = file.keys()
+                if absent := set(keys).difference(held):
+                    raise ValueError(f"{path} has no {min(absent)}, though the index puts it there")
+                for key in held:
+                    if key.startswith(prefix) and shards.get(key, shard) == shard:
+                        view = file.get_slice(key)
+                        yield Entry(key, path, tuple(view.get_shape()), view.get_dtype())
 
 
 class Box(NamedTuple):
@@ -89,28 +90,35 @@ class Box(NamedTuple):
     indices: Sequence[range]  # on each of its first axes
 
 
-def view_of(file: Any, box: Box) -> Tensor:
-    """It keeps the file mapped, and the pages that it touches count as memory until it is freed."""
-    span = tuple(slice(indices[0], indices[-1] + 1) for indices in box.indices)
-    value: Tensor = file.get_slice(box.entry.key)[span]
-    return value[tuple(slice(None, None, indices.step) for indices in box.indices)]
+class OpenFiles(ExitStack):
+    """Reads tensors, and closes the files each time that it has read `most` bytes.
 
+    The pages of a mapped file count as memory until it is closed, but opening it parses its whole
+    header. So files are neither kept open throughout nor opened for each tensor.
+    """
 
-def read(boxes: Iterable[Box], device: torch.device) -> dict[Entry, Tensor]:
-    """Contiguous copies. Opening a file parses its whole header, so each is opened once."""
-    boxes, values = list(boxes), {}
-    for path in {box.entry.path for box in boxes}:
-        with opened(path) as file:
-            for box in (box for box in boxes if box.entry.path == path):
-                values[box.entry] = view_of(file, box).to(
-                    device, copy=True, memory_format=torch.contiguous_format
-                )
-    return values
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most, self._touched = most, 0
+        self._files: dict[Path, Any] = {}
+
+    def view(self, box: Box) -> Tensor:
+        """It keeps its file mapped, so it should be copied and then dropped."""
+        if self._touched >= self.most:
+            self.close()
+            self._files, self._touched = {}, 0
+        if (path := box.entry.path) not in self._files:
+            self._files[path] = self.enter_context(opened(path))
+        span = tuple(slice(indices[0], indices[-1] + 1) for indices in box.indices)
+        value: Tensor = self._files[path].get_slice(box.entry.key)[span]
+        steps = zip(value.shape, value.stride(), strict=True)
+        self._touched += value.itemsize * (1 + sum((size - 1) * step for size, step in steps))
+        return value[tuple(slice(None, None, indices.step) for indices in box.indices)]
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ValueError(f"there is no file {path}; the checkpoint should be whole, as safetensors")
     try:
         with safe_open(path, framework="pt") as file:
@@ -121,33 +129,15 @@ def opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} holds a {type(value).__name__}; it should hold an object")
-    return value
-
-
 def _read_index(path: Path) -> dict[str, str]:
-    shards = _read_json(path).get("weight_map")
+    shards = hub.read_json(path, MAX_INDEX_BYTES).get("weight_map") if path.is_file() else None
     if not isinstance(shards, dict):
         raise ValueError(f"{path} has no weight_map; pass the checkpoint's folder or its {INDEX}")
     for key, shard in shards.items():
-        if not isinstance(shard, str) or os.path.basename(shard) != shard:
-            raise ValueError(f"{path} puts {key} in {shard!r}; it should name a file beside it")
+        _check_beside(f"the file of {key} in the index's weight_map", shard)
     return shards
 
 
-def _download(repo: str, revision: str | None, names: list[str]) -> Path:
-    """The folder of the files, whose name is their commit."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
-    except Exception as error:  # the client's errors and its HTTP library's share no base class
-        raise ValueError(
-            f"there is no folder {repo}, and the Hub gave no checkpoint of that id: {error}"
-        ) from error
+def _check_beside(what: str, name: object) -> None:
+    if not isinstance(name, str) or os.path.basename(name) != name:
+        raise ValueError(f"{what} is {name!r:.80}; it should name a file beside it")

@@ -14,6 +14,14 @@ MAX_CONFIG_BYTES = 32 * 2**20
 MAX_DEPTH = 32  # of objects and lists in one another
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 _LFS_POINTER = b"version https://git-lfs"
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
 
 LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
 # Keys that may lead to the MoE layers of a model. Vision and audio settings are left unread.
@@ -36,8 +44,8 @@ class Folder:
         self._root, self._inner = Path(os.path.expanduser(source)), PurePosixPath(subfolder or "")
         self._kind, self._revision, self._repo = kind, revision, None
         self._asked: set[str] = set()
-        if isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.exists(source):
-            self._repo = source
+        if _is_hub_id(source):
+            self._repo = str(source)
         elif not source or not os.path.isdir(self._root / self._inner):
             raise ValueError(f"there is no folder {self._root / self._inner if source else ''}")
         elif revision:
@@ -62,11 +70,30 @@ class Folder:
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that exists. The later ones are not downloaded."""
-        return next((path for name in names if (path := self.fetch(name) / name).is_file()), None)
+        return next(
+            (path for name in names if os.path.isfile(path := self.fetch(name) / name)), None
+        )
 
     def settings(self, name: str) -> Config:
         """A JSON file's object, which is empty if there is no such file."""
         return read_json(path) if (path := self.find(name)) else {}
+
+
+def _is_hub_id(source: str | os.PathLike[str]) -> bool:
+    return (
+        isinstance(source, str) and bool(_HUB_ID.fullmatch(source)) and not os.path.exists(source)
+    )
+
+
+def locate(
+    source: str | os.PathLike[str], kind: str, revision: str | None = None
+) -> tuple[Folder, Path | None]:
+    """For a source that may also be one of the folder's files: the folder, and that file."""
+    if os.path.isfile(path := Path(os.path.expanduser(source))):
+        return Folder(path.parent, kind, revision), path
+    if not os.path.isdir(path) and not _is_hub_id(source):
+        raise ValueError(f"there is no file or folder {path}")
+    return Folder(source, kind, revision), None
 
 
 def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> Config:
@@ -94,10 +121,25 @@ def refuse_pointer(path: Path) -> None:
             raise ValueError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
 
 
+def setting(section: Config, key: str, kind: type, default: Any = None) -> Any:
+    """A value of that JSON type, or `default` where the key is absent or null."""
+    if (value := section.get(key)) is None:
+        return default
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if kind in (int, float):
+        fits = type(value) in (int, kind) and abs(value) < 2**63
+    else:
+        fits = isinstance(value, kind) or (kind is bool and value in (0, 1))
+    if not fits:
+        raise ValueError(f"the setting {key} is {value!r:.80}; it should be {_KINDS[kind]}")
+    return value
+
+
 def language_model(config: Config) -> Config:
     """The settings of a multimodal model's language model, or else the model's own."""
     for key in LANGUAGE_MODELS:
-        if isinstance(inner := config.get(key), dict):
+        if inner := setting(config, key, dict):
             return language_model({"model_type": config.get("model_type")} | inner)
     return config
 

@@ -11,7 +11,7 @@ from segment_gemm.scheduler.formats import PACKED_K
 from segment_gemm.scheduler.tiles import ceil_div
 
 from . import files
-from .files import Box, Entry
+from .files import Box, Entry, OpenFiles
 from .fp8 import Fp8Weights, Quantized, block_height
 from .packed import PackedWeights, pack_4bit
 from .stored import FP8, UNUSED_SUFFIXES, Axis, N, Scheme
@@ -115,17 +115,14 @@ class StoredMatrix:
             return group
         return PACKED_K if group >= self._size["k"] else math.gcd(group, PACKED_K)
 
-    def read(self, cut: "Cut", device: torch.device) -> dict[str, Tensor]:
+    def read(self, source: OpenFiles, cut: "Cut", device: torch.device) -> dict[str, Tensor]:
         """Its decoded tensors by role, each with one row for each of the cut's."""
         rows, columns = cut.rows, cut.columns
         stack = [] if cut.expert is None else [range(cut.expert, cut.expert + 1)]
-        boxes = [
-            Box(entry, stack + self._indices(role, rows, columns))
-            for role, entry in self._entries.items()
-        ]
-        raw, tensors = files.read(boxes, device), {}
+        tensors = {}
         for role, field in self.format.fields.items():
-            value = raw.pop(self._entries[role])
+            box = Box(self._entries[role], stack + self._indices(role, rows, columns))
+            value = source.view(box).to(device, copy=True, memory_format=torch.contiguous_format)
             tensors[role] = field.decode(value[0] if stack else value)
 
         def places(indices: range, span: int) -> Tensor:
@@ -193,16 +190,16 @@ def allocate(cuts: Sequence[Cut], count: int, device: torch.device) -> Quantized
     return PackedWeights(shape, _pack(matrix, tensors).encoding, device)
 
 
-def fill(weights: Quantized, expert: int, cuts: Sequence[Cut]) -> None:
+def fill(source: OpenFiles, weights: Quantized, expert: int, cuts: Sequence[Cut]) -> None:
     """Read one expert of what `allocate` gave."""
     row = 0
     for cut in cuts:
-        _fill_rows(weights, expert, row, cut)
+        _fill_rows(source, weights, expert, row, cut)
         row += len(cut.rows)
 
 
-def _fill_rows(weights: Quantized, expert: int, row: int, cut: Cut) -> None:
-    tensors, count = cut.matrix.read(cut, weights.device), len(cut.rows)
+def _fill_rows(source: OpenFiles, weights: Quantized, expert: int, row: int, cut: Cut) -> None:
+    tensors, count = cut.matrix.read(source, cut, weights.device), len(cut.rows)
     if isinstance(weights, Fp8Weights):
         scales = tensors["scales"][:: weights.height]
         weights.values[expert].narrow(0, row, count).copy_(tensors["values"])
@@ -214,8 +211,8 @@ def _fill_rows(weights: Quantized, expert: int, row: int, cut: Cut) -> None:
         weights.put(expert, some, row=row + start)
 
 
-def dequantized(cut: Cut, device: torch.device) -> Tensor:
+def dequantized(source: OpenFiles, cut: Cut, device: torch.device) -> Tensor:
     """In fp32."""
     weights = allocate([cut], 1, device)
-    fill(weights, 0, [cut])
+    fill(source, weights, 0, [cut])
     return weights.dequantize()[0]

@@ -406,7 +406,7 @@ def test_names_from_a_file_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("{", "is not JSON"),
+        ("{", "is not valid JSON"),
         ("[]", "has no str 'device'"),
         (json.dumps(results({"no-contender": {}})), "job/workload/contender"),
         (json.dumps(results({"a/b": {"us": [0]}})), "must list positive times"),

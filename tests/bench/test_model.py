@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from segment_gemm.bench import model_config, model_jobs, runner
+from segment_gemm.bench import measure, model_config, model_jobs, runner
 from segment_gemm.bench.model_config import Model
 from segment_gemm.bench.model_jobs import Setup, suite
 from segment_gemm.cli import main
@@ -176,21 +176,52 @@ def test_the_command_times_a_model_and_its_file_gives_the_same_report(tmp_path, 
     assert capsys.readouterr().out == report
 
 
-def test_a_hub_id_fetches_only_its_config(tmp_path, monkeypatch):
-    (path := tmp_path / "blob").write_text(json.dumps(DENSE))
-    files = {("org/model", "config.json"): str(path)}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *key: files[key])
+def test_a_hub_id_fetches_only_its_settings(tmp_path, monkeypatch):
+    (path := tmp_path / "config.json").write_text(json.dumps(DENSE))
+    files = {("org/model", "config.json", "hf_quant_config.json"): str(tmp_path)}
+
+    def download(repo, revision, allow_patterns):
+        return files[(repo, *allow_patterns)]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert model_config.load("org/model") == model_config.load(str(path)) == DENSE
     with pytest.raises(ValueError, match="no folder org/other, and the Hub gave no"):
         model_config.load("org/other")
+
+
+@pytest.mark.parametrize("source", ["", "config.json"])
+@pytest.mark.parametrize(
+    ("own", "algorithm", "job"),
+    [({}, "NVFP4", "moe4"), ({}, None, "moe"), (quantised("fp8"), "NVFP4", "moe-fp8")],
+)
+def test_the_format_may_be_in_modelopts_own_file(source, own, algorithm, job, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MOE | own))
+    settings = {"quantization": {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    setup = Setup("model", model_config.load(str(tmp_path / source)), ["moe"])
+    assert [each.name for each in suite(setup, on_cpu=True).jobs] == [job]
+
+
+def test_tiny_weights_get_a_bounded_number_of_copies_and_a_note(monkeypatch):
+    config = MOE | {"hidden_size": 136, "moe_intermediate_size": 8}
+    jobs, notes = suite(Setup("tiny", config, tokens=[1]), on_cpu=False)
+    assert sum("may stay in the GPU's cache" in note for note in notes) == len(jobs) == 3
+    count = measure.weight_copies
+
+    def as_on_a_gpu(size, device, *most):
+        return count(size, torch.device("cuda"), *most)
+
+    for job, most in zip(jobs, (128, 1024, 1024), strict=True):
+        monkeypatch.setattr(f"{job.problem.__module__}.weight_copies", as_on_a_gpu)
+        assert len(job.problem(job.workloads[-1], torch.device("cpu")).copies) == most
 
 
 @pytest.mark.parametrize(
     ("config", "options", "cause"),
     [
         (None, "", "there is no file 'config.json'"),
-        ("{", "", "is not JSON"),
-        pytest.param("[" * 10**5, "", "is not JSON", id="deep"),
+        ("{", "", "is not valid JSON"),
+        pytest.param("[" * 10**5, "", "is not valid JSON", id="deep"),
         ("[]", "", "should hold an object"),
         ({}, "", "no hidden_size (nor n_embd)"),
         (DENSE | {"num_attention_heads": None}, "", "no num_attention_heads"),

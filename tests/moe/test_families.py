@@ -233,10 +233,12 @@ def test_a_setting_is_refused_in_any_family(family, key, harmless, refused, tmp_
 
 def test_a_gpt_oss_gate_takes_its_constants_from_the_configuration(tmp_path):
     options, gate = ROUTING | {"activation": "gpt_oss"}, {"swiglu_alpha": 1.5, "swiglu_limit": 3.0}
+    saved_model("gpt_oss", tmp_path, **LOCAL)
     for family in ("gpt_oss", "new"):
-        layer = MoE.from_pretrained(with_config(tmp_path, model_type=family, **gate), 1, **options)
+        edit_config(tmp_path, lambda config, family=family: config | gate | {"model_type": family})
+        layer = MoE.from_pretrained(tmp_path, 1, **options, interleaved=True)
         assert (layer.alpha, layer.limit) == (1.5, 3.0)
-    assert MoE.from_pretrained(tmp_path, 1, **options, limit=5.0).limit == 5.0
+    assert MoE.from_pretrained(tmp_path, 1, **options, interleaved=True, limit=5.0).limit == 5.0
     for family in ("hy_v4", "mixtral"):
         with pytest.raises(ValueError, match=f"'{family}' clamps"):
             MoE.from_pretrained(with_config(tmp_path, model_type=family, **gate), 1, **options)
@@ -247,5 +249,5 @@ def test_an_option_that_would_have_no_effect_is_refused(tmp_path):
     MoE.from_pretrained(tmp_path, 1, **ROUTING, interleaved=False)
     with pytest.raises(ValueError, match="interleaved=True describes a fused"):
         MoE.from_pretrained(tmp_path, 1, **ROUTING, interleaved=True)
-    with pytest.raises(ValueError, match=r"revision is 'v1', but .* is a local path"):
+    with pytest.raises(ValueError, match=r"revision= is for a Hub id, and .* is a folder"):
         MoE.from_pretrained(tmp_path, 1, **ROUTING, revision="v1")

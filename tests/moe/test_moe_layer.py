@@ -91,7 +91,7 @@ def test_a_hub_id_fetches_only_the_layers_shards_of_one_commit(tmp_path, monkeyp
     def download(repo, revision, allow_patterns):
         revisions.append(revision)
         cache.mkdir(exist_ok=True)
-        for name in allow_patterns:
+        for name in set(allow_patterns) & {path.name for path in hub.iterdir()}:
             shutil.copy(hub / name, cache)
         return str(cache)
 
@@ -100,7 +100,7 @@ def test_a_hub_id_fetches_only_the_layers_shards_of_one_commit(tmp_path, monkeyp
     shards = json.loads((hub / INDEX).read_text())["weight_map"]
     needed = {shard for key, shard in shards.items() if "layers.1.block_sparse_moe" in key}
     assert {path.name for path in cache.glob("*.safetensors")} == needed < set(shards.values())
-    assert revisions == ["v1", "c0ffee"]
+    assert revisions[0] == "v1" and set(revisions[1:]) == {"c0ffee"}
 
 
 def test_an_untested_family_needs_its_options_and_may_be_transposed(tmp_path):

@@ -206,8 +206,8 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         ("gptq", GPTQ | {"bits": 3}, "bits is 3"),
         ("gptq", GPTQ | {"bits": 8}, "bits is 8"),
         ("gptq", GPTQ | {"dynamic": {r".*\.1\.up": {"bits": 2}}}, r"1\.up_proj: .*bits is 2"),
-        ("gptq", GPTQ | {"dynamic": {"(": {}}}, r"pattern '\(' fails"),
-        ("gptq", GPTQ | {"dynamic": ["all"]}, "malformed"),
+        ("gptq", GPTQ | {"dynamic": {"(": {}}}, r"dynamic has the key '\('"),
+        ("gptq", GPTQ | {"dynamic": ["all"]}, "dynamic is .*an object"),
         ("gptq", GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ("gptq", GPTQ | {"format": "gptq_p"}, "format is 'gptq_p'"),
         ("gptq", GPTQ | {"format": "gptq", "checkpoint_format": "gptq_v2"}, "different layouts"),
@@ -230,7 +230,7 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         ("fp8 blocks", FP8_BLOCKS | {"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
         ("modelopt nvfp4", FP8_BLOCKS, "has dtype U8; for FP8"),
         ("modelopt nvfp4", {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
-        ("gpt-oss", "mxfp4", "malformed"),
+        ("gpt-oss", "mxfp4", "quantization_config is 'mxfp4'"),
     ],
 )
 def test_other_settings_are_refused_by_name(name, settings, cause, tmp_path):

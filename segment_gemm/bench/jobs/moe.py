@@ -15,7 +15,7 @@ from torch import Tensor
 
 import segment_gemm as sg
 from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
-from segment_gemm.bench.measure import seeded_normal, weight_copies
+from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import BLOCK, each_in_fp32, in_fp32, with_scales
 from segment_gemm.bench.peers import moe as peers
 from segment_gemm.bench.peers.gemm import poisoned
@@ -69,7 +69,7 @@ def problem(load: Moe, device: torch.device) -> Problem:
             with_scales(random, load.itemsize, load.experts, n, k, std=k**-0.5, block=load.block)
             for n, k in load.shapes
         ]
-        for _ in range(weight_copies(load.weight_bytes(), device))
+        for _ in range(weight_copies(load.weight_bytes(), device, MAX_EXPERT_COPIES))
     ]
     w13, w2 = (each_in_fp32(*projection) for projection in banks[0])
     copies = [

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
 from segment_gemm.bench.jobs import moe
-from segment_gemm.bench.measure import seeded_normal, weight_copies
+from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import FourBit
 from segment_gemm.bench.peers import moe4 as peers
 from segment_gemm.bench.peers.moe import swiglu_only
@@ -52,7 +52,7 @@ def problem(load: Moe4, device: torch.device) -> Problem:
     x, weights = random(load.tokens, load.hidden), random(*ids.shape).float().softmax(1)
     banks = [
         [_weights(load, n, k, generator) for n, k in load.shapes]
-        for _ in range(weight_copies(load.weight_bytes(), device))
+        for _ in range(weight_copies(load.weight_bytes(), device, MAX_EXPERT_COPIES))
     ]
     w13, w2 = (each.each_in_fp32() for each in banks[0])
     reference = moe.reference(load, (x, w13, w2, ids, weights), [each.bias for each in banks[0]])

@@ -1,71 +1,135 @@
 """What a model's config.json says of its MoE layers, as options of `MoE`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from segment_gemm.weights.hub import Config, language_model, sections
-
-Read = Callable[[Config], Any]  # None stands for what the configuration leaves open
+from segment_gemm.weights.hub import Config, language_model, sections, setting
 
 ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 ROUTING = ("top_k", "scoring", "renormalize", "routed_scale", "num_groups", "activation")
+EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+SHARED_EXPERTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+SHARED_WIDTH = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
 
 
-def _key(name: str, default: Any = None) -> Read:
-    return lambda config: default if config.get(name) is None else config[name]
+class Options(NamedTuple):
+    values: dict[str, Any]
+    origins: dict[str, str]  # for errors: what the configuration says of those that it gave
 
 
-def _activation(name: str) -> Read:
-    return lambda config: ACTIVATIONS.get(str(config.get(name)), config.get(name))
+class _Settings:
+    """Reads the keys of one option, and remembers them."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.seen = config, dict[str, Any]()
+
+    def get(self, kind: type, *keys: str, default: Any = None) -> Any:
+        """The first of the keys that is set."""
+        key = next((key for key in keys if self.config.get(key) is not None), keys[0])
+        self.seen[key] = self.config.get(key)
+        return setting(self.config, key, kind, default)
+
+    def read(self, source: Any) -> Any:
+        return source(self) if callable(source) else source
+
+
+Read = Callable[[_Settings], Any]  # None stands for what the configuration leaves open
+
+
+def _key(kind: type, *keys: str, default: Any = None) -> Read:
+    return lambda own: own.get(kind, *keys, default=default)
+
+
+def _activation(key: str) -> Read:
+    return lambda own: ACTIVATIONS.get(name := own.get(str, key), name)
 
 
 def _by_method(default: str | None = None, **choices: Any) -> Read:
-    """DeepSeek's `topk_method` says whether the experts form groups."""
-    return lambda config: _read(choices.get(str(config.get("topk_method", default))), config)
+    """DeepSeek's `topk_method` says whether the experts form groups, and have a correction."""
+    return lambda own: own.read(choices.get(own.get(str, "topk_method", default=default)))
 
 
-def _read(source: Any, config: Config) -> Any:
-    return source(config) if callable(source) else source
+def _shared(keys: tuple[str, ...], times: Any = 1) -> Read:
+    """A shared expert's least width. Null says that there is none; by default there is."""
+
+    def width(own: _Settings) -> Any:
+        default = int(own.config.keys().isdisjoint(keys))
+        return own.get(int, *keys, default=default) * own.read(times)
+
+    return width
 
 
-# Each option of a family is a value, or a function that reads it from the configuration.
+def _any_shared(own: _Settings) -> bool:
+    """In a family that is not known, a key may have another type, such as a list by layer."""
+    keys = [key for key in (*SHARED_EXPERTS, *SHARED_WIDTH) if type(own.config.get(key)) is int]
+    return any(own.get(int, key) > 0 for key in keys)
+
+
+# Each option of a family is a value, or a function that reads it from the configuration. The
+# tensors decide the sizes and the optional parts, so for those it is the least that they must hold.
+_WIDTH = _key(int, "moe_intermediate_size", default=1)
 _MIXTRAL: dict[str, Any] = {
-    "top_k": _key("num_experts_per_tok"),
+    "top_k": _key(int, "num_experts_per_tok"),
     "scoring": "softmax",
     "renormalize": True,
     "routed_scale": 1.0,
     "num_groups": 1,
     "activation": _activation("hidden_act"),
     "interleaved": False,
+    "num_experts": _key(int, *EXPERTS),
+    "intermediate_size": _key(int, "intermediate_size"),
+    "gated": True,
 }
-_QWEN = _MIXTRAL | {"renormalize": _key("norm_topk_prob")}
+_OLMOE = _MIXTRAL | {"renormalize": _key(bool, "norm_topk_prob")}
+_QWEN = _OLMOE | {"intermediate_size": _WIDTH}
+_QWEN_SHARED = _QWEN | {
+    "shared_intermediate_size": _shared(SHARED_WIDTH),
+    "shared_gate": lambda own: own.read(_shared(SHARED_WIDTH)) > 0,
+}
 _DEEPSEEK_V3 = _QWEN | {
-    "scoring": _key("scoring_func", "sigmoid"),
-    "routed_scale": _key("routed_scaling_factor"),
-    "num_groups": _by_method("noaux_tc", noaux_tc=_key("n_group")),
-    "top_groups": _key("topk_group"),
+    "scoring": _key(str, "scoring_func", default="sigmoid"),
+    "routed_scale": _key(float, "routed_scaling_factor"),
+    "num_groups": _by_method("noaux_tc", noaux_tc=_key(int, "n_group")),
+    "top_groups": _key(int, "topk_group"),
     "fp32_router": True,
+    "correction_bias": _by_method("noaux_tc", noaux_tc=True),
+    "shared_intermediate_size": _shared(SHARED_EXPERTS, _WIDTH),
+}
+_UNKNOWN: dict[str, Any] = {
+    "correction_bias": _by_method(noaux_tc=True),
+    "shared_intermediate_size": _any_shared,
 }
 
 # A row also covers its model_type with "_text" added.
 FAMILIES: dict[str, dict[str, Any]] = {
     "deepseek_v2": _DEEPSEEK_V3
     | {
-        "scoring": _key("scoring_func", "softmax"),
+        "scoring": _key(str, "scoring_func", default="softmax"),
         # Transformers ignores a true norm_topk_prob, and DeepSeek's own code does not.
-        "renormalize": lambda config: {False: False}.get(config.get("norm_topk_prob")),
-        "num_groups": _by_method(greedy=1, group_limited_greedy=_key("n_group")),
+        "renormalize": lambda own: {False: False}.get(own.get(bool, "norm_topk_prob")),
+        "num_groups": _by_method(greedy=1, group_limited_greedy=_key(int, "n_group")),
         "group_score": "max",
+        "correction_bias": _by_method(noaux_tc=True),
+        "expert_bias": _key(bool, "mlp_bias"),
     },
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
     "dots1": _DEEPSEEK_V3,
-    "ernie4_5_moe": _MIXTRAL | {"top_k": _key("moe_k"), "fp32_router": True},
+    "ernie4_5_moe": _QWEN
+    | {
+        "top_k": _key(int, "moe_k"),
+        "renormalize": True,
+        "fp32_router": True,
+        "correction_bias": _key(bool, "moe_use_aux_free", default=True),
+        "shared_intermediate_size": _shared(SHARED_EXPERTS, _WIDTH),
+        "expert_bias": _key(bool, "use_bias"),
+    },
     "glm4_moe": _DEEPSEEK_V3,
     "glm4_moe_lite": _DEEPSEEK_V3,
     "glm4v_moe": _DEEPSEEK_V3,
     "glm_moe_dsa": _DEEPSEEK_V3,
-    "gpt_oss": _MIXTRAL | {"activation": "gpt_oss", "interleaved": True},
+    "gpt_oss": _MIXTRAL
+    | {"activation": "gpt_oss", "interleaved": True, "expert_bias": True, "router_bias": True},
     "granitemoe": _MIXTRAL,
     "granitemoe_swa": _MIXTRAL,
     "granitemoehybrid": _MIXTRAL,
@@ -73,41 +137,62 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_linear": _DEEPSEEK_V3
     | {
-        "top_k": _key("num_experts_per_token"),
-        "scoring": _key("moe_router_activation_func", "sigmoid"),
-        "renormalize": _key("moe_renormalize"),
-        "num_groups": _key("num_expert_group"),
+        "top_k": _key(int, "num_experts_per_token"),
+        "scoring": _key(str, "moe_router_activation_func", default="sigmoid"),
+        "renormalize": _key(bool, "moe_renormalize"),
+        "num_groups": _key(int, "num_expert_group"),
     },
-    "llama4": _MIXTRAL | {"scoring": "sigmoid", "renormalize": False, "weight_on_input": True},
-    "mimo_v2_flash": _DEEPSEEK_V3 | {"routed_scale": _key("routed_scaling_factor", 1.0)},
+    "llama4": _MIXTRAL
+    | {
+        "scoring": "sigmoid",
+        "renormalize": False,
+        "weight_on_input": True,
+        "shared_intermediate_size": _shared(("intermediate_size",)),
+    },
+    "mimo_v2_flash": _DEEPSEEK_V3
+    | {
+        "routed_scale": _key(float, "routed_scaling_factor", default=1.0),
+        "shared_intermediate_size": 0,
+    },
     "minimax": _MIXTRAL,
-    "minimax_m2": _MIXTRAL | {"scoring": "sigmoid"},
+    "minimax_m2": _MIXTRAL
+    | {"scoring": "sigmoid", "correction_bias": _key(bool, "use_routing_bias", default=True)},
     "mixtral": _MIXTRAL,
-    "nemotron_h": _DEEPSEEK_V3 | {"activation": _activation("mlp_hidden_act")},
-    "olmoe": _QWEN,
-    "qwen2_moe": _QWEN,
-    "qwen3_5_moe": _MIXTRAL,
+    "nemotron_h": _DEEPSEEK_V3
+    | {
+        "activation": _activation("mlp_hidden_act"),
+        "gated": False,
+        "shared_intermediate_size": _shared(SHARED_WIDTH[::-1]),
+        "expert_bias": _key(bool, "mlp_bias"),
+    },
+    "olmoe": _OLMOE,
+    "qwen2_moe": _QWEN_SHARED,
+    "qwen3_5_moe": _QWEN_SHARED | {"renormalize": True},
     "qwen3_moe": _QWEN,
-    "qwen3_next": _QWEN,
-    "qwen3_vl_moe": _MIXTRAL,
-    "qwen4_moe": _QWEN,
+    "qwen3_next": _QWEN_SHARED,
+    "qwen3_vl_moe": _QWEN | {"renormalize": True},
+    "qwen4_moe": _QWEN_SHARED,
 }
 
 
-def options_of(config: Config, given: dict[str, Any]) -> dict[str, Any]:
-    """The family's options, under those `given`. An unknown family has none of its own."""
-    settings = language_model(config)
-    family = FAMILIES.get(family_of(settings), {})
-    options = {name: _read(source, settings) for name, source in family.items()}
-    if settings.get("moe_apply_router_weight_on_input"):
+def options_of(config: Config, given: dict[str, Any]) -> Options:
+    """The family's options, under those `given`. An unknown family has no routing of its own."""
+    settings, options, origins = language_model(config), {}, {}
+    for name, source in FAMILIES.get(family_of(settings), _UNKNOWN).items():
+        if name not in given:
+            options[name] = (own := _Settings(settings)).read(source)
+            seen = own.seen or {"model_type": settings.get("model_type")}
+            origins[name] = " and ".join(f"{key} is {value!r:.80}" for key, value in seen.items())
+    if setting(settings, "moe_apply_router_weight_on_input", bool):
         options["weight_on_input"] = True
     if (options | given).get("num_groups") == 1:
         options.pop("top_groups", None)
     if (options | given).get("activation") == "gpt_oss":
         for section in sections(config):
-            constants = {"alpha": section.get("swiglu_alpha"), "limit": section.get("swiglu_limit")}
-            options |= {name: value for name, value in constants.items() if value}
-    return options | given
+            for name in {"alpha", "limit"} - given.keys():
+                if value := setting(section, f"swiglu_{name}", float):
+                    options[name], origins[name] = value, f"swiglu_{name} is {value!r}"
+    return Options(options | given, origins)
 
 
 def family_of(section: Config) -> str:

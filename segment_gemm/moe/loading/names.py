@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from segment_gemm.weights import files
+from segment_gemm.weights import files, hub
 from segment_gemm.weights.files import CONFIG, DTYPES, FLOATS, Entry
 from segment_gemm.weights.matrix import StoredMatrix
 from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization
 from segment_gemm.weights.stored import VALUE_SUFFIXES
 
 from . import families, refusals
-from .families import FAMILIES, ROUTING
+from .families import FAMILIES, ROUTING, Options
 
 CONFIG_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -60,18 +60,17 @@ class LayerFiles:
         self, source: str | os.PathLike[str], layer: int | str, revision: str | None
     ) -> None:
         self._files = files.Files(source, revision)
-        self.config = self._files.settings(CONFIG)
+        self.config = self._files.config
         refusals.check_supported(self.config, layer)
         self._quantization = Quantization.of(self.config)
         shards = self._files.shards()
         self.prefix = _prefix(shards, layer, self.title)
-        shards = {key: shard for key, shard in shards.items() if key.startswith(self.prefix)}
         self.entries: dict[str, Entry] = {}
-        for entry in self._files.entries(shards):
+        for entry in self._files.entries(shards, self.prefix):
             name = RENAMED.get(name := entry.key.removeprefix(self.prefix), name)
             if name in self.entries:
-                twin = self.entries[name].key
-                raise ValueError(f"{entry.key} and {twin} are the same thing twice")
+                other = self.entries[name].key
+                raise ValueError(f"{entry.key} and {other} are the same thing twice")
             self.entries[name] = entry
         self.quantized = dict(self._quantized_matrices())
 
@@ -92,7 +91,7 @@ class LayerFiles:
             if suffix is None or (suffix == ".weight" and entry.dtype in FLOATS):
                 continue
             if self._quantization is None:
-                if not (settings := self._files.settings(MODELOPT_FILE)):
+                if not (settings := self._files.folder.settings(MODELOPT_FILE)):
                     raise ValueError(
                         f"{entry.key} has dtype {entry.dtype}, but there is no quantization_config "
                         f"in {CONFIG} and no {MODELOPT_FILE} to say how it is quantised"
@@ -153,9 +152,9 @@ class LayerFiles:
     def dtype(self) -> torch.dtype:
         """A quantised model's is in its configuration, since scales have dtypes of their own."""
         if self._quantization is not None:
-            for section in (families.language_model(self.config), self.config):
+            for section in (hub.language_model(self.config), self.config):
                 for key in ("dtype", "torch_dtype"):
-                    if dtype := CONFIG_DTYPES.get(str(section.get(key))):
+                    if dtype := CONFIG_DTYPES.get(hub.setting(section, key, str)):
                         return dtype
         for stem in (self.down, self.router):
             if stem not in self.quantized:
@@ -188,7 +187,7 @@ class LayerFiles:
     def whole_share(self) -> Share:
         return Share(range(self.experts), range(self.intermediate))
 
-    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+    def options(self, given: dict[str, Any]) -> Options:
         """`MoE`'s arguments and `interleaved`: from the tensors, the configuration and `given`."""
         refusals.check_clamp(self.config, given.get("activation"))
         stored = self.entries.__contains__
@@ -210,17 +209,33 @@ class LayerFiles:
                 "interleaved=True describes a fused experts.gate_up_proj, but this checkpoint "
                 "has none; leave it out"
             )
-        options = families.options_of(self.config, given)
+        options, origins = families.options_of(self.config, given)
+        settings = hub.language_model(self.config)
+        known = families.family_of(settings) in FAMILIES
+        if self._files.lone_shard and not known:
+            raise ValueError(
+                f"{self._files.lone_shard} is one of several shards, and nothing says that it "
+                f"holds the whole layer; put the checkpoint's {files.INDEX} beside it"
+            )
+        for name, found in sizes.items():
+            if found < (least := options.get(name) or 0):
+                wanted = True if isinstance(found, bool) else f"at least {int(least)}"
+                raise ValueError(
+                    f"{self.title} holds only part of the layer: its tensors give {name}={found}, "
+                    f"and it should be {wanted}, since in {CONFIG} {origins[name]}; pass a folder "
+                    "that has all of the layer's shards, and their index"
+                )
         if self.has_fp32_router and "fp32_router" not in given:
             options["fp32_router"] = True
         needed = (*ROUTING, "interleaved") if self.fused and self.gated else ROUTING
-        if missing := ", ".join(f"{name}=" for name in needed if options.get(name) is None):
-            settings = families.language_model(self.config)
+        if missing := [name for name in needed if options.get(name) is None]:
             cause = f"the routing of model_type {settings.get('model_type')!r} is untested"
-            if families.family_of(settings) in FAMILIES:
-                cause = f"{CONFIG} does not settle every option"
-            raise ValueError(f"{cause if self.config else f'there is no {CONFIG}'}; pass {missing}")
-        return options | sizes
+            if known:
+                unsettled = ", ".join(origins.get(name, f"{name} is None") for name in missing)
+                cause = f"{CONFIG} does not settle every option ({unsettled})"
+            names = ", ".join(f"{name}=" for name in missing)
+            raise ValueError(f"{cause if self.config else f'there is no {CONFIG}'}; pass {names}")
+        return Options(options | sizes, origins)
 
     def routed(self, share: Share, interleaved: bool) -> list[Expert]:
         inner, full = share.intermediate, self.intermediate

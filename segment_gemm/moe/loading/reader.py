@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from segment_gemm.weights import files, fp8
+from segment_gemm.weights import fp8
 from segment_gemm.weights import matrix as stored_matrix
-from segment_gemm.weights.files import DTYPES, Box
+from segment_gemm.weights.files import CONFIG, DTYPES, Box, OpenFiles
 from segment_gemm.weights.fp8 import Quantized
 from segment_gemm.weights.matrix import Cut
 from segment_gemm.weights.stored import FP8
 
 from .names import Expert, LayerFiles, Piece, Share, plain_name
 
-# One read of a plain tensor spans at most 1 / READS of the module, or MIN_READ bytes.
+# The files are closed after each 1 / READS of the module, or MIN_READ bytes.
 READS, MIN_READ = 64, 2**18
 
 
@@ -44,9 +44,14 @@ class StoredLayer:
         options: dict[str, Any],
     ) -> None:
         self.files = LayerFiles(source, layer, revision)
-        options, dtype = self.files.options(options), dtype or self.files.dtype
+        (options, origins), dtype = self.files.options(options), dtype or self.files.dtype
         self._interleaved = options.pop("interleaved", False)
-        self.whole = kind(**options, device=(meta := torch.device("meta")), dtype=dtype)
+        try:
+            self.whole = kind(**options, device=(meta := torch.device("meta")), dtype=dtype)
+        except ValueError as error:
+            if named := [origin for name, origin in origins.items() if name in str(error)]:
+                raise ValueError(f"{error} (in {CONFIG}, {', '.join(named)})") from None
+            raise
         if self.files.has_fp32_router and self.whole.router.fp32:
             self.whole.router.float()
         self._check()
@@ -95,9 +100,12 @@ class StoredLayer:
                 "call fused_experts from the model's own layer instead"
             )
         # Old GPTQ files give every matrix a bias of zeros.
-        for entry, values in files.read(biases, torch.device("cpu")).items():
-            if values.any():
-                raise ValueError(f"MoE has no place for {entry.key}, which is not all zeros")
+        with OpenFiles(sum(math.prod(box.entry.shape) for box in biases) + MIN_READ) as source:
+            for box in biases:
+                if source.view(box).any():
+                    raise ValueError(
+                        f"MoE has no place for {box.entry.key}, which is not all zeros"
+                    )
 
     def _mismatch(self, experts: list[Expert]) -> str | None:
         """Why one `fused_experts` call cannot take these. w13 and w2 may differ only in details."""
@@ -139,16 +147,17 @@ class StoredLayer:
         """Fill an `MoE`, or one rank's part of it, reading nothing that it does not hold."""
         if module.w2.is_meta:
             return
-        most = max(sum(p.nbytes for p in module.parameters()) // READS, MIN_READ)
-        steps = [partial(self._copy, part, most) for part in self._parts(module, share)]
+        held = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+        source = OpenFiles(max(held // READS, MIN_READ))
+        steps = [partial(self._copy, source, part) for part in self._parts(module, share)]
         for owner, experts in self._owners(module, share):
             if isinstance(owner.w2, Quantized):
                 steps += [
-                    partial(stored_matrix.fill, weights, at, self._cuts(pieces))
+                    partial(stored_matrix.fill, source, weights, at, self._cuts(pieces))
                     for at, expert in enumerate(experts)
                     for weights, pieces in zip((owner.w13, owner.w2), expert, strict=True)
                 ]
-        with torch.no_grad():
+        with torch.no_grad(), source:
             for step in tqdm(steps, self.files.prefix, leave=False, disable=None, delay=2):
                 step()
 
@@ -195,19 +204,17 @@ class StoredLayer:
                 target, box = target[None], [range(piece.expert, piece.expert + 1), *box]
             yield Part(name, target, box)
 
-    def _copy(self, part: Part, most: int) -> None:
-        """Pages of a mapped file count as memory until it is closed, so about `most` bytes are read
-        each time that it is opened."""
+    def _copy(self, source: OpenFiles, part: Part) -> None:
+        """In runs of rows, between which `source` may close its files."""
         if matrix := self.files.quantized.get(part.name.removesuffix(".weight")):
             cut = Cut(matrix, None, *part.box)
-            part.target.copy_(stored_matrix.dequantized(cut, part.target.device))
+            part.target.copy_(stored_matrix.dequantized(source, cut, part.target.device))
             return
         entry, box = self.files.entries[part.name], part.box
         axis = max(len(box) - 2, 0)
         row = math.prod(entry.shape[axis + 1 :]) * box[axis].step
-        rows = max(most // (row * DTYPES[entry.dtype].itemsize), 1)
+        rows = max(source.most // (row * DTYPES[entry.dtype].itemsize), 1)
         for start in range(0, len(box[axis]), rows):
             some = [*box[:axis], box[axis][start : start + rows], *box[axis + 1 :]]
-            with files.opened(entry.path) as file:
-                target = part.target.narrow(axis, start, len(some[axis]))
-                target.copy_(files.view_of(file, Box(entry, some)))
+            target = part.target.narrow(axis, start, len(some[axis]))
+            target.copy_(source.view(Box(entry, some)))

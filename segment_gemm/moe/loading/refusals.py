@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .families import FAMILIES, family_of, sections
+from segment_gemm.weights.hub import sections
+
+from .families import FAMILIES, family_of
 
 # These families' swiglu_limit belongs to the "gpt_oss" activation, which MoE has.
 GPT_OSS_GATE = ("gpt_oss", "minimax_m3_vl", "openai_privacy_filter")
@@ -103,7 +105,7 @@ def check_supported(config: dict[str, Any], layer: int | str) -> None:
                 continue
             for value in _values_for(layer, settings.get(key)):
                 if applies(value):
-                    raise _refusal(config, section, f"{does} ({key} is {value!r})")
+                    raise _refusal(config, section, f"{does} ({key} is {value!r:.80})")
 
 
 def check_clamp(config: dict[str, Any], activation: str | None) -> None:
@@ -116,7 +118,7 @@ def check_clamp(config: dict[str, Any], activation: str | None) -> None:
         if not limit or family in GPT_OSS_GATE:
             continue
         if family in FAMILIES or activation != "gpt_oss":
-            does = f"{CLAMPS} (swiglu_limit is {limit!r}) outside a 'gpt_oss' activation"
+            does = f"{CLAMPS} (swiglu_limit is {limit!r:.80}) outside a 'gpt_oss' activation"
             raise _refusal(config, section, does)
 
 

@@ -15,7 +15,7 @@ from segment_gemm.moe.layer import routed
 from segment_gemm.runtime import checks
 
 from .exchange import RoutedTokens
-from .groups import Axis
+from .groups import GroupAxis
 
 INVALID = 0  # the stamp of a rank that is going to raise
 DISAGREEMENT = (
@@ -72,7 +72,7 @@ def _stamp(lora: ExpertLora | None, rows: Tensor) -> int:
     return hash(tuple(facts)) & 0x0FFF_0FFF_0FFF_0FFF | 0x2000_2000_2000_2000
 
 
-def checked_sum(axis: Axis, y: Tensor, stamp: int) -> tuple[Tensor, Tensor | bool]:
+def checked_sum(axis: GroupAxis, y: Tensor, stamp: int) -> tuple[Tensor, Tensor | bool]:
     """The sum of the ranks' `y`, and whether their stamps differ, in which case it is NaN."""
     if axis.size == 1:
         return y, False

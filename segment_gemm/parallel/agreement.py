@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .groups import Axis
+from .groups import GroupAxis
 
 
 class Report(NamedTuple):
@@ -25,8 +25,8 @@ def checksum(module: nn.Module) -> str:
 
 
 def settle(
-    experts: Axis,
-    tensor: Axis,
+    experts: GroupAxis,
+    tensor: GroupAxis,
     facts: dict[str, Any],
     error: Exception | None,
     device: torch.device | None,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .groups import Axis
+from .groups import GroupAxis
 
 
 class RoutedTokens(NamedTuple):
@@ -55,7 +55,7 @@ def _pack(own: RoutedTokens, capacity: int | None = None) -> Tensor:
 
 
 def exact(
-    axis: Axis, owners: Tensor, experts: Experts, own: RoutedTokens, stamp: int
+    axis: GroupAxis, owners: Tensor, experts: Experts, own: RoutedTokens, stamp: int
 ) -> Tensor | None:
     """Send a token once to each rank that owns any of its experts. Reads the counts on the host.
 
@@ -86,7 +86,9 @@ def exact(
     return returned[places].sum(0)
 
 
-def fixed(axis: Axis, capacity: int, experts: Experts, own: RoutedTokens, stamp: int) -> Tensor:
+def fixed(
+    axis: GroupAxis, capacity: int, experts: Experts, own: RoutedTokens, stamp: int
+) -> Tensor:
     """Send every rank `capacity` packets, so that no size depends on routing and all tokens fit.
 
     If the stamps differ, every rank returns NaN.

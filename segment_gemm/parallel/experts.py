@@ -63,7 +63,6 @@ class ParallelMoE(nn.Module):
     w2: Any
     expert_map: Tensor | None
     owners: Tensor
-    weight_on_input = False  # for a layer that was pickled without it
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ def share(count: int, parts: int, part: int) -> range:
     return range(part * length + min(part, longer), (part + 1) * length + min(part + 1, longer))
 
 
-class Axis:
+class GroupAxis:
     """The ranks that split one dimension. Given None, this rank has all of it."""
 
     def __init__(self, name: str, group: Any) -> None:
@@ -75,7 +75,7 @@ class Axis:
         return x.cpu()
 
 
-def axes(expert_group: Any, tensor_group: Any) -> tuple[Axis, Axis]:
+def axes(expert_group: Any, tensor_group: Any) -> tuple[GroupAxis, GroupAxis]:
     """With neither group, all ranks split the experts."""
     if not dist.is_available():
         raise RuntimeError("this build of torch has no torch.distributed")
@@ -86,4 +86,4 @@ def axes(expert_group: Any, tensor_group: Any) -> tuple[Axis, Axis]:
         )
     if expert_group is None and tensor_group is None:
         expert_group = dist.group.WORLD
-    return Axis("expert_group", expert_group), Axis("tensor_group", tensor_group)
+    return GroupAxis("expert_group", expert_group), GroupAxis("tensor_group", tensor_group)

@@ -329,7 +329,7 @@ def as_bin(folder, value):
         (lambda f: as_bin(f, [1]), "should be a state dict"),
         (lambda f: (f / CONFIG).unlink(), f"has no {CONFIG}"),
         (lambda f: (f / CONFIG).write_text("{"), "not valid JSON"),
-        (lambda f: (f / CONFIG).write_text("[]"), "JSON object"),
+        (lambda f: (f / CONFIG).write_text("[]"), "should hold an object"),
         (lambda f: (f / CONFIG).write_text(" " * 2**23 + "{}"), "at most 8388608"),
         (lambda f: (f / CONFIG).write_text(json.dumps({"rank": 4, "alpha": 8})), "rank and alpha"),
     ],

@@ -182,9 +182,9 @@ def test_options_that_a_source_cannot_honour_are_refused(toy, tmp_path):
 
 
 def test_a_subfolder_may_end_in_a_slash(toy, monkeypatch):
-    def download(repo, name, subfolder, revision):
-        raise OSError(f"asked for {subfolder}/{name}")
+    def download(repo, revision, allow_patterns):
+        raise OSError(f"asked for {allow_patterns[0]}")
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(ValueError, match="asked for x/y/adapter_config"):
         toy[0].load("a", "someone/adapters", subfolder="./x//y/")

@@ -37,7 +37,7 @@ class Reach(Enum):
 
 
 @dataclass(frozen=True)
-class Part:
+class HeldPart:
     """Runs along one axis of a tensor. Joined in order, they are what this rank holds."""
 
     axis: int
@@ -59,7 +59,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Shard:
-    part: Part  # of the weight
+    part: HeldPart  # of the weight
     reach: Reach
     mesh_axis: int | None = None
 
@@ -120,7 +120,7 @@ def as_local_product(path: str, shard: Shard | None, x: Any, output: Any) -> Any
     )
 
 
-def held(tensor: Any) -> Part | None:
+def held(tensor: Any) -> HeldPart | None:
     """A DTensor's local part, or None if it is whole."""
     if not is_dtensor(tensor) or not (split := _split_axes(tensor)):
         return None
@@ -133,7 +133,7 @@ def held(tensor: Any) -> Part | None:
     if step * (ranks - 1) >= total:
         raise ValueError(f"its {total} features leave one of the {ranks} ranks with none")
     start = step * mesh.get_local_rank(split[0])
-    return Part(axis, (range(start, min(start + step, total)),), total)
+    return HeldPart(axis, (range(start, min(start + step, total)),), total)
 
 
 def _split_axes(tensor: Any) -> list[int]:
@@ -228,7 +228,7 @@ def declared(model: nn.Module, shards: Mapping[str, Declaration] | None) -> dict
     return found
 
 
-def _parse(name: str, declaration: Any) -> Part:
+def _parse(name: str, declaration: Any) -> HeldPart:
     match declaration:
         case [str(kind), range() | [*_] as given, int(total)] if kind in _KINDS:
             runs = (given,) if isinstance(given, range) else tuple(given)
@@ -236,7 +236,7 @@ def _parse(name: str, declaration: Any) -> Part:
                 ordered = sorted(runs, key=lambda run: run.start)
                 apart = all(a.stop <= b.start for a, b in pairwise(ordered))
                 if apart and ordered[0].start >= 0 and ordered[-1].stop <= total:
-                    return Part(_KINDS[kind], runs, total)
+                    return HeldPart(_KINDS[kind], runs, total)
     raise ValueError(
         f'shards[{name!r}] is {declaration!r:.120}; it should be ("column" or "row", held, total), '
         "where held is a non-empty range within range(total), or a list of such that do not overlap"

@@ -49,13 +49,13 @@ class Target:
     experts: nn.Module | None = None  # the stacked experts that it is, or is the router of
     dtype: torch.dtype | None = None  # of its output, where the weight does not tell
     shard: sharding.Shard | None = None  # `inputs` and `outputs` are then this rank's
-    unserved: str | None = None  # why the way in which it is sharded rules out adapters
+    why_not_sharded: str | None = None  # why the way in which it is sharded rules out adapters
 
     @property
-    def obstacle(self) -> str | None:
+    def why_not(self) -> str | None:
         """Why it can have no slots as the model is now."""
-        if self.unserved is not None or self.experts is None:
-            return self.unserved
+        if self.why_not_sharded is not None or self.experts is None:
+            return self.why_not_sharded
         return hf_experts.why_not(self.experts)
 
     @property
@@ -71,7 +71,9 @@ class Target:
     def replaceable(self) -> bool:
         """Whether it is a head whose output a saved copy can overwrite, bias and all."""
         own_forward = self.shard is not None and self.shard.reach is sharding.Reach.PRODUCT
-        return "head" in self.groups and not (self.row_parallel or own_forward or self.unserved)
+        return "head" in self.groups and not (
+            self.row_parallel or own_forward or self.why_not_sharded
+        )
 
     @property
     def scores_tokens(self) -> bool:
@@ -163,7 +165,7 @@ def find(model: nn.Module, declared: Mapping[nn.Module, sharding.Shard]) -> list
             found.append(target)
         elif (of_mixture := _in_mixture(target, experts)) is not None:
             if of_mixture.experts is not None and _is_sharded(experts, gathered):
-                of_mixture = replace(of_mixture, unserved=_SHARDED_EXPERTS)
+                of_mixture = replace(of_mixture, why_not_sharded=_SHARDED_EXPERTS)
             found.append(of_mixture)
     return found
 
@@ -176,7 +178,7 @@ def _on_this_rank(target: Target, shard: sharding.Shard | None, gathered: bool) 
     try:
         shard = shard or sharding.detect(target.module, target.inputs, target.outputs, gathered)
     except ValueError as error:
-        return replace(target, unserved=str(error))
+        return replace(target, why_not_sharded=str(error))
     if shard is None:
         return target
     weight = sharding.local(target.module.weight)
@@ -241,8 +243,8 @@ def select(found: Sequence[Target], selectors: Sequence[str]) -> list[Target]:
     chosen = [target for target in found if any(picks(selector, target) for selector in selectors)]
     if not chosen:
         raise ValueError(f"the model has no layer that targets={list(selectors)} selects")
-    if not (usable := [target for target in chosen if target.obstacle is None]):
-        raise ValueError(f"{chosen[0].path} cannot take adapters: {chosen[0].obstacle}")
+    if not (usable := [target for target in chosen if target.why_not is None]):
+        raise ValueError(f"{chosen[0].path} cannot take adapters: {chosen[0].why_not}")
     return usable
 
 

@@ -7,14 +7,14 @@ from torch import nn
 from segment_gemm.lora.model.targets import Target, media_paths
 
 from .config import Config
-from .entries import Entry
+from .entries import ModuleTensors
 from .keys import unwrapped
 
 
 def check(
     config: Config,
     model: nn.Module,
-    entries: Mapping[nn.Module, Entry],
+    entries: Mapping[nn.Module, ModuleTensors],
     targets: Mapping[nn.Module, Target],
 ) -> None:
     """The base model's untrained values would otherwise stand in for it."""
@@ -55,7 +55,7 @@ def _saved_modules(config: Config, model: nn.Module) -> Iterator[tuple[str, nn.M
 
 
 def _with_trained_biases(
-    config: Config, model: nn.Module, entries: Mapping[nn.Module, Entry]
+    config: Config, model: nn.Module, entries: Mapping[nn.Module, ModuleTensors]
 ) -> list[tuple[str, nn.Module]]:
     if config.bias == "lora_only":
         return [(entry.path, module) for module, entry in entries.items() if entry.pieces]

@@ -21,7 +21,7 @@ _PAIRS = ({Role.A, Role.B}, {Role.EMBEDDING_A, Role.EMBEDDING_B})
 
 
 @dataclass
-class Piece:
+class LoraPiece:
     """The factors of a layer, or of one of the projections that it fuses."""
 
     path: str  # as the file spells it, which is what alpha_pattern matches
@@ -30,19 +30,19 @@ class Piece:
 
 
 @dataclass
-class Entry:
+class ModuleTensors:
     """The keys that belong to one module."""
 
     path: str  # as the file spells it
-    pieces: dict[str, Piece] = field(default_factory=dict)  # by projection, or WHOLE
+    pieces: dict[str, LoraPiece] = field(default_factory=dict)  # by projection, or WHOLE
     copies: list[tuple[str, Key]] = field(default_factory=list)
     tokens: str | None = None  # the key of its trainable tokens
     on_experts: list[ExpertKey] = field(default_factory=list)
 
 
-class Entries:
+class AdapterTensors:
     def __init__(self, source: Source, modules: keys.Modules) -> None:
-        self.by_module: dict[nn.Module, Entry] = {}
+        self.by_module: dict[nn.Module, ModuleTensors] = {}
         self.repeats: list[tuple[str, str]] = []  # pairs of keys that mean the same tensor
         self._source, self._model = source, type(modules.model).__name__
         # Thousands of keys may share a renamed path.
@@ -90,16 +90,16 @@ class Entries:
         elif key.role is Role.TOKENS:
             first = entry.tokens = entry.tokens or name
         else:
-            piece = entry.pieces.setdefault(projection, Piece(key.path))
+            piece = entry.pieces.setdefault(projection, LoraPiece(key.path))
             first = piece.names.setdefault(key.role, name)
         if first != name:
             self._source.expect(name, self._source.shapes[first], f"like {first}")
             self.repeats.append((first, name))
         return True
 
-    def _entry(self, module: nn.Module, path: str) -> Entry:
+    def _entry(self, module: nn.Module, path: str) -> ModuleTensors:
         if module not in self.by_module:
-            self.by_module[module] = Entry(path)
+            self.by_module[module] = ModuleTensors(path)
         return self.by_module[module]
 
     def _changes_nothing(self, roles: dict[str, Role]) -> bool:

@@ -65,7 +65,7 @@ class _Slice(NamedTuple):
     first: int  # of the ranks: the gate and the up projection each have their own
 
 
-class Factors(NamedTuple):
+class ExpertFactors(NamedTuple):
     """Of one projection."""
 
     a: Tensor  # [experts, r, inputs]
@@ -122,7 +122,7 @@ class ExpertFile:
     def rank(self) -> int:
         return max(map(self._rank, (_UP, _DOWN)))
 
-    def factors(self) -> dict[int, Factors]:
+    def factors(self) -> dict[int, ExpertFactors]:
         """By projection."""
         result, read = {}, self._source.floats
         for which, whole in self._stacked.items():
@@ -133,7 +133,7 @@ class ExpertFile:
             else:
                 b = read(pair.b).unflatten(1, (pair.rank, experts)).permute(2, 0, 1)
             a, b = (b.mT, a.mT) if whole.swapped else (a, b)
-            result[which] = Factors(a, b, pair.scale)
+            result[which] = ExpertFactors(a, b, pair.scale)
         for which, slices in self._slices.items():
             (experts, outputs, inputs), rank = self._shapes[which], self._rank(which)
             a = read(slices[0].pair.a).new_zeros(experts, rank, inputs, dtype=torch.float32)
@@ -144,7 +144,7 @@ class ExpertFile:
                 ranks = slice(first, first + pair.rank)
                 a[some, ranks] = read(pair.a)
                 b[some, rows, ranks] = read(pair.b).float() * (pair.scale / scale if scale else 1)
-            result[which] = Factors(a, b, scale)
+            result[which] = ExpertFactors(a, b, scale)
         return result
 
     def _rank(self, which: int) -> int:

@@ -1,28 +1,25 @@
 """Opens an adapter: a folder, a Hub id or a state dict. Shapes come first, data on request."""
 
-import json
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from segment_gemm.lora.model.sharding import Part, is_dtensor
+from segment_gemm.lora.model.sharding import HeldPart, is_dtensor
+from segment_gemm.weights import hub
 
 from .config import Config, parse
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MAX_CONFIG_BYTES = 8 * 2**20
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LFS_POINTER = b"version https://git-lfs"
 
 Location = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -52,7 +49,7 @@ class Source:
             raise ValueError(f"{name} holds NaN or infinity; use an earlier checkpoint")
         return value
 
-    def cut(self, parts: Mapping[str, Part]) -> "Source":
+    def cut(self, parts: Mapping[str, HeldPart]) -> "Source":
         """One that gives only these parts of these tensors. `shapes` stay whole."""
 
         def read(name: str) -> Tensor:
@@ -80,13 +77,13 @@ def opened(
         raise ValueError(
             f"source is a {type(source).__name__}; it should be a folder, a Hub id or a state dict"
         )
-    inner = PurePosixPath(subfolder or "").as_posix()  # with no slash at its end
-    folder = _folder(source, "" if inner == "." else inner, revision)
+    if (given := Path(os.path.expanduser(source))).is_file():
+        raise ValueError(f"{given} is a file; pass the adapter's folder, {given.parent}")
+    folder = hub.Folder(source, "adapter", revision, subfolder)
     parsed = parse(_read_config(folder)) if config is None else _given(config)
-    path = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
-    if path is None:
-        raise ValueError(f"{folder} has neither {' nor '.join(WEIGHTS)}")
-    _refuse_pointer(path)
+    if (path := folder.find(*WEIGHTS)) is None:
+        raise ValueError(f"{folder.fetch()} has neither {' nor '.join(WEIGHTS)}")
+    hub.refuse_pointer(path)
     if path.suffix == ".bin":
         yield _in_memory(parsed, _unpickle(path))
         return
@@ -119,64 +116,12 @@ def _in_memory(config: Config, tensors: object) -> Source:
     return Source(config, shapes, tensors.__getitem__)
 
 
-def _folder(source: str | os.PathLike[str], subfolder: str, revision: str | None) -> Path:
-    path = Path(os.path.expanduser(source))
-    if path.is_file():
-        raise ValueError(f"{path} is a file; pass the adapter's folder, {path.parent}")
-    if not path.is_dir() and isinstance(source, str) and _HUB_ID.fullmatch(source):
-        return _download(source, subfolder, revision)
-    if not (path / subfolder).is_dir():
-        raise ValueError(f"there is no folder {path / subfolder}")
-    if revision:
-        raise ValueError(f"revision= is for a Hub id, and {path} is a folder; leave it out")
-    return path / subfolder
-
-
-def _download(repo: str, subfolder: str, revision: str | None) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError as error:
-        raise ValueError(
-            f"there is no folder {repo}; to read it as a Hub id, pip install huggingface_hub"
-        ) from error
-
-    def fetch(name: str, at: str | None) -> Path:
-        return Path(hf_hub_download(repo, name, subfolder=subfolder or None, revision=at))
-
-    try:
-        folder = fetch(CONFIG, revision).parent
-        commit = folder.parents[len(Path(subfolder).parts) - 1].name if subfolder else folder.name
-        try:
-            fetch(WEIGHTS[0], commit)
-        except EntryNotFoundError:
-            fetch(WEIGHTS[1], commit)
-    except Exception as error:  # the client's errors and its HTTP library's share no base class
-        raise ValueError(
-            f"there is no folder {repo}, and the Hub gave no adapter of that id: {error}"
-        ) from error
-    return folder
-
-
-def _read_config(folder: Path) -> object:
-    path = folder / CONFIG
-    if not path.is_file():
-        inner = sorted(found.parent.name for found in folder.glob(f"*/{CONFIG}"))
+def _read_config(folder: hub.Folder) -> object:
+    if (path := folder.find(CONFIG)) is None:
+        inner = sorted(found.parent.name for found in folder.fetch().glob(f"*/{CONFIG}"))
         hint = f"; pass subfolder=, one of {inner[:8]}" if inner else ""
-        raise ValueError(f"{folder} has no {CONFIG}{hint}")
-    if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} has {size} bytes; it should have at most {MAX_CONFIG_BYTES}")
-    _refuse_pointer(path)
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-
-
-def _refuse_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+        raise ValueError(f"{folder.fetch()} has no {CONFIG}{hint}")
+    return hub.read_json(path, MAX_CONFIG_BYTES)
 
 
 def _unpickle(path: Path) -> object:

@@ -18,7 +18,7 @@ from .layers.fused import FusedForward, can_fuse
 from .layers.linear import Factors, Head, Layer, Linear, SharedShrink, families
 from .layers.places import Places
 from .loading.loader import Loader
-from .loading.room import Room
+from .loading.room import Capacity
 from .residency import Residency
 from .selection.batch import Batch
 from .slots.memory import Memory
@@ -113,8 +113,8 @@ def make(
             for member in members:
                 member.shared_shrink = shared
 
-    room = Room(model, every_target, layers, targets, None if heads_fit else head_bytes)
-    loader = Loader(room, memory, max_rank)
+    capacity = Capacity(model, every_target, layers, targets, None if heads_fit else head_bytes)
+    loader = Loader(capacity, memory, max_rank)
     hooks = [FusedForward(layer) if fuse and can_fuse(layer) else layer.hook() for layer in layers]
     hooks += [Unchanged(each.module) for each in chosen if "forward" not in vars(each.module)]
     for module in targeting.entries(model):

@@ -310,7 +310,9 @@ class Pool:
 
     def _mix(self, parts: tuple[Scaled, ...], names: list[str]) -> Adapter:
         attached = self._attached("use")
-        hosts = [mixes.Part(part.adapter.host, part.strength) for part in parts if part.adapter]
+        hosts = [
+            mixes.ScaledAdapter(part.adapter.host, part.strength) for part in parts if part.adapter
+        ]
         try:
             with _exact(attached):
                 contents = mixes.mixed(hosts, attached.factors, self._max_rank)

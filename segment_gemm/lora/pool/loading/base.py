@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from segment_gemm.lora.model import sharding
-from segment_gemm.lora.model.sharding import Part
+from segment_gemm.lora.model.sharding import HeldPart
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.pool.layers.fused import FusedForward
 from segment_gemm.lora.pool.layers.linear import Linear
@@ -20,7 +20,7 @@ def own(module: nn.Module, attribute: str) -> Tensor | None:
     return sharding.local(value).detach() if isinstance(value, Tensor) else None
 
 
-def part_of(module: nn.Module, target: Target | None, attribute: str) -> Part | None:
+def part_of(module: nn.Module, target: Target | None, attribute: str) -> HeldPart | None:
     """The part of the module's tensor that `own` returns, or None for all of it."""
     value = getattr(module, attribute, None)
     if sharding.is_dtensor(value) or target is None or target.shard is None:
@@ -29,7 +29,7 @@ def part_of(module: nn.Module, target: Target | None, attribute: str) -> Part | 
     return target.shard.part if split else None
 
 
-def dora_obstacle(target: Target) -> str | None:
+def why_not_dora(target: Target) -> str | None:
     """Why this rank cannot rescale the layer's outputs exactly."""
     if target.shard is None:
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from segment_gemm.lora.peft.config import MERGE
-from segment_gemm.lora.peft.entries import Piece
+from segment_gemm.lora.peft.entries import LoraPiece
 from segment_gemm.lora.peft.expert_files import ExpertFile
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Role
@@ -43,7 +43,11 @@ def experts(contents: Contents, layer: Experts, file: ExpertFile) -> None:
 
 
 def embedding(
-    contents: Contents, source: Source, layer: Embedding, pieces: Sequence[Piece], new: Replacement
+    contents: Contents,
+    source: Source,
+    layer: Embedding,
+    pieces: Sequence[LoraPiece],
+    new: Replacement,
 ) -> None:
     embed_scale = getattr(layer.target.module, "embed_scale", 1.0)
     for piece in pieces:
@@ -63,7 +67,7 @@ def _rows(contents: Contents, layer: Embedding | OutputEmbedding, rows: Rows) ->
 
 
 def linear(
-    contents: Contents, source: Source, layer: Linear, pieces: Sequence[Piece], new: Replacement
+    contents: Contents, source: Source, layer: Linear, pieces: Sequence[LoraPiece], new: Replacement
 ) -> None:
     delta = _joined(source, layer, pieces) if pieces else None
     is_dora = delta is not None and bool(delta.magnitudes)
@@ -87,7 +91,7 @@ def linear(
             _put_affine(contents, layer, torch.ones_like(delta.bias), delta.bias)
 
 
-def _joined(source: Source, layer: Linear, pieces: Sequence[Piece]) -> _Delta:
+def _joined(source: Source, layer: Linear, pieces: Sequence[LoraPiece]) -> _Delta:
     """The projections of a fused layer each keep their own ranks."""
     deltas = [_read(source, piece) for piece in pieces]
     if len(pieces) == 1 and len(pieces[0].outputs) == layer.target.whole[0]:
@@ -108,7 +112,7 @@ def _joined(source: Source, layer: Linear, pieces: Sequence[Piece]) -> _Delta:
     return _Delta(a, b, scale, bias, [each for delta in deltas for each in delta.magnitudes])
 
 
-def _read(source: Source, piece: Piece) -> _Delta:
+def _read(source: Source, piece: LoraPiece) -> _Delta:
     names = piece.names
     a, b = source.floats(names[Role.A]), source.floats(names[Role.B])
     scale = source.config.scale(piece.path, a.shape[0])

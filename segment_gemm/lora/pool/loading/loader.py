@@ -9,7 +9,7 @@ from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.peft import completeness, fused, keys
 from segment_gemm.lora.peft.config import MERGE
-from segment_gemm.lora.peft.entries import WHOLE, Entries, Entry, Piece
+from segment_gemm.lora.peft.entries import WHOLE, AdapterTensors, LoraPiece, ModuleTensors
 from segment_gemm.lora.peft.expert_files import ExpertFile
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Role
@@ -26,7 +26,7 @@ from segment_gemm.lora.pool.slots.memory import (
 
 from . import base, filling, replacements
 from .replacements import Replacement
-from .room import Room
+from .room import Capacity
 
 MAX_RANK = 512
 _FACTORS = (Role.A, Role.B)
@@ -35,23 +35,25 @@ _FACTORS = (Role.A, Role.B)
 class Loader:
     """Matches adapters to the layers of one pool."""
 
-    def __init__(self, room: Room, memory: Memory, max_rank: int) -> None:
-        self._room, self._memory, self._max_rank = room, memory, max_rank
+    def __init__(self, capacity: Capacity, memory: Memory, max_rank: int) -> None:
+        self._capacity, self._memory, self._max_rank = capacity, memory, max_rank
 
     def read(self, source: Source) -> tuple[Contents, HostAdapter]:
         """The contents may still share memory with the source. The packed adapter does not."""
-        found = Entries(source, self._room.modules)
+        found = AdapterTensors(source, self._capacity.modules)
         entries = found.by_module
         self._check_targets(entries)
         parts = {n: p for m, e in entries.items() for n, p in self._parts(m, e).items()}
         ranks = {m: self._check_shapes(source, m, entry, parts) for m, entry in entries.items()}
         experts = {
-            module: ExpertFile(source, self._room.targets[module], entry.on_experts)
+            module: ExpertFile(source, self._capacity.targets[module], entry.on_experts)
             for module, entry in entries.items()
             if entry.on_experts
         }
         self._check_ranks(ranks | {module: file.rank for module, file in experts.items()})
-        completeness.check(source.config, self._room.modules.model, entries, self._room.targets)
+        completeness.check(
+            source.config, self._capacity.modules.model, entries, self._capacity.targets
+        )
 
         repeats = found.repeats + [pair for file in experts.values() for pair in file.repeats]
         for first, second in repeats:
@@ -67,11 +69,13 @@ class Loader:
                     source.finite(name)
             raise
 
-    def _check_other_shards(self, source: Source, entries: Mapping[nn.Module, Entry]) -> None:
+    def _check_other_shards(
+        self, source: Source, entries: Mapping[nn.Module, ModuleTensors]
+    ) -> None:
         """A value that another rank would refuse, this one refuses too: ranks never confer."""
         extremes = []
         for module, entry in entries.items():
-            layer = self._room.layers.get(module)
+            layer = self._capacity.layers.get(module)
             if layer is None or layer.target.shard is None:
                 continue
             for piece in entry.pieces.values():
@@ -95,12 +99,12 @@ class Loader:
     def _contents(
         self,
         source: Source,
-        entries: Mapping[nn.Module, Entry],
+        entries: Mapping[nn.Module, ModuleTensors],
         experts: Mapping[nn.Module, ExpertFile],
     ) -> Contents:
-        contents, replaced = Contents(), replacements.find(source, entries, self._room)
+        contents, replaced = Contents(), replacements.find(source, entries, self._capacity)
         for module in {**entries, **replaced}:
-            layer, new = self._room.layers.get(module), replaced.get(module, Replacement())
+            layer, new = self._capacity.layers.get(module), replaced.get(module, Replacement())
             pieces = list(entries[module].pieces.values()) if module in entries else []
             if isinstance(layer, Experts) and module in experts:
                 filling.experts(contents, layer, experts[module])
@@ -112,9 +116,9 @@ class Loader:
             raise ValueError("it has no LoRA tensors, so it would change nothing")
         return contents
 
-    def _parts(self, module: nn.Module, entry: Entry) -> dict[str, sharding.Part]:
+    def _parts(self, module: nn.Module, entry: ModuleTensors) -> dict[str, sharding.HeldPart]:
         """What this rank needs of each tensor that it does not need whole."""
-        target, parts = self._room.targets.get(module), {}
+        target, parts = self._capacity.targets.get(module), {}
         for name, key in entry.copies:
             try:
                 part = base.part_of(module, target, key.attribute)
@@ -130,32 +134,32 @@ class Loader:
                     parts[name] = target.shard.part
         return parts
 
-    def _check_targets(self, entries: Mapping[nn.Module, Entry]) -> None:
+    def _check_targets(self, entries: Mapping[nn.Module, ModuleTensors]) -> None:
         missing = []
         for module, entry in entries.items():
             if not entry.pieces and not entry.on_experts:
                 continue
-            if (target := self._room.targets.get(module)) is None:
+            if (target := self._capacity.targets.get(module)) is None:
                 raise ValueError(
                     f"{entry.path} is a {type(module).__name__}, and only linear and token "
                     f"embedding layers, stacked experts and linear routers are served; {MERGE}"
                 )
-            if target.obstacle is not None:
-                then = "" if module in self._room.layers else ", then attach"
-                raise ValueError(f"it changes {target.path}, but {target.obstacle}{then}")
+            if target.why_not is not None:
+                then = "" if module in self._capacity.layers else ", then attach"
+                raise ValueError(f"it changes {target.path}, but {target.why_not}{then}")
             if target.aliased:
                 raise ValueError(
                     f"the model holds {entry.path} in several places, and PEFT adapts only some; "
                     "run it with PEFT"
                 )
-            if module not in self._room.layers:
+            if module not in self._capacity.layers:
                 missing.append(target)
         if missing:
-            self._room.ask_for(missing)
+            self._capacity.ask_for(missing)
 
     def _check_ranks(self, ranks: Mapping[nn.Module, int]) -> None:
         if (rank := max(ranks.values(), default=0)) > self._max_rank:
-            path = self._room.targets[max(ranks, key=ranks.__getitem__)].path
+            path = self._capacity.targets[max(ranks, key=ranks.__getitem__)].path
             way = f"attach with max_rank={rank}" if rank <= MAX_RANK else MERGE
             raise ValueError(
                 f"it has rank {rank}, over the pool's {self._max_rank}, in {path} (the ranks of "
@@ -163,10 +167,14 @@ class Loader:
             )
 
     def _check_shapes(
-        self, source: Source, module: nn.Module, entry: Entry, parts: Mapping[str, sharding.Part]
+        self,
+        source: Source,
+        module: nn.Module,
+        entry: ModuleTensors,
+        parts: Mapping[str, sharding.HeldPart],
     ) -> int:
         """Returns the rank, or 0 where there are no factors. Each piece learns its outputs."""
-        target = self._room.targets.get(module)
+        target = self._capacity.targets.get(module)
         for name, key in entry.copies:
             own = base.own(module, key.attribute)
             if key.attribute == "bias" and target is not None and target.bias_varies:
@@ -204,14 +212,14 @@ def _factor_roles(target: Target) -> tuple[Role, Role]:
     return Role.A, Role.B
 
 
-def _check_roles(source: Source, target: Target, piece: Piece) -> None:
+def _check_roles(source: Source, target: Target, piece: LoraPiece) -> None:
     is_embedding = isinstance(target.module, nn.Embedding)
     needed, optional = [*_factor_roles(target)], [] if is_embedding else [Role.B_BIAS]
     if source.config.dora:
         if is_embedding or target.experts is not None:
             kind = "embedding" if is_embedding else "router"
             raise ValueError(f"DoRA on the {kind} {piece.path} is not served; {MERGE}")
-        if (reason := base.dora_obstacle(target)) is not None:
+        if (reason := base.why_not_dora(target)) is not None:
             raise ValueError(
                 f"DoRA on {target.path} is not served: {reason}; {sharding.MERGE_FIRST}"
             )
@@ -229,7 +237,7 @@ def _check_roles(source: Source, target: Target, piece: Piece) -> None:
             raise ValueError(f"{piece.path} has no {role.value}; save the adapter again")
 
 
-def _rank_of(source: Source, target: Target, piece: Piece) -> int:
+def _rank_of(source: Source, target: Target, piece: LoraPiece) -> int:
     """Checks the shapes of its tensors."""
     a, b = (piece.names[role] for role in _factor_roles(target))
     rank = max(source.shapes[a][0], 1) if source.shapes[a] else 1

@@ -10,12 +10,12 @@ from segment_gemm.lora.pool.layers.linear import Factors
 from segment_gemm.lora.pool.slots.memory import Cell, Contents, HostAdapter
 
 
-class Part(NamedTuple):
+class ScaledAdapter(NamedTuple):
     host: HostAdapter
     strength: float
 
 
-def mixed(parts: Sequence[Part], places: Sequence[Factors], max_rank: int) -> Contents:
+def mixed(parts: Sequence[ScaledAdapter], places: Sequence[Factors], max_rank: int) -> Contents:
     """The sum of each part's delta times its strength. No part has gains or saved weights."""
     contents, matrices = Contents(), [part.host.matrices() for part in parts]
     for place in places:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from segment_gemm.lora.model import bypasses, sharding
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.peft.config import MERGE
-from segment_gemm.lora.peft.entries import Entry
+from segment_gemm.lora.peft.entries import ModuleTensors
 from segment_gemm.lora.peft.files import Source
 from segment_gemm.lora.peft.keys import Key, Role, unwrapped
 from segment_gemm.lora.pool.layers.embeddings import OutputEmbedding
@@ -20,7 +20,7 @@ from segment_gemm.lora.pool.layers.token_rows import Rows
 from segment_gemm.runtime.checks import FLOATS
 
 from . import base
-from .room import Room
+from .room import Capacity
 
 
 @dataclass
@@ -44,37 +44,40 @@ class _Tokens(NamedTuple):
 
 
 def find(
-    source: Source, entries: Mapping[nn.Module, Entry], room: Room
+    source: Source, entries: Mapping[nn.Module, ModuleTensors], capacity: Capacity
 ) -> dict[nn.Module, Replacement]:
     """Raises for what cannot be replaced for some rows of a batch only."""
-    copies, tokens = _changed_copies(source, entries, room), _trainable(source, entries, room)
+    copies, tokens = (
+        _changed_copies(source, entries, capacity),
+        _trainable(source, entries, capacity),
+    )
     changes = [(m, c.name, c.key.attribute) for m, own in copies.items() for c in own.values()]
     changes += [(module, own.name, "weight") for module, own in tokens.items()]
-    targets = [_replaceable(room, *change) for change in changes]
-    if missing := [target for target in targets if target.module not in room.layers]:
+    targets = [_replaceable(capacity, *change) for change in changes]
+    if missing := [target for target in targets if target.module not in capacity.layers]:
         heads = all("head" in target.groups for target in missing)
-        room.ask_for(missing, "head" if heads else None)
+        capacity.ask_for(missing, "head" if heads else None)
 
     found: dict[nn.Module, Replacement] = defaultdict(Replacement)
     for module, own in copies.items():
         if "bias" in own:
             found[module].bias = own["bias"].value
-        if "weight" in own and isinstance(room.layers[module], Head):
+        if "weight" in own and isinstance(capacity.layers[module], Head):
             found[module].weight = own["weight"].value
         elif "weight" in own:
-            found[module].rows = _differing_rows(room, module, own["weight"])
+            found[module].rows = _differing_rows(capacity, module, own["weight"])
     for module, each in tokens.items():
-        _add_tokens(found[module], source, room, room.targets[module], each)
+        _add_tokens(found[module], source, capacity, capacity.targets[module], each)
     return dict(found)
 
 
 def _changed_copies(
-    source: Source, entries: Mapping[nn.Module, Entry], room: Room
+    source: Source, entries: Mapping[nn.Module, ModuleTensors], capacity: Capacity
 ) -> dict[nn.Module, dict[str, _Copy]]:
     """By module and attribute."""
     changed: dict[nn.Module, dict[str, _Copy]] = defaultdict(dict)
     for module, entry in entries.items():
-        target = room.targets.get(module)
+        target = capacity.targets.get(module)
         for name, key in entry.copies:
             saved, own = source.read(name), base.own(module, key.attribute)
             # Other ranks may find that their part differs, and all of them must decide alike.
@@ -88,7 +91,7 @@ def _changed_copies(
                     "to compare; if it is unchanged, leave it out (in PEFT, with "
                     f"save_embedding_layers=False), or else {sharding.MERGE_FIRST}"
                 )
-            _replaceable(room, module, name, key.attribute)
+            _replaceable(capacity, module, name, key.attribute)
             copy = _Copy(name, key, source.finite(name))
             first = changed[module].setdefault(key.attribute, copy)
             if first is not copy and not torch.equal(first.value.to(saved), saved):
@@ -97,7 +100,9 @@ def _changed_copies(
     # PEFT writes a copy into the base model's own weight, unless it is of a module to save.
     for module, copy in [(m, own["weight"]) for m, own in changed.items() if "weight" in own]:
         shared = isinstance(module, nn.Embedding) and not source.config.unties(copy.key.path)
-        for other in room.modules.tied_to(module) if shared or copy.key.role is Role.BASE else ():
+        for other in (
+            capacity.modules.tied_to(module) if shared or copy.key.role is Role.BASE else ()
+        ):
             if not _has_own_weight(entries.get(other)):
                 changed[other].setdefault("weight", copy)
     return changed
@@ -109,13 +114,13 @@ def _replaces_part(target: Target | None, attribute: str) -> bool:
     return attribute == "bias" or target.replaceable
 
 
-def _has_own_weight(entry: Entry | None) -> bool:
+def _has_own_weight(entry: ModuleTensors | None) -> bool:
     copies = entry.copies if entry else ()
     return any(key.role is Role.SAVED and key.attribute == "weight" for _, key in copies)
 
 
 def _trainable(
-    source: Source, entries: Mapping[nn.Module, Entry], room: Room
+    source: Source, entries: Mapping[nn.Module, ModuleTensors], capacity: Capacity
 ) -> dict[nn.Module, _Tokens]:
     """An embedding's tokens also reach the layers tied to it, unless one of those has others."""
     config, found = source.config, {}
@@ -124,7 +129,7 @@ def _trainable(
         if (ids := config.tokens_of(entries[module].path)) is not None:
             found[module] = _Tokens(name, ids)
     for module, own in list(found.items()):
-        tied = room.modules.tied_to(module) if isinstance(module, nn.Embedding) else []
+        tied = capacity.modules.tied_to(module) if isinstance(module, nn.Embedding) else []
         if all(found.get(other, own).ids == own.ids for other in tied):
             for other in tied:
                 if not _has_own_weight(entries.get(other)):
@@ -135,7 +140,9 @@ def _trainable(
             "check that the config is this adapter's"
         )
     paths = [entries[module].path for module in found if module in entries]
-    paths += [unwrapped(room.targets[module].path) for module in found if module in room.targets]
+    paths += [
+        unwrapped(capacity.targets[module].path) for module in found if module in capacity.targets
+    ]
     for end, ids in config.tokens.items():
         if ids and not any(path.endswith(end) for path in paths):
             raise ValueError(
@@ -145,17 +152,17 @@ def _trainable(
     return {module: own for module, own in found.items() if own.ids}
 
 
-def _replaceable(room: Room, module: nn.Module, name: str, attribute: str) -> Target:
-    target = room.targets.get(module)
-    if target is not None and target.unserved is not None:
-        raise ValueError(f"{name} differs from the model's own, but {target.unserved}")
+def _replaceable(capacity: Capacity, module: nn.Module, name: str, attribute: str) -> Target:
+    target = capacity.targets.get(module)
+    if target is not None and target.why_not_sharded is not None:
+        raise ValueError(f"{name} differs from the model's own, but {target.why_not_sharded}")
     if target is not None and target.aliased:
         raise ValueError(
             f"{name} changes {target.path}, which the model holds in several places, and PEFT "
             "changes only some; run it with PEFT"
         )
     if target is not None and target.experts is None:
-        if reader := bypasses.reader_of(room.modules.model, target.path, attribute):
+        if reader := bypasses.reader_of(capacity.modules.model, target.path, attribute):
             raise ValueError(
                 f"{name} changes the {attribute} of {target.path}, which {reader} reads without "
                 f"calling the layer, so it cannot differ from row to row; {MERGE}"
@@ -184,34 +191,34 @@ def _replaceable(room: Room, module: nn.Module, name: str, attribute: str) -> Ta
     )
 
 
-def _differing_rows(room: Room, module: nn.Module, copy: _Copy) -> Rows:
+def _differing_rows(capacity: Capacity, module: nn.Module, copy: _Copy) -> Rows:
     """For an embedding, or for a head that has no room for a whole copy but changes little."""
-    target, saved, own = room.targets[module], copy.value, base.own(module, "weight")
+    target, saved, own = capacity.targets[module], copy.value, base.own(module, "weight")
     if own is not None and own.dtype in FLOATS and own.shape == saved.shape:
         own = own.to(saved.device)
         differ = (saved.to(own.dtype) != own).any(1) & (saved != own.to(saved.dtype)).any(1)
     else:  # quantised
         differ = saved.new_ones(len(saved), dtype=torch.bool)
     ids = differ.nonzero().flatten()
-    is_little = isinstance(room.layers[module], OutputEmbedding) and 2 * len(ids) <= len(saved)
+    is_little = isinstance(capacity.layers[module], OutputEmbedding) and 2 * len(ids) <= len(saved)
     if isinstance(module, nn.Embedding) or is_little:
         return Rows(ids.cpu(), saved[ids])
-    if room.head_bytes_needed is None:
-        room.ask_for([target], "head")
+    if capacity.head_bytes_needed is None:
+        capacity.ask_for([target], "head")
     raise ValueError(
         f"it replaces {target.path}, which takes a copy in every slot; attach with "
-        f"max_head_bytes={room.head_bytes_needed}, or with fewer slots"
+        f"max_head_bytes={capacity.head_bytes_needed}, or with fewer slots"
     )
 
 
 def _add_tokens(
-    found: Replacement, source: Source, room: Room, target: Target, tokens: _Tokens
+    found: Replacement, source: Source, capacity: Capacity, target: Target, tokens: _Tokens
 ) -> None:
     """They go on top of a saved weight."""
     vocabulary, width = target.inputs, target.outputs
     if not isinstance(target.module, nn.Embedding):
         vocabulary, width = width, vocabulary
-        if not isinstance(room.layers[target.module], OutputEmbedding):
+        if not isinstance(capacity.layers[target.module], OutputEmbedding):
             raise ValueError(
                 f"it trains tokens of {target.path}, which is sharded or is no output embedding; "
                 f"{MERGE}"

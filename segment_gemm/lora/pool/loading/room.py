@@ -10,7 +10,7 @@ from segment_gemm.lora.peft.keys import Modules
 from segment_gemm.lora.pool.layers.linear import Layer
 
 
-class Room:
+class Capacity:
     def __init__(
         self,
         model: nn.Module,

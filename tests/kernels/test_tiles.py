@@ -86,7 +86,7 @@ def test_a_last_wave_of_any_size_is_whole(tile, n):
     ],
     ids=str,
 )
-def test_shortcuts_past_the_scan_read_any_metadata_as_the_twin_does(tile, form):
+def test_shortcuts_past_the_scan_read_any_metadata_as_the_reference_does(tile, form):
     rng, rows, count = random.Random(form), 40 if tile.direct else 9, 5
     x, w = operands(rows, 3, 8, 16)
     for attempt in range(40 if GPU else 3):

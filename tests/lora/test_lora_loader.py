@@ -147,9 +147,8 @@ def test_module_paths_of_an_earlier_transformers_and_a_vision_tower():
         ids[0, :8], ids[1] = base.config.image_token_index, 5  # both images are the first row's
         got = logits(model, ids, pixel_values=images)
         assert_served(got, base, [None, oracle], ids, pixel_values=images)
-        model.model.vision_tower(images)  # as generate does in newer releases
         with pytest.raises(ValueError, match="equal amounts of images"):
-            logits(model, ids)
+            model.model.vision_tower(images)  # with no text to say whose each image is
 
 
 class Int8Linear(nn.Module):

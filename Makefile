@@ -6,8 +6,10 @@ PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
 VLLM_TESTS := tests/integrations/vllm_plugin
+# The newest release that the plug-in serves is in $(VLLM_TESTS)/requirements.txt.
+OLDEST_VLLM := vllm==0.34.0 compressed-tensors==0.17.0
 
-.PHONY: demo test test-compile test-vllm lint
+.PHONY: demo test test-compile test-vllm test-vllm-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/segment-gemm demo
@@ -22,6 +24,10 @@ test-compile: $(VENV)/.installed-test
 # The vLLM plug-in against the real vLLM, on the CPU.
 test-vllm: $(VENV)/vllm/.installed
 	REQUIRE_VLLM=1 PYTHONPATH=$(abspath $(VENV))/vllm \
+		$(BIN)/python -m pytest $(VLLM_TESTS) $(PYTEST_ARGS)
+
+test-vllm-oldest: $(VENV)/vllm/.installed $(VENV)/vllm-oldest/.installed
+	REQUIRE_VLLM=1 PYTHONPATH=$(abspath $(VENV))/vllm-oldest:$(abspath $(VENV))/vllm \
 		$(BIN)/python -m pytest $(VLLM_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
@@ -45,4 +51,9 @@ $(VENV)/vllm/.installed: $(VLLM_TESTS)/requirements.txt $(VLLM_TESTS)/needs.txt 
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-compile --target $(@D) -r $(VLLM_TESTS)/needs.txt
 	$(BIN)/pip install --quiet --no-compile --target $(@D) --no-deps -r $(VLLM_TESTS)/requirements.txt
+	touch $@
+
+$(VENV)/vllm-oldest/.installed: Makefile | $(VENV)/.installed-test
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --target $(@D) --no-deps $(OLDEST_VLLM)
 	touch $@

@@ -9,9 +9,13 @@ import pytest
 from segment_gemm.integrations import vllm as plugin
 
 OFF = """
-import sys
+import sys, types
 from segment_gemm.integrations import vllm as plugin
-assert plugin.platform() is None and plugin.register() is None
+plugins = sys.modules["vllm.plugins"] = types.SimpleNamespace(
+    load_plugins_by_group=lambda group: {}, DEFAULT_PLUGINS_GROUP="general"
+)
+assert plugin.platform() is None and plugins.load_plugins_by_group("other") == {}
+assert plugins.load_plugins_by_group("general")["segment_gemm"]() is None
 print(*sorted({"triton", "transformers", "vllm"} & sys.modules.keys()))
 """
 
@@ -34,12 +38,11 @@ def test_switched_off_it_imports_nothing_heavy():
 )
 def test_the_parts_that_a_value_asks_for(monkeypatch, value, parts):
     monkeypatch.setenv(plugin.switch.SWITCH, value)
-    assert (plugin.switch.requested(), plugin.switch.is_on()) == (parts, bool(parts))
+    assert plugin.switch.requested() == parts
 
 
 @pytest.mark.parametrize("value", ["yes", "lora,moe8", "0,moe4", "moe,"])
 def test_a_bad_value_is_refused_where_vllm_does_not_swallow_the_error(monkeypatch, value):
     monkeypatch.setenv(plugin.switch.SWITCH, value)
-    assert plugin.platform() is None
     with pytest.raises(ValueError, match=f"is '{value}'; it should be 0, or any of 1, lora, moe"):
         plugin.register()

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import LoRAConfig
+from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.utils.torch_utils import async_tensor_h2d
 
@@ -71,6 +73,14 @@ class Batch(PunicaWrapperGPU):
         padded[:tokens] = np.array(slots, np.int32)[places]
         async_tensor_h2d(padded, out=self.token_slots)
         lora.plan(self.token_slots[:tokens], self.max_loras, out=self.plan)
+
+
+def why_not() -> str:
+    """Tries a small step, in which vLLM's metadata and ours should agree."""
+    batch = Batch(4, max_batches=4, device="cpu", lora_config=LoRAConfig(max_loras=2))
+    batch.update_metadata(LoRAMapping((7, 7, 0, 3), (7, 0, 3)), [3, 7], 3, 1)
+    same = batch.token_lora_indices.tolist() == batch.token_slots.tolist()
+    return "" if same else "the LoRA wrapper gives tokens their slots in another way"
 
 
 def track_ranks(layer: Any) -> Tensor:

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from vllm import platforms
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
@@ -12,9 +13,8 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 from segment_gemm import moe
 from segment_gemm.weights.packed import PackedWeights
 
+from . import compat
 from .batch import track_ranks
-from .formats import format_of
-from .switch import SWITCH
 
 BLOCK = 128
 BLOCK_FP8 = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
@@ -47,7 +47,7 @@ def why_not_gate(activation: str, limit: float | None, beta: float | None) -> st
 def why_not_config(config: Any, quantization: tuple[Any, Any] = (None, None)) -> str:
     """What is known before the weights exist, while vLLM can still choose another back end."""
     parallel = config.moe_parallel_config
-    if config.moe_backend not in ("auto", "segment_gemm"):
+    if config.moe_backend != "auto":
         return f"moe_backend is {config.moe_backend}"
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         return f"all2all_backend is {parallel.all2all_backend}"
@@ -148,7 +148,7 @@ def _adapters(context: Any) -> moe.ExpertLora:
         context.w13_lora_b_stacked,
         *context.w2_lora_a_stacked,
         *context.w2_lora_b_stacked,
-        ranks=batch.expert_ranks[id(context)],
+        ranks=batch.expert_ranks.get(id(context)),
     )
 
 
@@ -156,22 +156,15 @@ def _kernel_of(layer: Any) -> Any:
     return getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
 
 
-def is_packed(layer: Any) -> bool:
-    return bool(getattr(_kernel_of(layer), "packed", ()))
-
-
-def why_not(layer: Any, parts: tuple[str, ...]) -> str:
+def why_not(layer: Any) -> str:
     """Of vLLM's `RoutedExperts`."""
-    method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
-    part = "moe4" if is_packed(layer) or format_of(method) else "moe"
-    if part not in parts:
-        return f"{SWITCH} leaves out {part}"
     if isinstance(kernel := _kernel_of(layer), Experts):
         return kernel.why_not()
-    if part == "moe4":
-        return layer._segment_gemm_why_not
+    method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)
     return (
-        why_not_config(layer.moe_config) or f"it does not take these from {type(method).__name__}"
+        getattr(layer, "_segment_gemm_why_not", "")
+        or why_not_config(layer.moe_config)
+        or f"it does not take these from {type(method).__name__}"
     )
 
 
@@ -192,9 +185,9 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
         "expert_map": layer.expert_map is not None,
         "device": layer.w2_weight.device,
     }
-    stored = tuple(w.encoding if is_packed(layer) else w.dtype for w in held)
+    stored = tuple(w.encoding if kernel.packed else w.dtype for w in held)
     shared = sizes, stored, *options.values()
-    options |= {"packed": held} if is_packed(layer) else {"weight_dtype": layer.w2_weight.dtype}
+    options |= {"packed": held} if kernel.packed else {"weight_dtype": layer.w2_weight.dtype}
     for lora in choices:
         if (key := (shared, lora is None)) not in warmed:
             warmed.add(key)
@@ -203,7 +196,7 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
 
 def _select_unquantized(moe_config: Any) -> tuple[Any, type | None]:
     """vLLM asks a platform only for FP8 back ends. Under Triton's name it repacks no weights."""
-    to_be_quantized = unquantized.UnquantizedMoEKernelOracle.maybe_skip_for_requantization_source()
+    to_be_quantized = compat.is_requantized and compat.is_requantized()
     rows = moe_config.activation_format
     if to_be_quantized or not Experts.is_supported_config(Experts, moe_config, None, None, rows)[0]:
         return unquantized.select_unquantized_moe_backend(moe_config)
@@ -213,3 +206,6 @@ def _select_unquantized(moe_config: Any) -> tuple[Any, type | None]:
 @cache
 def install() -> None:
     unquantized_fused_moe_method.select_unquantized_moe_backend = _select_unquantized
+    if compat.get_moe_backends:
+        own = (platform := platforms.current_platform).get_moe_backends
+        platform.get_moe_backends = lambda: own() | {"segment_gemm": Experts}

@@ -89,4 +89,6 @@ FORMATS = {
 
 
 def format_of(method: Any) -> Format | None:
-    return FORMATS.get(f"{type(method).__module__}:{type(method).__name__}")
+    method = getattr(method, "old_quant_method", method)  # under LoRA
+    cls = getattr(method, "stock_class", type(method))  # once it is ours
+    return FORMATS.get(f"{cls.__module__}:{cls.__name__}")

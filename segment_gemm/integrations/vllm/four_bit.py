@@ -3,9 +3,11 @@
 Only one of us can repack a layer, so all that could leave it with vLLM is decided as it is built.
 """
 
+import copy
 from functools import cache
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
@@ -57,6 +59,24 @@ def _why_not_weights(config: Any, format: Format, method: Any) -> str:
     if config.hidden_dim % group or (inner % group and not format.pads):
         return f"their sizes on each rank are not multiples of their groups of {group}"
     return ""
+
+
+def _why_not_layout(config: Any, format: Format, method: Any) -> str:
+    """Has vLLM lay out one expert on the meta device, and repacks that."""
+    trial, hidden = nn.Module(), config.hidden_dim
+    inner = round_up(config.intermediate_size_per_partition, MX_GROUP if format.pads else 1)
+    try:
+        with torch.device("meta"):
+            copy.copy(method).create_weights(
+                trial, 1, hidden, inner, config.in_dtype, weight_loader=None
+            )
+        shapes = [_repack(trial, projection, format).shape for projection in PROJECTIONS]
+    except Exception as error:  # a later release may fail in any way
+        return f"a trial of vLLM's layout for them raised {error!r}"
+    unread = [name for name, _ in trial.named_parameters() if not name.endswith(("bias", "shape"))]
+    if shapes != [(1, (1 + config.is_act_and_mul) * inner, hidden), (1, hidden, inner)]:
+        return "vLLM lays them out in another way"
+    return f"vLLM gives them a {unread[0]}" if unread else ""
 
 
 class PackedExperts(experts.Experts):
@@ -124,7 +144,8 @@ def _repack(layer: nn.Module, projection: str, format: Format) -> PackedWeights:
 @cache
 def _ours(stock: type, format: Format) -> type:
     """With the same name, since vLLM's weight loaders tell the methods apart by name."""
-    return type(stock.__name__, (_Method, stock), {"format": format, "__module__": __name__})
+    own = {"format": format, "stock_class": stock, "__module__": __name__}
+    return type(stock.__name__, (_Method, stock), own)
 
 
 def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
@@ -135,6 +156,7 @@ def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any
         experts.why_not_config(moe_config)
         or _why_not_settings(self)
         or _why_not_weights(moe_config, format, method)
+        or _why_not_layout(moe_config, format, method)
     )
     if not why:
         method.__class__, method.experts_cls = _ours(method.__class__, format), PackedExperts

@@ -5,11 +5,14 @@ choice is made inside two operators instead. They find their layer by the addres
 a name among the arguments would make each layer's graph differ, and so be compiled anew.
 """
 
+import copy
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm import envs
 from vllm.lora import layers
@@ -42,7 +45,31 @@ def why_not(layer: Any) -> str:
         return "fully_sharded_loras is set"
     if envs.VLLM_LORA_ENABLE_DUAL_STREAM:
         return "VLLM_LORA_ENABLE_DUAL_STREAM is set"
-    return "" if type(layer) in SERVED else f"{type(layer).__name__} has a forward of its own"
+    if type(layer) not in SERVED:
+        return f"{type(layer).__name__} has a forward of its own"
+    try:
+        return "" if _is_plain(layer) else "vLLM's are more than a product and a delta"
+    except Exception as error:  # a later release may fail in any way
+        return f"a trial of vLLM's raised {error!r}"
+
+
+def _is_plain(layer: Any) -> bool:
+    """Tries the two methods that we replace, with a wrapper whose delta is 1 if it is asked for
+    what we would compute. The rows are of the identity, so that no kernel's order matters."""
+    a, b, trial = layer.lora_a_stacked, layer.lora_b_stacked, copy.copy(layer)
+    x = torch.eye(2, a[0].shape[-1], dtype=a[0].dtype, device=a[0].device)
+
+    def add_lora_linear(y: Tensor, rows: Tensor, *rest: Any) -> Tensor:
+        return y.add_(torch.equal(rows, x) and rest == (a, b, 1.0, layer.output_slices))
+
+    trial._segment_gemm_ranks = None
+    trial.punica_wrapper = SimpleNamespace(add_lora_linear=add_lora_linear)
+    y = x.new_zeros(2, sum(layer.output_slices))
+    if is_fused(layer):
+        got, y = _stock_apply(trial, x, y[0] + 2), F.linear(x, layer.base_layer.weight, y[0] + 2)
+    else:
+        got = _stock_add(trial, x, y.clone())
+    return torch.allclose(got, y + 1, rtol=2**-6, equal_nan=True)
 
 
 def is_fused(layer: Any) -> bool:

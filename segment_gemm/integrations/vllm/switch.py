@@ -7,23 +7,15 @@ PARTS = ("lora", "moe", "moe4")
 
 
 def refusal(cause: str) -> RuntimeError:
-    return RuntimeError(f"segment_gemm cannot start: {cause}. Unset {SWITCH} to run without it.")
-
-
-def _words() -> set[str]:
-    value = os.environ.get(SWITCH, "")
-    return set() if value in ("", "0") else {word.strip() for word in value.split(",")}
-
-
-def is_on() -> bool:
-    """False for a value that `requested` refuses."""
-    return bool(words := _words()) and words <= {"1", *PARTS}
+    return RuntimeError(f"segment_gemm cannot go on: {cause}. Unset {SWITCH} to run without it.")
 
 
 def requested() -> tuple[str, ...]:
-    if (words := _words()) and not is_on():
+    value = os.environ.get(SWITCH, "")
+    words = set() if value in ("", "0") else {word.strip() for word in value.split(",")}
+    if not words <= {"1", *PARTS}:
         raise ValueError(
-            f"{SWITCH} is {os.environ[SWITCH]!r}; it should be 0, or any of 1, {', '.join(PARTS)} "
+            f"{SWITCH} is {value!r}; it should be 0, or any of 1, {', '.join(PARTS)} "
             "with commas between them"
         )
     return tuple(part for part in PARTS if words & {part, "1"})

@@ -1,7 +1,7 @@
 """Goes through a loaded model, takes the layers that we serve, and compiles their kernels."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
@@ -9,12 +9,26 @@ from vllm.lora.layers import BaseLayerWithLoRA, FusedMoEWithLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from . import experts, linear
+from .formats import format_of
 from .switch import SWITCH
 
 
-def take_over(models: Sequence[nn.Module], parts: tuple[str, ...]) -> str:
-    """Returns the line for the log."""
+def take_over(
+    models: Sequence[nn.Module], parts: tuple[str, ...], changed: Collection[str] = ()
+) -> str:
+    """Returns the line for the log. vLLM has `changed` the hooks of some parts that are missing."""
+
+    def why_not_part(part: str) -> str:
+        if part in changed:
+            return f"vLLM's hooks for {part} have changed"
+        return "" if part in parts else f"{SWITCH} leaves out {part}"
+
+    # A part's module may not even import if its hooks have changed.
+    if "lora" in parts:
+        from . import linear
+    if {"moe", "moe4"} & {*parts}:
+        from . import experts
+
     modules: list[Any] = list(nn.ModuleList(models).modules())
     lora_layers: list[Any] = [each for each in modules if isinstance(each, BaseLayerWithLoRA)]
     around = {
@@ -24,17 +38,17 @@ def take_over(models: Sequence[nn.Module], parts: tuple[str, ...]) -> str:
     }
     taken, left = Counter[str](), Counter[tuple[str, str]]()
     ours, warmed = set[object](), set[object]()
-    switched_off = f"{SWITCH} leaves out lora"
     for layer in modules:
         if isinstance(layer, RoutedExperts):
-            kind = "4-bit " * experts.is_packed(layer) + "expert layers"
-            kind += " with LoRA" * (layer in around)
-            if not (why := experts.why_not(layer, parts)):
+            kind = "expert layers" + " with LoRA" * (layer in around)
+            part = "moe4" if format_of(layer.quant_method) else "moe"
+            if not (why := why_not_part(part) or experts.why_not(layer)):
+                kind = "4-bit " * (part == "moe4") + kind
                 experts.take_over(layer, around.get(layer), warmed)
                 ours.add(around.get(layer))
         elif isinstance(layer, BaseLinearLayerWithLoRA):
             kind = "linear layers with LoRA"
-            if not (why := linear.why_not(layer) if "lora" in parts else switched_off):
+            if not (why := why_not_part("lora") or linear.why_not(layer)):
                 kind += "" if linear.is_fused(layer) else " (the adapters only)"
                 linear.take_over(layer)
                 ours.add(layer)

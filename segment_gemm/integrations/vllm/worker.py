@@ -1,14 +1,5 @@
-"""vLLM's GPU worker. It hands us the model before anything is traced, profiled or captured."""
+"""vLLM's GPU worker. The plug-in joins it, and any class derived from it, as it is built."""
 
-from typing import Any
+from vllm.v1.worker.gpu_worker import Worker
 
-from vllm.v1.worker import gpu_worker
-
-from . import startup, takeover
-
-
-class Worker(gpu_worker.Worker):
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
-        models = [each for each in (self.get_model(), self.get_draft_model()) if each is not None]
-        startup.logger.info_once("%s", takeover.take_over(models, startup.active()))
+__all__ = ["Worker"]

@@ -136,6 +136,29 @@ def test_settings_that_leave_them_with_vllm(engine, checkpoints, monkeypatch, pa
     assert_left(engine, engine.moe_layer(quant_config=checkpoints.Gptq().config()), reason)
 
 
+@pytest.mark.parametrize(
+    "name,make,reason",
+    [
+        ("w2_gain", lambda layer: layer.w2_scales, "vLLM gives them a w2_gain"),
+        ("w2_qweight", lambda layer: layer.w2_qweight.mT, "a trial of vLLM's layout"),
+    ],
+)
+def test_a_layout_that_we_do_not_know_stays_with_vllm(
+    engine, checkpoints, monkeypatch, name, make, reason
+):
+    cls = checkpoints.auto_gptq.AutoGPTQMoEMethod
+    create = cls.create_weights
+
+    def create_otherwise(self, layer, *args, **kwargs):
+        create(self, layer, *args, **kwargs)
+        setattr(layer, name, torch.nn.Parameter(make(layer).clone(), False))
+
+    monkeypatch.setattr(cls, "create_weights", create_otherwise)
+    layer = engine.moe_layer(quant_config=checkpoints.Gptq().config())
+    assert type(layer.routed_experts.quant_method) is cls
+    assert reason in engine.takeover.take_over([layer], ("moe4",))
+
+
 def test_what_is_found_after_repacking_stops_start_up(engine, checkpoints):
     held = engine.check_4bit("gptq")
     held.quant_method.moe_kernel.fused_experts.post_gemm2_hook = print

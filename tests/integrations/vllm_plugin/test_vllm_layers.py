@@ -124,12 +124,11 @@ def test_experts_with_no_adapter_in_the_batch_launch_none(engine, monkeypatch):
     assert [call["lora"] is None for call in calls] == [False, True]
 
 
-def test_block_fp8_experts(engine, monkeypatch):
+def test_block_fp8_experts(engine):
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-    from segment_gemm.integrations.vllm.experts import Experts
-
-    monkeypatch.setattr(engine.Host, "get_moe_backends", lambda _: {"segment_gemm": Experts})
+    if engine.vllm.__version_tuple__ < (0, 35):
+        pytest.skip("this release has no way in for FP8 experts")
     quantization = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
     layer = engine.moe_layer(inner=128, quant_config=quantization, params_dtype=torch.bfloat16)
     held, whole = layer.routed_experts, []

@@ -1,12 +1,19 @@
-"""What happens when vLLM loads the plug-in."""
+"""What happens when vLLM loads the plug-in, and when a release has changed what it relies on."""
 
+import pkgutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from segment_gemm.integrations import vllm as plugin
+
+LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
+EXPERTS = "vllm.model_executor.layers.fused_moe.experts.triton_moe:TritonExperts"
+KERNELS = "vllm.model_executor.layers.fused_moe.oracle.base"
 
 
 @pytest.fixture
@@ -15,53 +22,132 @@ def startup(engine, monkeypatch):
     return engine.startup
 
 
-def test_vllm_finds_both_entry_points(engine):
-    from vllm import plugins
+@pytest.fixture
+def load(engine, startup, monkeypatch):
+    """Has a worker on Hopper load a model of one layer, and returns the log's lines."""
+    monkeypatch.setattr(engine.Host, "is_cuda", lambda _: True)
+    monkeypatch.setattr(engine.Host, "is_device_capability", lambda _, wanted: wanted == 90)
+    layer, said, loaded = engine.adapted(engine.linear.ReplicatedLinear(8, 8), 1), [], []
+    for level in ("warning", "info_once"):
+        monkeypatch.setattr(startup.logger, level, lambda text, *args: said.append(text % args))
 
-    found = plugins.load_plugins_by_group
-    assert found(plugins.DEFAULT_PLUGINS_GROUP)["segment_gemm"] is plugin.register
-    assert found(plugins.PLATFORM_PLUGINS_GROUP)["segment_gemm"] is plugin.platform
+    def load():
+        worker = SimpleNamespace(get_model=lambda: loaded[0], get_draft_model=lambda: None)
+        startup._load_model(worker, loaded.append, layer)
+        assert loaded == [layer]
+        return said
+
+    return load
 
 
-def test_other_hardware_stays_with_vllm(engine, startup, monkeypatch):
-    said = []
-    monkeypatch.setattr(engine.vllm.platforms, "_current_platform", engine.UnspecifiedPlatform())
+def test_installing_it_leaves_vllm_its_choice_of_front_end():
+    ours = metadata.distribution("segment-gemm").entry_points
+    assert [each.group for each in ours if "vllm" in each.group] == ["vllm.platform_plugins"]
+
+
+def test_vllm_looks_for_a_platform_before_a_worker_loads_the_general_plug_ins(startup):
+    code = """if True:
+        import sys, vllm.v1.worker.worker_base
+        vllm.plugins.load_general_plugins()
+        print(*(name for name in sys.modules if name.startswith("segment_gemm.integrations.vllm.")))
+    """
+    *_, line = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert {name.rpartition(".")[2] for name in line.split()} == {"switch", "startup", "compat"}
+
+
+def test_on_hopper_it_joins_a_users_worker_on_vllms_own_platform(startup):
+    script = Path(__file__).with_name("vllm_on_hopper.py")
+    *_, log, used = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    assert log.endswith("segment_gemm took over: nothing. It left to vLLM: nothing.")
+    assert used == f"vllm.platforms.cuda {plugin.__name__}.batch.Batch"
+
+
+def test_it_takes_over_once_the_model_is_loaded(load):
+    (line,) = load()
+    assert line.startswith("segment_gemm took over: 1 linear layers")
+
+
+def test_other_hardware_stays_with_vllm(engine, startup, load, monkeypatch):
+    monkeypatch.setattr(engine.Host, "is_device_capability", lambda *_: False)
     monkeypatch.setattr(startup, "install", pytest.fail)
-    monkeypatch.setattr(startup.logger, "warning", lambda text, why: said.append(text % why))
-    plugin.register()
-    assert startup.active() == () and "takes over nothing" in said[0] and "Hopper" in said[0]
+    (line,) = load()
+    assert "takes over nothing" in line and "Hopper" in line
 
 
-def test_another_platform_plug_in_stops_start_up(startup):
-    with pytest.raises(RuntimeError, match="one platform plug-in, and vllm_ranks is active"):
-        plugin.register()
+def test_a_platform_keeps_a_lora_wrapper_of_its_own(engine, startup, load, monkeypatch):
+    monkeypatch.setattr(engine.vllm.platforms.current_platform, "get_punica_wrapper", lambda: "a.B")
+    monkeypatch.setattr(startup, "install", pytest.fail)
+    assert load() == [
+        "segment_gemm takes over nothing, as the platform has a LoRA wrapper of its own, a.B."
+    ]
 
 
 @pytest.mark.parametrize(
-    "change,message",
+    "owner,name,new,parts,reason",
     [
-        (lambda patch, cls: patch.delattr(cls, "_apply_sync"), "_apply_sync is missing"),
-        (
-            lambda patch, cls: patch.setattr(cls, "_apply_sync", lambda self, x, bias, scale: x),
-            r"_apply_sync takes \(self x bias scale\), not \(self x bias\). Unset",
-        ),
+        (LINEAR, "_apply_sync", None, "lora", "_apply_sync is missing"),
+        (LINEAR, "_apply_sync", lambda self, x: x, "lora", "takes other arguments"),
+        (LINEAR, "_apply_sync", lambda self, x, b, gain=1: x, "lora", "a new parameter, gain"),
+        (LINEAR, "_apply_sync", lambda layer, rows, offset: rows, "", ""),
+        (EXPERTS, "apply", lambda self, rows: rows, "moe moe4", "takes other arguments"),
+        (EXPERTS, "workspace_shapes", lambda *sizes, new=0: sizes, "", ""),
+        (KERNELS, "make_moe_kernel", None, "moe4", "make_moe_kernel is missing"),
+        (KERNELS, "make_moe_kernel", lambda a, b, c, d, new=None: a, "", ""),
     ],
 )
-def test_hooks_that_differ_stop_start_up(startup, monkeypatch, change, message):
-    from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+def test_a_changed_hook_rules_out_only_the_parts_that_it_could_harm(
+    engine, startup, monkeypatch, owner, name, new, parts, reason
+):
+    monkeypatch.setattr(pkgutil.resolve_name(owner), name, new)
+    if new is None:
+        monkeypatch.delattr(pkgutil.resolve_name(owner), name)
+    changed = startup.check_hooks(engine.PARTS)
+    assert list(changed) == parts.split() and all(reason in why for why in changed.values())
 
-    change(monkeypatch, BaseLinearLayerWithLoRA)
-    with pytest.raises(RuntimeError, match=message):
-        startup.check_hooks(startup.requested())
+
+def test_the_log_says_which_part_stays_with_vllm(startup, load, monkeypatch):
+    installed = []
+    monkeypatch.setattr(startup, "install", installed.append)
+    monkeypatch.delattr(pkgutil.resolve_name(LINEAR), "_apply_sync")
+    warning, line = load()
+    assert installed == [("moe", "moe4")]
+    assert warning.startswith("segment_gemm leaves lora to vLLM, as in vLLM 0.")
+    assert line.endswith("1 linear layers with LoRA, as vLLM's hooks for lora have changed.")
 
 
-def test_hooks_for_4_bit_experts_stop_only_the_part_that_needs_them(startup, monkeypatch):
-    from vllm.model_executor.layers.quantization.auto_awq import AutoAWQMoEMethod
+def test_slots_that_vllm_numbers_otherwise_leave_it_everything(engine, load, monkeypatch):
+    update = engine.Batch.__base__.update_metadata
+    monkeypatch.setattr(
+        engine.Batch.__base__,
+        "update_metadata",
+        lambda self, mapping, ids, *rest: update(self, mapping, ids[::-1], *rest),
+    )
+    (line,) = load()
+    assert "takes over nothing" in line and line.endswith("their slots in another way.")
 
-    monkeypatch.setattr(AutoAWQMoEMethod, "process_weights_after_loading", lambda self: None)
-    startup.check_hooks(("lora", "moe"))
-    with pytest.raises(RuntimeError, match=r"AWQMoEMethod.process_\w+ takes \(self\), not"):
-        startup.check_hooks(("moe4",))
+
+def scaled_delta(layer, x, y):
+    factors = layer.lora_a_stacked, layer.lora_b_stacked
+    return layer.punica_wrapper.add_lora_linear(y, x, *factors, 0.5, layer.output_slices)
+
+
+@pytest.mark.parametrize(
+    "kind,name,change",
+    [
+        ("row", "_stock_apply", lambda stock: lambda layer, x, bias: stock(layer, x, bias) * 2),
+        ("row", "_stock_apply", lambda stock: lambda layer, x, bias: stock(layer, x, None)),
+        ("row", "_stock_add", lambda stock: scaled_delta),
+        ("replicated", "_stock_add", lambda stock: lambda layer, x, y: stock(layer, 2 * x, y)),
+        ("replicated", "_stock_add", lambda stock: lambda layer, y, x: stock(layer, x, y)),
+    ],
+)
+def test_linear_layers_that_vllm_computes_otherwise_stay_with_it(
+    engine, monkeypatch, kind, name, change
+):
+    from segment_gemm.integrations.vllm import linear
+
+    monkeypatch.setattr(linear, name, change(getattr(linear, name)))
+    assert "took over: nothing. It left to vLLM: 1 linear layers" in engine.Linear(kind).line
 
 
 def test_the_compile_cache_tells_stock_and_each_part_apart(engine, monkeypatch):
@@ -77,24 +163,3 @@ def test_the_compile_cache_tells_stock_and_each_part_apart(engine, monkeypatch):
         engine.startup.install.__wrapped__(parts)
         keys.add(key())
     assert len(keys) == 5
-
-
-def test_the_worker_takes_over_once_the_model_is_loaded(engine, monkeypatch):
-    from segment_gemm.integrations.vllm import worker
-
-    layer, said = engine.adapted(engine.linear.ReplicatedLinear(8, 8), 1), []
-    stock = worker.gpu_worker.Worker
-    monkeypatch.setattr(stock, "load_model", lambda self: setattr(self, "loaded", layer))
-    monkeypatch.setattr(stock, "get_model", lambda self: self.loaded)
-    monkeypatch.setattr(stock, "get_draft_model", lambda self: None)
-    monkeypatch.setattr(engine.startup, "active", lambda: engine.BOTH)
-    monkeypatch.setattr(engine.startup.logger, "info_once", lambda text, line: said.append(line))
-    object.__new__(worker.Worker).load_model()
-    assert len(said) == 1 and said[0].startswith("segment_gemm took over: 1 linear layers")
-
-
-def test_on_hopper_vllm_gets_our_classes(startup):
-    script = Path(__file__).with_name("vllm_on_hopper.py")
-    *_, used, refused = subprocess.check_output([sys.executable, script], text=True).splitlines()
-    assert used == f"{plugin.__name__}.worker.Worker {plugin.__name__}.batch.Batch segment_gemm"
-    assert "WorkerBase, which should then subclass segment_gemm" in refused

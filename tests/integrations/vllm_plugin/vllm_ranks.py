@@ -53,7 +53,7 @@ _names = (f"layer{i}" for i in itertools.count())
 @contextlib.contextmanager
 def joined(store, rank, world):
     vllm.utils.torch_utils.PIN_MEMORY = False
-    startup.check_hooks(PARTS)
+    assert startup.check_hooks(PARTS) == {}
     startup.install(PARTS)
     as_on_hopper()
     settings = config.VllmConfig(device_config=config.DeviceConfig("cpu"))
@@ -234,7 +234,7 @@ def check_experts(
         if checkpoint:
             tensors, matrices = zip(*(checkpoint.draw(*shape) for shape in shapes), strict=True)
             for stored, each in zip(tensors, biases, strict=True):
-                stored |= {"bias": each} if bias else {}
+                stored |= {"bias": each.clone()} if bias else {}  # a loader may zero it
             checkpoint.load(runner, tensors)
         else:
             matrices = [randn(4, *shape) for shape in shapes]

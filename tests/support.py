@@ -1,16 +1,21 @@
 """What the tests share. Without a GPU the kernels run in Triton's interpreter, which lacks bf16."""
 
+import contextlib
 import importlib.util
+from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 import segment_gemm as sg
 from segment_gemm import kernels
-from segment_gemm.gemm.precompile import meta
+from segment_gemm.gemm.wrapper import segment_gemm
+from segment_gemm.moe import expert_lora
 from segment_gemm.runtime import calls, devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.rehearsal import Rehearsal, meta
 from segment_gemm.scheduler import Device, gpus, usable_paths
 from segment_gemm.scheduler import gemm as scheduler
 
@@ -126,13 +131,86 @@ def launch(launcher, *args):
 def gemm_call(out, x, w, offsets, indices=None, scales=(None, None), **options):
     """By default, `offsets` are lengths and the weights are column-major."""
     defaults = {"form": "lens", "count": offsets.shape[0], "column_major": True, "fill": False}
-    weights = w if isinstance(w, list) else [w]
-    tensors = out, x, weights, offsets, indices, *scales
+    (first, *others), (x_scale, w_scale) = w if isinstance(w, list) else [w], scales
+    tensors = out, x, calls.Weights(first, w_scale), others, offsets, indices, x_scale
     return calls.SegmentGemm(*tensors, **defaults | options, backend="auto", check=False)
 
 
+@contextlib.contextmanager
+def present(gpu):
+    """Yields a CUDA device that has the facts of `gpu`. Nothing can run on it."""
+    facts = devices.facts
+    devices.path.cache_clear()
+    try:
+        with mock.patch.object(devices, "facts", lambda d: gpu if d.type == "cuda" else facts(d)):
+            yield torch.device("cuda", 0)
+    finally:
+        devices.path.cache_clear()
+
+
+def warmed(gpu, warmup, *args, **options):
+    """The programs that a `warmup` would compile on `gpu`."""
+    programs = []
+    with present(gpu) as device, mock.patch.object(Program, "load", lambda p: programs.append(p)):
+        warmup(*args, **options, device=device)
+    for program in programs:
+        program.index = None
+    return programs
+
+
+def kernels_of(programs):
+    launches = (launch for program in programs for launch in program.launches)
+    return set(map(sg.runtime.compiler.specialization, launches))
+
+
+class Layer(NamedTuple):
+    """Experts on the meta device. The fields are arguments of `moe.warmup`."""
+
+    num_experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+    dtype: torch.dtype
+    weight_dtype: Any = None
+    gated: bool = True
+    bias: bool = False
+    expert_map: bool = False
+    lora: Any = None
+    packed: Any = None
+
+    def warmed(self, gpu):
+        return warmed(gpu, sg.moe.warmup, **self._asdict())
+
+    def program(self, gpu, tokens, routing_dtype=torch.float32, strengths=False):
+        """Of one call of `fused_experts`. `strengths` gives the tokens' slots as a pool does."""
+        count, options = self.num_experts, {}
+        sizes = (
+            (self.intermediate * (1 + self.gated), self.hidden),
+            (self.hidden, self.intermediate),
+        )
+        for nth, (name, (n, k)) in enumerate(zip(("w13", "w2"), sizes, strict=True)):
+            plain = meta(self.weight_dtype or self.dtype, count, n, k)
+            options[name] = self.packed[nth] if self.packed else plain
+            options[f"{name}_bias"] = meta(self.dtype, count, n) if self.bias else None
+            if plain.itemsize == 1:
+                options[f"{name}_scale"] = meta(torch.float32, count, n // 128, k // 128)
+        if self.expert_map:
+            options["expert_map"] = meta(torch.int32, count)
+        if self.lora:
+            lora = options["lora"] = expert_lora.for_tokens(self.lora, meta(torch.int32, tokens))
+            if strengths:
+                expert_lora.with_strengths(lora, meta(torch.int32, tokens, 2))
+        options["topk_ids"] = meta(torch.int32, tokens, self.top_k)
+        options["topk_weights"] = meta(routing_dtype, tokens, self.top_k)
+        x = meta(self.dtype, tokens, self.hidden)
+        with present(gpu) as device:
+            (program,) = Rehearsal(None, device).record(lambda: sg.moe.fused_experts(x, **options))
+        program.index = None
+        return program
+
+
 def meta_lora(layer, rank, slots=8, listed=False, shared=False, ranks=True, scales=True):
-    """Adapters on the meta device, for a `moe.precompile.Layer`'s `lora`.
+    """Adapters on the meta device, for a `Layer`'s `lora`.
 
     `listed` gives the gate and the up projection their own factors. With `shared`, the factors on
     the side of the hidden size serve all experts.
@@ -155,9 +233,9 @@ def run_tile(tile, call):
     """A segment GEMM on `tile`, whatever the scheduler would pick."""
 
     def launcher(program, *fields):
-        kernels.gemm.segment_gemm(program, calls.SegmentGemm(*fields), tile)
+        kernels.gemm.segment_gemm(program, segment_gemm.record(fields), tile)
 
-    launch(launcher, *vars(call).values())
+    launch(launcher, *segment_gemm._values(call))
 
 
 def every_tile(device, format):

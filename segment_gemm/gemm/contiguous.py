@@ -9,8 +9,6 @@ from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 
-from .wrapper import check_operands
-
 
 def contiguous_gemm(
     x: Tensor,
@@ -28,19 +26,22 @@ def contiguous_gemm(
     order of experts and with any padding or none. Padding has the index -1: it is not read, and its
     result is zero. FP8 operands need both scales, in the wrapper's forms.
     """
-    return _contiguous(out, x, weights, m_indices, x_scale, w_scale, backend)
+    return _contiguous(out, x, weights, w_scale, "", 0, m_indices, x_scale, backend)
 
 
 def _check(call: calls.ContiguousGemm[Tensor]) -> Tensor:
     x, weights = call.x, call.weights
-    checks.tensor("weights", weights, 3, checks.FLOATS + checks.FP8)
-    shape = check_operands(x, [weights], column_major=True)
-    checks.count("the number of weights", weights.shape[0], 1, checks.MAX_SIZE // 4)
-    checks.metadata("m_indices", call.m_indices, x.shape[0], x.device)
-    checks.scales_given(x, x_scale=call.x_scale, w_scale=call.w_scale)
+    checks.tensor("x", x, 2, checks.FLOATS + checks.FP8)
+    weights.check("weights", checks.partners(x.dtype), x.device)
+    (rows, k), (count, n, _) = x.shape, weights.shape
+    checks.shape("weights", weights, (count, n, k))
+    for name, size in (("M", rows), ("N", n), ("K", k)):
+        checks.count(name, size)
+    checks.count("the number of weights", count, 1, checks.MAX_SIZE // 4)
+    checks.metadata("m_indices", call.m_indices, rows, x.device)
+    checks.scales_given(x, x_scale=call.x_scale, w_scale=weights.scales)
     checks.x_scale(call.x_scale, x)
-    checks.w_scale("w_scale", call.w_scale, weights, weights.shape)
-    return checks.output(call.out, x, shape)
+    return checks.output(call.out, x, (rows, n))
 
 
 def _stage(call: calls.ContiguousGemm[Tensor]) -> calls.ContiguousGemm[Tensor]:
@@ -48,7 +49,7 @@ def _stage(call: calls.ContiguousGemm[Tensor]) -> calls.ContiguousGemm[Tensor]:
         return call
     checks.not_capturing("m_indices on the CPU", call.x)
     indices = call.m_indices[: len(call.x)].numpy()
-    checks.in_range("m_indices", indices, -1, len(call.weights) - 1, "-1 for padding")
+    checks.in_range("m_indices", indices, -1, call.weights.shape[0] - 1, "-1 for padding")
     runs = indices[np.diff(indices, prepend=-1) != 0]
     experts, counts = np.unique(runs[runs >= 0], return_counts=True)
     if len(split := experts[counts > 1]):

@@ -8,17 +8,17 @@ from torch import Tensor
 from segment_gemm import kernels
 from segment_gemm.runtime import calls, checks
 from segment_gemm.runtime.operands import Operand
-from segment_gemm.runtime.rehearsal import Rehearsal, why_torch
+from segment_gemm.runtime.rehearsal import Rehearsal, meta, why_torch
 from segment_gemm.scheduler import gemm as scheduler
 from segment_gemm.scheduler import path_for
-from segment_gemm.weights.packed import PackedWeights, opened
+from segment_gemm.weights.packed import PackedWeights
 
-from .wrapper import Weights, check_operands, check_packed, listed
+from .wrapper import AnyWeights, segment_gemm, weight_fields
 
 
 def explain(
     x: Tensor,
-    weights: Weights | PackedWeights,
+    weights: AnyWeights,
     batch_size: int,
     weight_column_major: bool,
     out: Tensor | None = None,
@@ -32,22 +32,11 @@ def explain(
     the tensors' own device.
     """
     rehearsal = Rehearsal(gpu)
-    x = rehearsal.stand_in("x", x)
-    operands: list[Operand] | PackedWeights
-    if isinstance(weights, PackedWeights):
-        operands = weights_stand_in(rehearsal, "weights", weights)
-        shape = check_packed(x, opened(operands), weight_column_major)
-    else:
-        tensors = rehearsal.stand_in("weights", listed(weights))
-        shape = check_operands(x, tensors, weight_column_major)
-        operands = [Operand.of(2, w) for w in tensors]
-    batch_size = checks.count("batch_size", batch_size)
-    result = Operand.of(0, checks.output(rehearsal.stand_in("out", out), x, shape))
+    call = plain_call(rehearsal, out, x, weights, batch_size, weight_column_major)
     device = rehearsal.device
-    path = path_for(backend, device, checks.format_of(x.dtype))
+    path = path_for(backend, device, call.format)
     if path == "torch":
         return scheduler.Choice(path, None, why_torch(backend))
-    call = plain_call(result, Operand.of(1, x), operands, batch_size, weight_column_major)
     return scheduler.choose(kernels.gemm.problem_of(call), device, path)
 
 
@@ -61,21 +50,25 @@ def weights_stand_in(rehearsal: Rehearsal, name: str, weights: Any) -> Any:
 
 
 def plain_call(
-    out: Operand, x: Operand, weights: list[Operand] | PackedWeights, count: int, column_major: bool
+    rehearsal: Rehearsal,
+    out: Tensor | None,
+    x: Tensor,
+    weights: AnyWeights,
+    count: int,
+    column_major: bool,
 ) -> calls.SegmentGemm[Operand]:
-    """The form of the metadata changes neither the tile nor the compiled code."""
-    if isinstance(weights, PackedWeights):
-        call = plain_call(out, x, [Operand.of(2, weights.words)], count, column_major)
-        fields: dict[str, Any] = vars(call) | {"w_scale": Operand.of(4, weights.scales)}
-        return calls.PackedSegmentGemm(**fields, encoding=weights.encoding, depth=weights.shape[2])
-    return calls.SegmentGemm(
-        out=out,
+    """It has been checked. The form of the metadata changes neither the tile nor the code."""
+    x = rehearsal.stand_in("x", x)
+    *bank, others = (rehearsal.stand_in("weights", each) for each in weight_fields(weights, None))
+    metadata = meta(torch.int32, count := checks.count("batch_size", count))
+    call = calls.SegmentGemm(
+        out=rehearsal.stand_in("out", out),
         x=x,
-        weights=weights,
-        offsets=Operand.dense(3, torch.int32, count),
-        indices=None,
+        weights=calls.Weights(*bank),
+        other_weights=others,
+        offsets=metadata,
+        indices=metadata,
         x_scale=None,
-        w_scale=None,
         form="lens",
         count=count,
         column_major=column_major,
@@ -83,3 +76,5 @@ def plain_call(
         backend="auto",
         check=False,
     )
+    operands: calls.SegmentGemm[Operand] = segment_gemm.operands(call)
+    return operands

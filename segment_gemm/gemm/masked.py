@@ -29,21 +29,20 @@ def masked_gemm(
     the right result.
     """
     expected = -1 if expected_rows is None else checks.count("expected_rows", expected_rows)
-    return _masked(out, x, weights, counts, x_scale, w_scale, expected, out is None, backend)
+    return _masked(out, x, weights, w_scale, "", 0, counts, x_scale, expected, out is None, backend)
 
 
 def _check(call: calls.MaskedGemm[Tensor]) -> Tensor:
     x, weights = call.x, call.weights
     checks.tensor("x", x, 3, checks.FLOATS + checks.FP8)
-    checks.tensor("weights", weights, 3, checks.partners(x.dtype), x.device)
+    weights.check("weights", checks.partners(x.dtype), x.device)
     (count, height, k), n = x.shape, weights.shape[1]
     checks.shape("weights", weights, (count, n, k))
     for name, size in (("E * M", count * height), ("N", n), ("K", k)):
         checks.count(name, size)
     checks.metadata("counts", call.counts, count, x.device)
-    checks.scales_given(x, x_scale=call.x_scale, w_scale=call.w_scale)
+    checks.scales_given(x, x_scale=call.x_scale, w_scale=weights.scales)
     checks.x_scale(call.x_scale, x)
-    checks.w_scale("w_scale", call.w_scale, weights, weights.shape)
     return checks.output(call.out, x, (count, height, n))
 
 

@@ -1,24 +1,18 @@
 """Compiles a segment GEMM's kernels ahead of the first call."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from segment_gemm import kernels, runtime
-from segment_gemm.runtime import checks, devices
+from segment_gemm import kernels
+from segment_gemm.runtime import calls, checks, devices, warming
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
-from segment_gemm.scheduler import Device
+from segment_gemm.runtime.rehearsal import Rehearsal, meta
 from segment_gemm.scheduler import gemm as scheduler
-from segment_gemm.weights.packed import PackedWeights, opened
+from segment_gemm.weights.packed import PackedWeights
 
 from .explanation import plain_call
-from .wrapper import check_packed
-
-# Each is a tenth more than the last, and no tile's range of row counts falls between two.
-ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
 
 
 def warmup(
@@ -38,66 +32,31 @@ def warmup(
     """
     checks.floating("dtype", checks.result_dtype(dtype))
     checks.floating("out_dtype", out_dtype := out_dtype or checks.result_dtype(dtype))
-    for shape in weight_shapes:
-        if isinstance(shape, PackedWeights):
-            x = torch.empty(0, shape.shape[2], dtype=dtype, device=shape.device)
-            check_packed(x, opened(shape), weight_column_major)
-            continue
+    todo = [_call(shape, dtype, out_dtype, weight_column_major) for shape in weight_shapes]
+    target = devices.resolve(device)
+    if (path := devices.path(backend, target, checks.format_of(dtype))) != "torch":
+        warming.load(program for call in todo for program in _programs(call, target, path))
+
+
+def _call(
+    shape: Sequence[int] | PackedWeights, dtype: torch.dtype, out: torch.dtype, column_major: bool
+) -> calls.SegmentGemm[Operand]:
+    if not isinstance(shape, PackedWeights):
         if not isinstance(shape, Sequence) or len(shape) != 3:
             raise ValueError(f"weight_shapes holds {shape!r}; it should be a list of 3-D shapes")
         for size in shape:
             checks.count("a size in weight_shapes", size, least=1)
-    target = devices.resolve(device)
-    path = devices.path(backend, target, checks.format_of(dtype))
-    if path == "torch":
-        return
-    facts = devices.facts(target)
-    load(
-        program
-        for shape in weight_shapes
-        for program in programs(
-            shape, dtype, out_dtype, weight_column_major, facts, path, target.index
-        )
-    )
+    weights = shape if isinstance(shape, PackedWeights) else meta(dtype, *shape)
+    n, k = weights.shape[1:] if column_major else weights.shape[:0:-1]
+    return plain_call(Rehearsal(None), meta(out, 1, n), meta(dtype, 1, k), weights, 1, column_major)
 
 
-def load(todo: Iterable[Program]) -> None:
-    """Compile programs, with a progress bar once it takes more than two seconds."""
-    for program in tqdm(list(todo), "segment_gemm: compiling", delay=2, leave=False):
-        program.load()
-
-
-def distinct(programs: Iterable[Program]) -> Iterator[Program]:
-    """Those that launch a kernel which no earlier one does."""
-    seen: set[object] = set()
-    for program in programs:
-        needed = [runtime.compiler.specialization(launch) for launch in program.launches]
-        if not seen.issuperset(needed):
-            seen.update(needed)
-            yield program
-
-
-def meta(dtype: torch.dtype, *shape: int) -> Tensor:
-    """A tensor with no memory, to describe an argument of a call that is only compiled."""
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def programs(
-    shape: Sequence[int] | PackedWeights,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    column_major: bool,
-    device: Device,
-    path: str,
-    index: int | None = None,
+def _programs(
+    call: calls.SegmentGemm[Operand], device: torch.device, path: str
 ) -> Iterator[Program]:
-    """One program for each tile that the scheduler may pick for these weights."""
-    weights = shape if isinstance(shape, PackedWeights) else [Operand.dense(2, dtype, *shape)]
-    _, n, k = shape.shape if isinstance(shape, PackedWeights) else shape
-    n, k = (n, k) if column_major else (k, n)
-    out, x = Operand.dense(0, out_dtype, 1, n), Operand.dense(1, dtype, 1, k)
-    call = plain_call(out, x, weights, 1, column_major)
-    for tile in scheduler.candidates(kernels.gemm.problem_of(call), device, path):
-        program = Program(device, index, path)
+    """One for each tile that the scheduler may pick for these weights."""
+    facts = devices.facts(device)
+    for tile in scheduler.candidates(kernels.gemm.problem_of(call), facts, path):
+        program = Program(facts, device.index, path)
         kernels.gemm.segment_gemm(program, call, tile)
         yield program

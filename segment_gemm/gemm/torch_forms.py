@@ -9,8 +9,9 @@ from torch import Tensor
 from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.weights.packed import fields_of
 
-from .wrapper import bank_shape, check_operands, listed, segment_gemm, staged_offsets
+from .wrapper import segment_gemm, staged_offsets, weight_fields
 
 
 def grouped_mm(
@@ -35,11 +36,14 @@ def grouped_mm(
     if out_dtype is not None:
         checks.floating("out_dtype", out_dtype)
     if not isinstance(mat_b, Tensor):  # separate allocations, which have no backward
-        weights = listed(mat_b, "mat_b")
-        shape = check_operands(mat_a, weights, False, ("mat_a", "mat_b"))
+        checks.tensor("mat_a", mat_a, 2, checks.FLOATS + checks.FP8)
+        first, _, encoding, _, others = weight_fields(mat_b, None, "mat_b")
+        if encoding:
+            raise TypeError("mat_b is a PackedWeights; pass it to SegmentGEMMWrapper.run instead")
+        shape = mat_a.shape[0], first.shape[1]
         out = mat_a.new_empty(shape, dtype=out_dtype or checks.result_dtype(mat_a.dtype))
-        biases = _biases(bias, out, 0, len(weights))
-        return _add_bias(_ragged_rows(out, mat_a, weights, offs), biases, 0, offs)
+        biases = _biases(bias, out, 0, 1 + len(others))
+        return _add_bias(_ragged_rows(out, mat_a, [first, *others], offs), biases, 0, offs)
     groups = _check(mat_a, mat_b, offs)
     dtype = out_dtype or checks.result_dtype(mat_a.dtype)
     if bias is None:
@@ -160,22 +164,12 @@ def _product(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> T
 
 
 def _ragged_rows(out: Tensor, x: Tensor, weights: list[Tensor], offs: Any) -> Tensor:
-    indices = x_scale = w_scale = None
-    count, column_major, fill, check = bank_shape(weights)[0], False, True, False
+    """`weights` holds one bank, or each matrix."""
+    count = weights[0].shape[0] if weights[0].ndim == 3 else len(weights)
+    fields = *fields_of(weights[0], None, ""), weights[1:]
+    indices, x_scale, column_major, fill, check = None, None, False, True, False
     return segment_gemm(
-        out,
-        x,
-        weights,
-        offs,
-        indices,
-        x_scale,
-        w_scale,
-        "ends",
-        count,
-        column_major,
-        fill,
-        "auto",
-        check,
+        out, x, *fields, offs, indices, x_scale, "ends", count, column_major, fill, "auto", check
     )
 
 

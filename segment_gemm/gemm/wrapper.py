@@ -10,11 +10,11 @@ from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler import BACKENDS
-from segment_gemm.weights.packed import PackedWeights, check_buffers
+from segment_gemm.weights.packed import PackedWeights, fields_of
 
 OFFSET_NAMES = {"indptr": "seg_indptr", "lens": "seg_lens", "ends": "offs"}
 
-Weights = Tensor | Sequence[Tensor] | nn.ParameterList | nn.ModuleList
+AnyWeights = Tensor | Sequence[Tensor] | nn.ParameterList | nn.ModuleList | PackedWeights
 
 
 class SegmentGEMMWrapper:
@@ -39,7 +39,7 @@ class SegmentGEMMWrapper:
     def run(
         self,
         x: Tensor,
-        weights: Weights | PackedWeights,
+        weights: AnyWeights,
         batch_size: int,
         weight_column_major: bool,
         out: Tensor | None = None,
@@ -75,38 +75,30 @@ class SegmentGEMMWrapper:
             raise ValueError("seg_lens and seg_indptr are both None; pass one of them")
         if type(batch_size) is not int:
             batch_size = checks.count("batch_size", batch_size)
-        column_major, fill = bool(weight_column_major), out is None
-        operator: ops.Op[..., calls.SegmentGemm[Tensor]] = segment_gemm
-        encoding: tuple[Any, ...] = ()
-        if type(weights) is PackedWeights:
-            if w_scale is not None:
-                raise ValueError("w_scale is for FP8 weights, and these are 4-bit; leave it out")
-            operator, encoding = segment_gemm_packed, (weights.encoding, weights.shape[2])
-            w_scale, weights = weights.scales, weights.words
-        return operator(
+        return segment_gemm(
             out,
             x,
-            listed(weights),
+            *weight_fields(weights, w_scale),
             offsets,
             weight_indices,
             x_scale,
-            w_scale,
             form,
             batch_size,
-            column_major,
-            fill,
+            bool(weight_column_major),
+            out is None,
             self.backend,
-            check,
-            *encoding,
+            bool(check),
         )
 
     forward = run
 
 
-def listed(weights: Weights | PackedWeights, name: str = "weights") -> list[Tensor]:
-    """One 3-D bank in a list, or each 2-D weight."""
-    if isinstance(weights, Tensor) and weights.ndim == 3:
-        return [weights]
+def weight_fields(
+    weights: AnyWeights, scale: Tensor | None, name: str = "weights"
+) -> tuple[Any, ...]:
+    """Those of a `calls.SegmentGemm`'s `weights`, and then its `other_weights`."""
+    if type(weights) is PackedWeights or (isinstance(weights, Tensor) and weights.ndim == 3):
+        return *fields_of(weights, scale, "w_scale"), []
     if not isinstance(weights, list | tuple | nn.ParameterList | nn.ModuleList):
         checks.tensor(name, weights, 3, checks.FLOATS + checks.FP8)
     assert not isinstance(weights, PackedWeights)
@@ -119,58 +111,41 @@ def listed(weights: Weights | PackedWeights, name: str = "weights") -> list[Tens
         )
     found: list[Any] = [w if isinstance(w, Tensor) else getattr(w, "weight", w) for w in weights]
     checks.tensor(f"{name}[0]", found[0], 2, checks.FLOATS + checks.FP8)
-    return found
+    return *fields_of(found[0], scale, "w_scale"), found[1:]
 
 
-def bank_shape(weights: list[Tensor]) -> tuple[int, ...]:
-    return tuple(weights[0].shape) if weights[0].ndim == 3 else (len(weights), *weights[0].shape)
-
-
-def check_operands(
-    x: Tensor, weights: list[Tensor], column_major: bool, names: tuple[str, str] = ("x", "weights")
-) -> tuple[int, int]:
+def _check_operands(call: calls.SegmentGemm[Tensor], x_name: str, name: str) -> tuple[int, int]:
     """Return the result's shape."""
-    checks.tensor(names[0], x, 2, checks.FLOATS + checks.FP8)
-    first, dtypes = weights[0], checks.partners(x.dtype)
-    checks.tensor(names[1], first, first.ndim, dtypes, x.device)
-    for i, w in enumerate(weights[1:], 1):
-        checks.tensor(f"{names[1]}[{i}]", w, 2, (first.dtype,), x.device)
-        checks.shape(f"{names[1]}[{i}]", w, tuple(first.shape))
-    (rows, k), stored = x.shape, bank_shape(weights)
+    x, weights, column_major = call.x, call.weights, call.column_major
+    checks.tensor(x_name, x, 2, checks.FLOATS if weights.name else checks.FLOATS + checks.FP8)
+    if weights.name and not column_major:
+        raise ValueError("weight_column_major is False; 4-bit weights are [E, N, K], so pass True")
+    dtypes, listed = checks.partners(x.dtype), len(call.listed)
+    weights.check(name, dtypes, x.device, listed=listed, column_major=column_major)
+    for i, w in enumerate(call.other_weights, 1):
+        checks.tensor(f"{name}[{i}]", w, 2, (weights.values.dtype,), x.device)
+        checks.shape(f"{name}[{i}]", w, tuple(weights.shape))
+    (rows, k), stored = x.shape, call.bank_shape
     n, depth = (stored[1], stored[2]) if column_major else (stored[2], stored[1])
     if depth != k:
         layout = f"[E, N, {k}] (column-major)" if column_major else f"[E, {k}, N]"
         raise ValueError(
-            f"{names[1]} has shape {stored}; for {names[0]} of shape {tuple(x.shape)} it should "
+            f"{name} has shape {stored}; for {x_name} of shape {tuple(x.shape)} it should "
             f"be {layout}"
         )
     if any(size > checks.MAX_SIZE for size in (rows, *stored)):
         raise ValueError(
-            f"{names[0]} and {names[1]} have shapes {tuple(x.shape)} and {stored}; "
+            f"{x_name} and {name} have shapes {tuple(x.shape)} and {stored}; "
             f"no axis should be longer than {checks.MAX_SIZE}"
         )
     return rows, n
 
 
-def check_packed(x: Tensor, weights: calls.Packed[Tensor], column_major: bool) -> tuple[int, int]:
-    """Return the result's shape."""
-    checks.tensor("x", x, 2, checks.FLOATS)
-    check_buffers("weights", weights, x.device)
-    if not column_major:
-        raise ValueError("weight_column_major is False; 4-bit weights are [E, N, K], so pass True")
-    checks.shape("x", x, (checks.count("the number of rows", x.shape[0]), weights.depth))
-    return x.shape[0], weights.shape[1]
-
-
 def _check(call: calls.SegmentGemm[Tensor]) -> Tensor:
     x, count = call.x, call.count
-    names = ("mat_a", "mat_b") if call.form == "ends" else ("x", "weights")
-    stored = bank_shape(call.weights)
-    if isinstance(call, calls.PackedSegmentGemm):
-        shape = check_packed(x, call.packed, call.column_major)
-    else:
-        shape = check_operands(x, call.weights, call.column_major, names)
-        checks.w_scale("w_scale", call.w_scale, x, stored, call.column_major)
+    shape = _check_operands(
+        call, *(("mat_a", "mat_b") if call.form == "ends" else ("x", "weights"))
+    )
     checks.x_scale(call.x_scale, x)
     checks.count("batch_size", count)
     checks.metadata(OFFSET_NAMES[call.form], call.offsets, call.num_offsets, x.device)
@@ -178,10 +153,10 @@ def _check(call: calls.SegmentGemm[Tensor]) -> Tensor:
         checks.shape("offs", call.offsets, (count,))
     if call.indices is not None:
         checks.metadata("weight_indices", call.indices, count, x.device)
-    elif count > stored[0]:
+    elif count > call.bank_shape[0]:
         raise ValueError(
             f"batch_size is {count}; without weight_indices it should be at most the "
-            f"{stored[0]} weights"
+            f"{call.bank_shape[0]} weights"
         )
     return checks.output(call.out, x, shape)
 
@@ -201,7 +176,7 @@ def _stage(call: calls.SegmentGemm[Tensor]) -> calls.SegmentGemm[Tensor]:
         name, offsets = OFFSET_NAMES[call.form], offsets[: call.num_offsets]
         offsets = staged_offsets(name, offsets, call.form == "lens", x)
     if indices is not None and (call.check or indices.is_cpu):
-        indices, last = indices[: call.count], bank_shape(call.weights)[0] - 1
+        indices, last = indices[: call.count], call.bank_shape[0] - 1
         checks.not_capturing("weight_indices on the CPU", x)
         checks.in_range("weight_indices", indices.numpy(force=True), -1, last, "-1 for no weight")
         indices = checks.to_device(indices, x.device)
@@ -218,4 +193,3 @@ segment_gemm = ops.Op(
     launcher=lambda: kernels.gemm.segment_gemm,
     reference=reference.segment_gemm,
 )
-segment_gemm_packed = segment_gemm.variant("segment_gemm_4bit", calls.PackedSegmentGemm[Tensor])

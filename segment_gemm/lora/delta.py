@@ -1,6 +1,7 @@
 """The LoRA delta on tensors: y[row] += scale * B[slot] @ A[slot] @ x[row], for the row's slot."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from .planning import Plan
 MAX_SLICES = 16
 
 Slices = Tensor | Sequence[Tensor]
+_LISTS = list, tuple
 
 
 def add_delta(
@@ -43,10 +45,7 @@ def add_delta(
         affine: for each slice, fp32 [slots, 2, out_i] of (gain, bias). An adapter's rows then
             become gain * (y + delta) + bias, which is what DoRA and LoRA biases need.
     """
-    buffer, capacity, slots = opened(plan)
-    return add_delta_op(
-        y, x, listed(a), listed(b), buffer, ranks, scales, listed(affine), capacity, slots, backend
-    )
+    return add_delta_op(y, x, *lora_fields(plan, a, b, ranks, scales, affine), backend)
 
 
 def shrink(
@@ -63,18 +62,16 @@ def shrink(
     Entries past a row's rank are zero. Rows with no adapter are zero in a new result, and left
     as they were in `out`.
     """
-    buffer, capacity, slots = opened(plan)
     fill, split = out is None, False
-    return shrink_op(out, x, listed(a), buffer, ranks, capacity, slots, fill, split, backend)
+    return shrink_op(out, x, *lora_fields(plan, a, ranks=ranks), fill, split, backend)
 
 
 def shrink_split(
     x: Tensor, a: Slices, plan: Plan, *, ranks: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """`shrink` less its last launch: partial sums [splits, slices, T, R], for `expand` alone."""
-    buffer, capacity, slots = opened(plan)
     fill = split = True
-    return shrink_op(None, x, listed(a), buffer, ranks, capacity, slots, fill, split, backend)
+    return shrink_op(None, x, *lora_fields(plan, a, ranks=ranks), fill, split, backend)
 
 
 def expand(
@@ -93,31 +90,34 @@ def expand(
 
     Without `accumulate`, the rows that have an adapter are overwritten instead.
     """
-    buffer, capacity, slots = opened(plan)
-    b, affine = listed(b), listed(affine)
-    return expand_op(
-        y, h, b, buffer, ranks, scales, affine, capacity, slots, bool(accumulate), backend
-    )
+    fields = lora_fields(plan, (), b, ranks, scales, affine)
+    return expand_op(y, h, *fields, bool(accumulate), backend)
 
 
-def listed(slices: Slices) -> list[Tensor]:
-    return list(slices) if isinstance(slices, list | tuple) else [slices]  # type: ignore[list-item]
-
-
-def opened(plan: Plan) -> tuple[Tensor, int, int]:
-    """Its buffer, its capacity and its number of slots."""
+def lora_fields(
+    plan: Plan,
+    a: Any,
+    b: Any = (),
+    ranks: Tensor | None = None,
+    scales: Tensor | None = None,
+    affine: Any = (),
+) -> tuple[Any, ...]:
+    """Those of a `calls.LinearAdapters`. `a`, `b` and `affine` are `Slices`."""
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is a {type(plan).__name__}; it should be a result of lora.plan")
-    return plan._buffer, plan.capacity, plan.num_slots
+    a = [*a] if isinstance(a, _LISTS) else [a]
+    b = [*b] if isinstance(b, _LISTS) else [b]
+    affine = [*affine] if isinstance(affine, _LISTS) else [affine]
+    return a, b, plan._buffer, ranks, scales, affine, plan.capacity, plan.num_slots
 
 
-def _check_rows(name: str, rows: Tensor, buffer: Tensor, capacity: int) -> None:
+def _check_rows(name: str, rows: Tensor, lora: calls.LinearAdapters[Tensor]) -> None:
     checks.tensor(name, rows, 2, checks.FLOATS)
-    if buffer.device != rows.device:
+    if (device := lora.plan.device) != rows.device:
         raise ValueError(
-            f"plan is on {buffer.device}; make it from token_slots on {rows.device}, like {name}"
+            f"plan is on {device}; make it from token_slots on {rows.device}, like {name}"
         )
-    if rows.shape[0] > capacity:
+    if rows.shape[0] > (capacity := lora.capacity):
         raise ValueError(
             f"{name} has {rows.shape[0]} rows, but plan serves at most {capacity}; make it with "
             f"capacity={rows.shape[0]} or more"
@@ -140,13 +140,13 @@ def _check_slices(
 
 def _check_a(call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> int:
     """Returns R."""
-    x, a = call.x, call.a
-    _check_rows("x", x, call.plan, call.capacity)
-    sizes = _check_slices("a", a, (x.dtype,), x, call.slots)
+    x, lora, a = call.x, call.lora, call.lora.a
+    _check_rows("x", x, call.lora)
+    sizes = _check_slices("a", a, (x.dtype,), x, lora.slots)
     rank = checks.count("the rank of a", sizes[0][0], least=1)
     for i, weights in enumerate(a):
         checks.shape(f"a[{i}]", weights, (*weights.shape[:-2], rank, x.shape[1]))
-    checks.per_slot("ranks", call.ranks, checks.INTEGERS, x, len(a), call.slots)
+    checks.per_slot("ranks", lora.ranks, checks.INTEGERS, x, len(a), lora.slots)
     return rank
 
 
@@ -156,17 +156,18 @@ def _check_b(
     dtypes: tuple[torch.dtype, ...],
     y_name: str = "y",
 ) -> None:
-    y, b, affine, (slices, rows, rank) = call.y, call.b, call.affine, h_shape
-    widths = [width for width, _ in _check_slices("b", b, dtypes, y, call.slots)]
+    y, lora, (slices, rows, rank) = call.y, call.lora, h_shape
+    b, affine = lora.b, lora.affine
+    widths = [width for width, _ in _check_slices("b", b, dtypes, y, lora.slots)]
     for name, given in (("b", b), ("affine", affine or b)):
         if len(given) != slices:
             raise ValueError(f"{name} has {len(given)} slices; it should have {slices}")
     for i, weights in enumerate(b):
         checks.shape(f"b[{i}]", weights, (*weights.shape[:-1], rank))
     checks.shape(y_name, y, (rows, sum(widths)))
-    checks.per_slot("scales", call.scales, checks.FLOATS, y, len(b), call.slots)
+    checks.per_slot("scales", lora.scales, checks.FLOATS, y, len(b), lora.slots)
     if affine:
-        _check_slices("affine", affine, (torch.float32,), y, call.slots)
+        _check_slices("affine", affine, (torch.float32,), y, lora.slots)
         for i, terms in enumerate(affine):
             checks.shape(f"affine[{i}]", terms, (terms.shape[0], 2, widths[i]))
 
@@ -174,17 +175,17 @@ def _check_b(
 def check_add_delta(call: calls.LoraAddDelta[Tensor], y_name: str = "y") -> Tensor:
     rank = _check_a(call)
     checks.tensor(y_name, call.y, 2, checks.FLOATS, call.x.device)
-    _check_b(call, (len(call.a), call.x.shape[0], rank), (call.x.dtype,), y_name)
+    _check_b(call, (len(call.lora.a), call.x.shape[0], rank), (call.x.dtype,), y_name)
     return call.y
 
 
 def _check_shrink(call: calls.LoraShrink[Tensor]) -> Tensor:
-    rank, x, slices = _check_a(call), call.x, len(call.a)
+    rank, x, lora, slices = _check_a(call), call.x, call.lora, len(call.lora.a)
     rows, k = x.shape
     shape: tuple[int, ...] = slices, rows, rank
     if call.split:
         format, tuning = checks.format_of(x.dtype), devices.facts(x.device).tuning
-        problem = scheduler.LoraProblem(rows, call.slots, rank, slices, k, 0, format)
+        problem = scheduler.LoraProblem(rows, lora.slots, rank, slices, k, 0, format)
         shape = scheduler.splits(problem, tuning), *shape
     if call.out is None:
         return x.new_empty(shape, dtype=torch.float32)
@@ -194,13 +195,13 @@ def _check_shrink(call: calls.LoraShrink[Tensor]) -> Tensor:
 
 
 def _check_expand(call: calls.LoraExpand[Tensor]) -> Tensor:
-    y, h = call.y, call.h
-    _check_rows("y", y, call.plan, call.capacity)
+    y, h, lora = call.y, call.h, call.lora
+    _check_rows("y", y, call.lora)
     split = checks.ndim_of(h) == 4 and h.shape[0] <= scheduler.MAX_SPLITS
     checks.tensor("h", h, 4 if split else 3, checks.FLOATS, y.device)
     checks.count("the rank of h", h.shape[-1], least=1)
     _check_b(call, h.shape[-3:], checks.FLOATS)
-    checks.per_slot("ranks", call.ranks, checks.INTEGERS, y, len(call.b), call.slots)
+    checks.per_slot("ranks", lora.ranks, checks.INTEGERS, y, len(lora.b), lora.slots)
     return y
 
 

@@ -1,5 +1,7 @@
 """A linear layer and its LoRA delta in one call."""
 
+from typing import Any
+
 from torch import Tensor
 
 from segment_gemm import kernels
@@ -30,17 +32,27 @@ def linear(
     `weight` is [the slices' widths summed, in], and `bias` as long; both have x's dtype. `out` is
     overwritten and returned. The other arguments are `add_delta`'s.
     """
-    a, b, affine = delta.listed(a), delta.listed(b), delta.listed(affine)
-    buffer, capacity, slots = delta.opened(plan)
-    return linear_op(
-        out, x, weight, bias, None, a, b, buffer, ranks, scales, affine, capacity, slots, backend
-    )
+    lora = delta.lora_fields(plan, a, b, ranks, scales, affine)
+    return linear_op(*arguments(x, weight, bias, None, lora, out, backend))
+
+
+def arguments(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    h: Tensor | None,
+    lora: tuple[Any, ...],
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Any, ...]:
+    """Of `linear_op`: the fields of a `calls.LoraLinear`, with `lora` from `lora_fields`."""
+    return out, x, weight, None, "", 0, bias, h, *lora, backend
 
 
 def _check(call: calls.LoraLinear[Tensor]) -> Tensor:
     x, weight = call.x, call.weight
     checks.tensor("x", x, 2, checks.FLOATS)
-    checks.tensor("weight", weight, 2, (x.dtype,), x.device)
+    weight.check("weight", (x.dtype,), x.device, listed=1)
     checks.shape("weight", weight, (weight.shape[0], x.shape[1]))
     if call.bias is not None:
         checks.tensor("bias", call.bias, 1, (x.dtype,), x.device)

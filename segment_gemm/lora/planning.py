@@ -7,7 +7,7 @@ from torch import Tensor
 
 from segment_gemm import kernels
 from segment_gemm.reference import lora as reference
-from segment_gemm.runtime import calls, checks, devices, ops
+from segment_gemm.runtime import calls, checks, devices, ops, rehearsal
 from segment_gemm.scheduler import BACKENDS
 from segment_gemm.scheduler.lora import MAX_SLOTS, plan_size
 
@@ -54,8 +54,9 @@ def plan(
         )
     if rows > out.capacity:
         raise ValueError(f"token_slots has {rows} rows; the plan's capacity is only {out.capacity}")
-    if out._buffer.is_meta and not devices.facts(out._buffer.device).cuda and backend in BACKENDS:
-        return out  # there is nothing to fill, and no device to run on
+    if out._buffer.is_meta and backend in BACKENDS and rehearsal.current.get() is None:
+        if not devices.facts(out._buffer.device).cuda:
+            return out  # there is nothing to fill, and no device to run on
     plan_op(out._buffer, token_slots, out.capacity, num_slots, backend)
     return out
 

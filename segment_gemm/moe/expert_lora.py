@@ -1,6 +1,8 @@
 """LoRA adapters on experts, as a caller passes them, and their checks."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +42,6 @@ class ExpertLora:
         ranks: Tensor | None = None,
         scales: Tensor | None = None,
     ) -> None:
-        # An operator gets these as one list, and tells them apart by what is checked here.
         a, b = _listed("w13_a", w13_a), _listed("w13_b", w13_b)
         if len(a) != len(b):
             raise ValueError(f"w13_b has {len(b)} tensors; it should have {len(a)}, like w13_a")
@@ -70,6 +71,21 @@ def opened(lora: ExpertLora) -> calls.Adapters[Tensor]:
     return lora._adapters
 
 
+def fields_of(lora: ExpertLora | None) -> tuple[Any, ...]:
+    """Those of a `calls.Adapters` that may be absent."""
+    if lora is None:
+        return None, [], [], None, None
+    own = opened(lora)
+    return own.token_slots, own.a, own.b, own.ranks, own.scales
+
+
+def mapped(lora: ExpertLora, function: Callable[[Any], Any]) -> ExpertLora:
+    """With `function` applied to each field: a tensor, a list of them, or None."""
+    result = copy.copy(lora)
+    result._adapters = calls.Adapters(*map(function, fields_of(lora)))
+    return result
+
+
 def for_tokens(lora: ExpertLora, token_slots: Tensor) -> ExpertLora:
     """The same adapters, for other tokens."""
     own = opened(lora)
@@ -93,18 +109,17 @@ def check_token_slots(token_slots: Tensor, x: Tensor) -> None:
         )
 
 
-def check(call: calls.FusedExperts[Tensor]) -> None:
+def check(call: calls.FusedExperts[Tensor], adapters: calls.Adapters[Tensor]) -> None:
     """Of the adapters, against a layer that has been checked."""
-    x, adapters = call.x, calls.Adapters.of(call.lora)
-    (experts, hidden, inner), pairs = call.down_weights.shape, len(adapters.a)
+    x, (experts, hidden, inner), pairs = call.x, call.w2.shape, len(adapters.a)
     check_token_slots(adapters.token_slots, x)
-    slots = checks.count("the number of slots in w13_a", call.slots, 1, MAX_SLOTS)
+    slots = checks.count("the number of slots in w13_a", adapters.a[0].shape[0], 1, MAX_SLOTS)
     if pairs == 2:
-        projections = [("w13_a", "w13_b", call.up_weights.shape[1], hidden)]
+        projections = [("w13_a", "w13_b", call.w13.shape[1], hidden)]
     elif call.gate.layout == "plain":
         raise ValueError(
             "w13_a has 2 tensors, for a gate and an up projection; it should have 1, since w13 of "
-            f"shape {tuple(call.up_weights.shape)} has no gate"
+            f"shape {tuple(call.w13.shape)} has no gate"
         )
     else:
         projections = [(f"w13_a[{i}]", f"w13_b[{i}]", inner, hidden) for i in range(2)]

@@ -1,7 +1,7 @@
 """The expert layer on tensors: from top-k ids and weights to the summed output."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from segment_gemm.reference import moe as reference
 from segment_gemm.reference.sorting import buckets_of
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler.moe import chunks
-from segment_gemm.weights.packed import PackedWeights, check_buffers
+from segment_gemm.weights.packed import PackedWeights, fields_of
 
 from . import expert_lora
 from .expert_lora import ExpertLora
@@ -42,6 +42,7 @@ def fused_experts(
     alpha: float = DEFAULT_ALPHA,
     limit: float = DEFAULT_LIMIT,
     lora: ExpertLora | None = None,
+    after_down: Callable[[Tensor, Tensor], Tensor] | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """y[t] = sum over j of topk_weights[t, j] * (w2[e] @ act(w13[e] @ x[t] + b13[e]) + b2[e])
@@ -65,106 +66,40 @@ def fused_experts(
         alpha, limit: of "gpt_oss", (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g) with
             g = min(gate, limit). Other activations refuse any but the defaults.
         lora: each token's adapter, which is added to both projections of its experts.
+        after_down: a function of (each pair's result [pairs, H], its expert), such as a norm, which
+            runs before the routing weights multiply the results.
     """
-    return run_experts(
-        x,
-        w13,
-        w2,
-        topk_ids,
-        topk_weights,
-        activation=activation,
-        w13_bias=w13_bias,
-        w2_bias=w2_bias,
-        w13_scale=w13_scale,
-        w2_scale=w2_scale,
-        expert_map=expert_map,
-        weight_on_input=weight_on_input,
-        out=out,
-        interleaved=interleaved,
-        alpha=alpha,
-        limit=limit,
-        lora=lora,
-        backend=backend,
-    )
-
-
-def run_experts(
-    x: Tensor,
-    w13: Tensor | PackedWeights,
-    w2: Tensor | PackedWeights,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    *,
-    activation: Activation = "silu",
-    w13_bias: Tensor | None = None,
-    w2_bias: Tensor | None = None,
-    w13_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    weight_on_input: bool = False,
-    out: Tensor | None = None,
-    interleaved: bool = False,
-    alpha: float = DEFAULT_ALPHA,
-    limit: float = DEFAULT_LIMIT,
-    lora: ExpertLora | None = None,
-    backend: str = "auto",
-    after_down: Callable[[Tensor, Tensor], Tensor] | None = None,
-) -> Tensor:
-    """`fused_experts`, with a function of (each pair's result, its expert)."""
     if callable(activation) and interleaved:
         raise ValueError("interleaved is for named activations; a function splits the rows itself")
-    adapters = None if lora is None else expert_lora.opened(lora)
-    operator: Any = fused
-    record: Any = calls.FusedExperts
-    encodings: tuple[Any, ...] = ()
-    if type(w13) is PackedWeights or type(w2) is PackedWeights:
-        up, down = _packed("w13", w13, w13_scale), _packed("w2", w2, w2_scale)
-        operator, record = fused_packed, calls.PackedExperts
-        w13, w13_scale, w2, w2_scale = up.words, up.scales, down.words, down.scales
-        encodings = up.encoding, up.shape[2], down.encoding, down.shape[2]
     args = (
         x,
-        w13,
-        w2,
+        *fields_of(w13, w13_scale, "w13_scale"),
+        *fields_of(w2, w2_scale, "w2_scale"),
         topk_ids,
         topk_weights,
         w13_bias,
         w2_bias,
-        w13_scale,
-        w2_scale,
         expert_map,
-        [] if adapters is None else adapters.tensors(),
+        *expert_lora.fields_of(lora),
         "silu" if callable(activation) else activation,
         bool(interleaved),
         float(alpha),
         float(limit),
         bool(weight_on_input),
-        0 if adapters is None else adapters.a[0].shape[0],
         backend,
-        *encodings,
     )
     if not callable(activation) and after_down is None:
-        return cast(Tensor, operator(out, *args))
-    if interleaved and adapters is not None and len(adapters.a) > 2:
+        return fused(out, *args)
+    call: calls.FusedExperts[Tensor] = fused.record((out, *args))
+    if interleaved and call.lora is not None and len(call.lora.a) > 2:
         raise ValueError(
             "w13_a has 2 tensors; it should have 1 for interleaved experts that have a function "
             "after the down projection"
         )
-    call: calls.FusedExperts[Tensor] = record(out, *args)
     call.out = _check(call)
     checks.writable("out", call.out, ())
     _run_unfused(call, activation if callable(activation) else None, after_down)
     return call.out
-
-
-def _packed(name: str, weights: Tensor | PackedWeights, scale: Tensor | None) -> PackedWeights:
-    if not isinstance(weights, PackedWeights):
-        raise TypeError(
-            f"{name} is a {type(weights).__name__}; it should be a PackedWeights, like the other"
-        )
-    if scale is not None:
-        raise ValueError(f"{name}_scale is for FP8 weights, and these are 4-bit; it should be None")
-    return weights
 
 
 def _run_unfused(
@@ -174,23 +109,22 @@ def _run_unfused(
 ) -> None:
     """Each projection as an operator of its own, so that Python can run between and after them."""
     x, (tokens, top_k) = call.x, call.topk_ids.shape
-    up_rows, (experts, hidden, inner) = call.up_weights.shape[1], call.down_weights.shape
-    operator: Any = project_packed if isinstance(call, calls.PackedExperts) else project
+    up_rows, (experts, hidden, inner) = call.w13.shape[1], call.w2.shape
     widest = max(2 * up_rows, up_rows + inner + 3 * hidden)
     for start, length in chunks(tokens, top_k * widest * x.element_size()):
         pairs = length * top_k
-        h = operator.run(call.up(x.new_empty((pairs, up_rows)), start, length))
+        h = project.run(call.up(x.new_empty((pairs, up_rows)), start, length))
         h = reference.activate(h.float(), *call.gate) if activation is None else activation(h)
         checks.tensor("the activation's result", h, 2, checks.FLOATS, x.device)
         checks.shape("the activation's result", h, (pairs, inner))
         down = call.down(h.to(x.dtype), start, length)
         if after_down is None:
-            operator.run(down)
+            project.run(down)
             continue
         out, weights = down.out, down.late
         down.out, down.late = x.new_empty((pairs, hidden)), None
         chosen = buckets_of(down.topk_ids, experts, call.expert_map)
-        rows = after_down(operator.run(down), chosen.clamp(min=0))
+        rows = after_down(project.run(down), chosen.clamp(min=0))
         out.copy_(reference.combine(rows, chosen, weights, top_k))
 
 
@@ -204,16 +138,17 @@ def check_gate_options(activation: Activation, alpha: float, limit: float) -> No
 
 
 def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
-    x, ids, weights = call.x, call.topk_ids, call.topk_weights
-    w13, w2 = call.up_weights, call.down_weights
+    x, w13, w2, ids, weights = call.x, call.w13, call.w2, call.topk_ids, call.topk_weights
     checks.tensor("x", x, 2, checks.FLOATS)
     (tokens, hidden), device = x.shape, x.device
-    if isinstance(call, calls.PackedExperts):
-        check_buffers("w13", call.up_weights, device)
-        check_buffers("w2", call.down_weights, device)
-    else:
-        checks.tensor("w13", w13, 3, (x.dtype, *checks.FP8), device)
-        checks.tensor("w2", w2, 3, checks.partners(call.w13.dtype), device)
+    if bool(w13.name) != bool(w2.name):
+        name, plain = ("w2", w2.values) if w13.name else ("w13", w13.values)
+        raise TypeError(
+            f"{name} is a {type(plain).__name__}; it should be a PackedWeights, like the other"
+        )
+    w13.check("w13", (x.dtype, *checks.FP8), device, "w13_scale", by_row_blocks=True)
+    w2.check("w2", checks.partners(w13.values.dtype), device, "w2_scale", by_row_blocks=True)
+    checks.scales_given(w2.values, w13_scale=w13.scales, w2_scale=w2.scales)
     experts = checks.count("the number of experts", w2.shape[0], 1, MAX_EXPERTS)
     inner = checks.count("the intermediate size", w2.shape[2], least=1)
     checks.shape("w2", w2, (experts, hidden, inner))
@@ -235,28 +170,23 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
         if bias is not None:
             checks.tensor(name, bias, 2, checks.FLOATS, device)
             checks.shape(name, bias, (experts, w.shape[1]))
-    if not isinstance(call, calls.PackedExperts):
-        checks.scales_given(call.w2, w13_scale=call.w13_scale, w2_scale=call.w2_scale)
-        checks.w_scale("w13_scale", call.w13_scale, call.w13, w13.shape, by_row_blocks=True)
-        checks.w_scale("w2_scale", call.w2_scale, call.w2, w2.shape, by_row_blocks=True)
     if call.expert_map is not None:
         checks.tensor("expert_map", call.expert_map, 1, checks.INTEGERS, device)
-    if call.lora:
-        expert_lora.check(call)
+    if call.lora is not None:
+        expert_lora.check(call, call.lora)
     return checks.output(call.out, x, (tokens, hidden))
 
 
 def _stage(call: Any) -> Any:
     """Of a `FusedExperts` or a `Project`."""
     if call.x.is_cpu:
-        count = len(call.w if isinstance(call, calls.Project) else call.w2)
+        count = (call.w if isinstance(call, calls.Project) else call.w2).shape[0]
         if call.expert_map is not None:
             checks.ids("expert_map", call.expert_map, count, "expert")
             count = len(call.expert_map)
         checks.ids("topk_ids", call.topk_ids, count, "expert")
-        if call.lora:
-            slots = calls.Adapters.of(call.lora).slots[: len(call.topk_ids)]
-            checks.ids("token_slots", slots, call.slots, "adapter")
+        if (lora := call.lora) is not None:
+            checks.ids("token_slots", lora.slots[: len(call.topk_ids)], len(lora.a[0]), "adapter")
     return call
 
 
@@ -271,10 +201,8 @@ fused = ops.Op(
 project = ops.Op(
     "project_experts",
     calls.Project[Tensor],
-    check=lambda call: call.out,  # `run_experts` has checked the whole layer
+    check=lambda call: call.out,  # `fused_experts` has checked the whole layer
     stage=_stage,
     launcher=lambda: kernels.moe.project,
     reference=reference.project,
 )
-fused_packed = fused.variant("fused_experts_4bit", calls.PackedExperts[Tensor])
-project_packed = project.variant("project_experts_4bit", calls.PackedProject[Tensor])

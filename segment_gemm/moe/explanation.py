@@ -1,16 +1,14 @@
 """Says what an expert layer would launch, and why."""
 
-import copy
 from typing import Any
 
 from torch import Tensor
 
 from segment_gemm.gemm.explanation import weights_stand_in
-from segment_gemm.runtime import calls
 from segment_gemm.runtime.rehearsal import Explanation, Rehearsal
 from segment_gemm.weights.packed import PackedWeights
 
-from .expert_lora import opened
+from .expert_lora import mapped
 from .experts import fused_experts
 
 
@@ -41,7 +39,5 @@ def explain(
     if callable(args.get("activation")):
         args["activation"] = activation
     if (lora := args.get("lora")) is not None:
-        tensors = rehearsal.stand_in("lora", opened(lora).tensors())
-        args["lora"] = copy.copy(lora)
-        args["lora"]._adapters = calls.Adapters.of(tensors)
+        args["lora"] = mapped(lora, lambda field: rehearsal.stand_in("lora", field))
     return rehearsal.run(lambda: fused_experts(**args), args.get("backend", "auto"))

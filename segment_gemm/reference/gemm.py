@@ -47,8 +47,8 @@ def part(scale: Tensor | None, index: Any) -> Tensor | None:
 
 
 def segment_gemm(call: calls.SegmentGemm[Tensor]) -> None:
-    out, x, weights, w_scale = call.out, call.x, call.weights, call.w_scale
-    bank = weights[0] if weights[0].ndim == 3 else weights
+    out, x, listed = call.out, call.x, call.listed
+    w_scale = call.weights.scales if call.format.scaled else None
     if w_scale is not None and w_scale.ndim == 3 and not call.column_major:
         w_scale = w_scale.mT
     edges = indptr_of(call.offsets, call.form, call.count, len(x)).tolist()
@@ -58,14 +58,10 @@ def segment_gemm(call: calls.SegmentGemm[Tensor]) -> None:
         out[edges[-1] :] = 0
     for (start, end), weight in zip(itertools.pairwise(edges), chosen, strict=False):
         rows = slice(start, end)
-        if not 0 <= weight < len(bank):
+        if not 0 <= weight < call.bank_shape[0]:
             out[rows] = 0 if weight == -1 else torch.nan
         elif start < end:
-            w = (
-                matrix(call.packed, weight)
-                if isinstance(call, calls.PackedSegmentGemm)
-                else bank[weight]
-            )
+            w = listed[weight] if listed else matrix(call.weights, weight)
             w = w if call.column_major else w.T
             out[rows] = product(x[rows], w, part(call.x_scale, rows), part(w_scale, weight))
 
@@ -76,8 +72,8 @@ def masked_gemm(call: calls.MaskedGemm[Tensor]) -> None:
             call.out[weight, max(count, 0) :] = 0
         if count > 0:
             rows = weight, slice(count)
-            x_scale, w_scale = part(call.x_scale, rows), part(call.w_scale, weight)
-            call.out[rows] = product(call.x[rows], call.weights[weight], x_scale, w_scale)
+            x_scale, w_scale = part(call.x_scale, rows), part(call.weights.scales, weight)
+            call.out[rows] = product(call.x[rows], call.weights.values[weight], x_scale, w_scale)
 
 
 def contiguous_gemm(call: calls.ContiguousGemm[Tensor]) -> None:

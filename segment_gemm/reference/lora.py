@@ -35,8 +35,8 @@ def token_slots(call: calls.TokenSlots[Tensor]) -> None:
         call.out[:, 1].view(torch.float32).fill_(torch.nan)
 
 
-def _row_slots(buffer: Tensor, capacity: int, slots: int, rows: int) -> Tensor:
-    return buffer.narrow(0, *layout(capacity, slots).slots)[:rows]
+def _row_slots(lora: calls.LinearAdapters[Tensor], rows: int) -> Tensor:
+    return lora.plan.narrow(0, *layout(lora.capacity, lora.slots).slots)[:rows]
 
 
 def work(
@@ -53,10 +53,10 @@ def work(
 
 
 def _shrink(h: Tensor, call: calls.LoraShrink[Tensor] | calls.LoraAddDelta[Tensor]) -> None:
-    row_slots = _row_slots(call.plan, call.capacity, call.slots, len(call.x))
-    strengths = call.plan[layout(call.capacity, call.slots).strengths.start :].view(torch.float32)
-    for slice_id, slot, rows, rank in work(row_slots, len(call.a), call.ranks, h.shape[2]):
-        values = product(call.x[rows], call.a[slice_id][slot].flatten(0, -2)[:rank])
+    lora, row_slots = call.lora, _row_slots(call.lora, len(call.x))
+    strengths = lora.plan[layout(lora.capacity, lora.slots).strengths.start :].view(torch.float32)
+    for slice_id, slot, rows, rank in work(row_slots, len(lora.a), lora.ranks, h.shape[2]):
+        values = product(call.x[rows], lora.a[slice_id][slot].flatten(0, -2)[:rank])
         if len(strengths):
             values *= strengths[rows, None]
         h[slice_id, rows] = torch.nn.functional.pad(values, (0, h.shape[2] - rank))
@@ -69,31 +69,33 @@ def shrink(call: calls.LoraShrink[Tensor]) -> None:
 
 
 def expand(call: calls.LoraExpand[Tensor]) -> None:
-    y, b, h = call.y, call.b, call.h.sum(0) if call.h.ndim == 4 else call.h
-    row_slots = _row_slots(call.plan, call.capacity, call.slots, len(y))
+    lora = call.lora
+    y, b, h = call.y, lora.b, call.h.sum(0) if call.h.ndim == 4 else call.h
+    row_slots = _row_slots(lora, len(y))
     slices = y.split([weights.shape[-2] for weights in b], 1)
-    for slice_id, slot, rows, rank in work(row_slots, len(b), call.ranks, h.shape[2]):
+    for slice_id, slot, rows, rank in work(row_slots, len(b), lora.ranks, h.shape[2]):
         weights = b[slice_id][slot].flatten(0, -2)[:, :rank]
         result = product(h[slice_id, rows, :rank].to(weights.dtype), weights)
-        if call.scales is not None:
-            result *= call.scales.expand(len(b), -1)[slice_id, slot]
+        if lora.scales is not None:
+            result *= lora.scales.expand(len(b), -1)[slice_id, slot]
         if call.accumulate:
             result += slices[slice_id][rows]
-        if call.affine:
-            gain, bias = call.affine[slice_id][slot]
+        if lora.affine:
+            gain, bias = lora.affine[slice_id][slot]
             result = result * gain + bias
         slices[slice_id][rows] = result.to(y.dtype)
 
 
 def add_delta(call: calls.LoraAddDelta[Tensor]) -> None:
-    h = call.x.new_empty((len(call.a), len(call.x), call.a[0].shape[-2]), dtype=torch.float32)
+    a = call.lora.a
+    h = call.x.new_empty((len(a), len(call.x), a[0].shape[-2]), dtype=torch.float32)
     _shrink(h, call)
     expand(call.expand(h))
 
 
 def linear(call: calls.LoraLinear[Tensor]) -> None:
     if call.bias is None:
-        torch.mm(call.x, call.weight.T, out=call.out)
+        torch.mm(call.x, call.weight.values.T, out=call.out)
     else:
-        torch.addmm(call.bias, call.x, call.weight.T, out=call.out)
+        torch.addmm(call.bias, call.x, call.weight.values.T, out=call.out)
     add_delta(call.delta())

@@ -60,13 +60,13 @@ def _add_deltas(
 
 def _products(call: calls.Project[Tensor], experts: Tensor, interleaved: bool = False) -> Tensor:
     """fp32 [pairs, N]: each pair's row of x by its expert, or zero where `experts` is -1."""
-    x, w, lora = call.x, call.weights, call.adapters
+    x, w, lora = call.x, call.w, call.lora
     y = x.new_zeros((len(experts), w.shape[1]), dtype=torch.float32)
     for expert in experts[experts >= 0].unique().tolist():
         pairs = (experts == expert).nonzero().flatten()
         rows = x[pairs // (len(experts) // len(x))]
         quantized = round_trip(rows) if call.format.scaled else rows
-        result = product(quantized, matrix(w, expert), None, part(call.scale, expert))
+        result = product(quantized, matrix(w, expert), None, part(w.scales, expert))
         if lora is not None:
             _add_deltas(result, rows, pairs // call.topk_ids.shape[1], lora, expert, interleaved)
         y[pairs] = result
@@ -87,17 +87,17 @@ def combine(rows: Tensor, experts: Tensor, weights: Tensor | None, top_k: int) -
 
 
 def project(call: calls.Project[Tensor]) -> None:
-    experts = buckets_of(call.topk_ids, len(call.w), call.expert_map)
+    experts = buckets_of(call.topk_ids, call.w.shape[0], call.expert_map)
     rows = _finish(_products(call, experts), call, experts)
     call.out.copy_(combine(rows, experts, call.late, len(experts) // len(call.out)))
 
 
 def fused_experts(call: calls.FusedExperts[Tensor]) -> None:
     (tokens, top_k), dtype = call.topk_ids.shape, call.x.dtype
-    for start, length in chunks(tokens, top_k * (call.up_weights.shape[1] + call.x.shape[1]) * 8):
-        h = call.x.new_empty((length * top_k, call.down_weights.shape[2]))
+    for start, length in chunks(tokens, top_k * (call.w13.shape[1] + call.x.shape[1]) * 8):
+        h = call.x.new_empty((length * top_k, call.w2.shape[2]))
         up, down = call.up(h, start, length), call.down(h, start, length)
-        experts = buckets_of(up.topk_ids, len(call.w2), call.expert_map)
+        experts = buckets_of(up.topk_ids, call.w2.shape[0], call.expert_map)
         rows = _products(up, experts, call.interleaved)
         h.copy_(activate(_finish(rows, up, experts), *call.gate))
         rows = _products(down, experts).to(dtype).float()

@@ -57,32 +57,32 @@ def _moved(values: Tensor, sources: tuple[int, ...], targets: tuple[int, ...]) -
     return result
 
 
-def pack(plain: Unpacked, into: calls.Packed[Tensor]) -> None:
+def pack(plain: Unpacked, into: calls.Weights[Tensor]) -> None:
     encoding, k = into.encoding, into.depth
     codes = functional.pad(plain.codes, (0, -k % PACKED_K)).unflatten(2, (-1, 4, PACKED_WORDS))
-    words = into.words.unflatten(2, (-1, PACKED_WORDS)).transpose(1, 2).zero_()
+    words = into.values.unflatten(2, (-1, PACKED_WORDS)).transpose(1, 2).zero_()
     for place, bits in enumerate(BIT_PLACES[encoding.codes]):
         words |= _moved(codes[:, :, :, place].short(), (0, 1, 2, 3), bits)
 
     per_word = 32 // encoding.field_bits
     missing = encoding.scale_words(k) * per_word - plain.fields.shape[2]
     fields = functional.pad(plain.fields, (0, missing)).unflatten(2, (-1, per_word))
-    into.scales[:, 0] = plain.multipliers.view(torch.int32)
-    scales = into.scales[:, 1:].transpose(1, 2).zero_()
+    into.packed_scales[:, 0] = plain.multipliers.view(torch.int32)
+    scales = into.packed_scales[:, 1:].transpose(1, 2).zero_()
     for place in range(per_word):
         scales |= fields[..., place] << place * encoding.field_bits
 
 
-def unpack(packed: calls.Packed[Tensor]) -> Unpacked:
+def unpack(packed: calls.Weights[Tensor]) -> Unpacked:
     encoding, k = packed.encoding, packed.depth
-    words = packed.words.unflatten(2, (-1, PACKED_WORDS)).transpose(1, 2)
+    words = packed.values.unflatten(2, (-1, PACKED_WORDS)).transpose(1, 2)
     places = [_moved(words, bits, (0, 1, 2, 3)).byte() for bits in BIT_PLACES[encoding.codes]]
     codes = torch.stack(places, 3).flatten(2)[..., :k]
 
-    bits, scales = encoding.field_bits, packed.scales[:, 1:].transpose(1, 2)
+    bits, scales = encoding.field_bits, packed.packed_scales[:, 1:].transpose(1, 2)
     mask = 2**bits - 1 if bits < 32 else -1
     fields = torch.stack([scales >> shift & mask for shift in range(0, 32, bits)], 3).flatten(2)
-    multipliers = packed.scales[:, 0].view(torch.float32)
+    multipliers = packed.packed_scales[:, 0].view(torch.float32)
     return Unpacked(codes, fields[..., : -(-k // encoding.group)], multipliers)
 
 
@@ -94,7 +94,7 @@ def _scales(fields: Tensor, encoding: Encoding) -> Tensor:
     return fields.short().view(SCALE_DTYPES[encoding.scale]).float()
 
 
-def dequantize(packed: calls.Packed[Tensor]) -> Tensor:
+def dequantize(packed: calls.Weights[Tensor]) -> Tensor:
     """fp32 [E, N, K]."""
     encoding, (codes, fields, multipliers) = packed.encoding, unpack(packed)
 
@@ -108,8 +108,8 @@ def dequantize(packed: calls.Packed[Tensor]) -> Tensor:
     return values * spread(_scales(fields, encoding)) * multipliers[..., None]
 
 
-def matrix(weights: Tensor | calls.Packed[Tensor], index: int) -> Tensor:
+def matrix(weights: calls.Weights[Tensor], index: int) -> Tensor:
     """One weight of a bank, dequantised if it is packed."""
-    if isinstance(weights, calls.Packed):
+    if weights.name:
         return dequantize(weights.narrow(index, 1))[0]
-    return weights[index]
+    return weights.values[index]

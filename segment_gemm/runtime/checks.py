@@ -93,11 +93,6 @@ def format_of(dtype: torch.dtype) -> Format:
     return FORMATS[dtype]
 
 
-def packed_format(dtype: torch.dtype) -> Format:
-    """The format of a GEMM on 4-bit weights, whose x has `dtype`."""
-    return formats.W4A32 if dtype == torch.float32 else formats.W4A16
-
-
 def partners(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     """The dtypes that an operand of `dtype` can be multiplied with."""
     return FP8 if dtype in FP8 else (dtype,)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -9,30 +10,32 @@ from torch import Tensor
 from . import checks, sizes, subclasses
 from .operands import Operand
 
-_PLAIN = frozenset([type(None), bool, int, float, str, tuple])
 _NO_MEMORY = -1  # in place of the alignment of a tensor whose address does not hold its values
 
 
-def describe(args: Any, tensors: list[Tensor], addresses: list[int]) -> list[Any]:
-    """Each argument's part of a cache key. It also collects the tensors and their addresses."""
-    key: list[Any] = []
-    for arg in args:
-        if (kind := type(arg)) in _PLAIN:  # `isinstance` is slow to say that it is no tensor
-            key.append(arg)
-        elif kind is list:
-            key.append((list, *describe(arg, tensors, addresses)) if arg else ())
+def describe(
+    args: Any, places: Iterable[int], tensors: list[Tensor], addresses: list[int]
+) -> list[Any]:
+    """Each argument's part of a cache key. It also collects the tensors and their addresses.
+
+    Only the arguments at `places` can hold tensors. The others stand for themselves.
+    """
+    key = [*args]
+    for at in places:
+        if (arg := key[at]) is None:
+            continue
+        if (kind := type(arg)) is list:
+            key[at] = (list, *describe(arg, range(len(arg)), tensors, addresses)) if arg else ()
         elif kind is Tensor or subclasses.is_plain_tensor(arg):
             try:
                 address = arg.data_ptr()
             except RuntimeError:  # it has no storage, which `check_memory` will say
-                key.append(object())
+                key[at] = object()
                 continue
             tensors.append(arg)
             addresses.append(address)
             alignment = address & 15 if address and not arg.is_neg() else _NO_MEMORY
-            key.append((arg.shape, arg.stride(), arg.dtype, arg.get_device(), alignment))
-        else:
-            key.append(arg)
+            key[at] = arg.shape, arg.stride(), arg.dtype, arg.get_device(), alignment
     return key
 
 
@@ -43,8 +46,6 @@ def family_of(key: tuple[Any, ...], batched: list[int]) -> tuple[tuple[Any, ...]
         if type(item := key[at]) is int:
             family[at] = int
             batch.append(item)
-        elif item and item[0] is list:  # only the first tensor of a list follows the batch
-            family[at] = (_without_sizes(item[1], batch), *item[2:])
         elif item:
             family[at] = _without_sizes(item, batch)
     return tuple(family), batch
@@ -59,8 +60,6 @@ def _without_sizes(described: tuple[Any, ...], batch: list[int]) -> tuple[Any, .
 
 def symbolic(operand: Any, tensors: list[Tensor], trace: sizes.Trace) -> Any:
     """A batched argument with its sizes as inputs of `trace`, in the order of `family_of`."""
-    if isinstance(operand, list):
-        return [*(symbolic(first, tensors, trace) for first in operand[:1]), *operand[1:]]
     if not isinstance(operand, Operand):
         return trace.input(operand) if type(operand) is int else operand
     shape, strides = (tuple(map(trace.input, each)) for each in (operand.shape, operand.strides))

@@ -4,10 +4,8 @@ An eager call is checked and scheduled once, and later ones replay its program f
 around torch's dispatcher. Under a tracer or a dispatch mode, the call is a torch operator instead.
 """
 
-import dataclasses
-import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +16,7 @@ from . import autograd, cache, calls, checks, devices, keys, rehearsal, sizes, s
 from .bound import Bound
 from .operands import Operand
 from .program import Program, build_lock
+from .schema import Schema
 from .torch_compat import (
     TensorGuards,
     dual_level,
@@ -26,16 +25,6 @@ from .torch_compat import (
     share_storage,
 )
 
-_SCHEMA_TYPES: dict[object, str] = {
-    calls.T: "Tensor",
-    typing.Annotated[calls.T, calls.WRITTEN]: "Tensor(b!)",
-    typing.Optional[calls.T]: "Tensor?",  # noqa: UP045
-    list[calls.T]: "Tensor[]",  # type: ignore[valid-type]
-    calls.Count: "SymInt",
-    **{kind: kind.__name__ for kind in (bool, int, float, str)},
-}
-
-Args = ParamSpec("Args")
 Record = TypeVar("Record", bound=calls.Call)
 Launcher = Callable[[Program, Any], None]
 
@@ -43,8 +32,8 @@ _library = torch.library.Library("segment_gemm", "FRAGMENT")
 programs = cache.Cache(cache.MAX_BYTES)  # of `Replay`s and of families
 
 
-class Op(Generic[Args, Record]):
-    """An operator that writes its first argument. Call it with its record's fields, in order.
+class Op(Generic[Record]):
+    """An operator that writes its first argument. Call it with its record's flat `Schema`.
 
     Args:
         record: its class in `calls`.
@@ -60,7 +49,7 @@ class Op(Generic[Args, Record]):
     def __init__(
         self,
         name: str,
-        record: Callable[Concatenate[Tensor, Args], Record],
+        record: type[Record],
         *,
         check: Callable[[Record], Tensor],
         launcher: Callable[[], Launcher],
@@ -68,44 +57,37 @@ class Op(Generic[Args, Record]):
         stage: Callable[[Record], Record] = lambda call: call,
     ) -> None:
         self._name = name
-        self._record: Any = typing.cast(Any, typing.get_origin(record))
         self.check, self._launcher, self._reference = check, launcher, reference
-        self._stage = stage
-        output, *inputs = fields = dataclasses.fields(self._record)
-        self._names = [field.name for field in fields]
-        self._batched = [self._names.index(name) for name in self._record.BATCHED.split()]
-        schema = ", ".join(f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in inputs)
-        _library.define(f"{name}(Tensor(a!) {output.name}, {schema}) -> ()")
+        self._stage, schema = stage, Schema(record)
+        self.record: Callable[[Sequence[Any]], Any] = schema.build
+        self._values, self._names = schema.flatten, schema.names
+        self._batched = [self._names.index(name) for name in record.BATCHED.split()]
+        self._tensors = [at for at, kind in enumerate(schema.types) if "Tensor" in kind]
+        inputs = map(" ".join, zip(schema.types[1:], self._names[1:], strict=True))
+        _library.define(f"{name}(Tensor(a!) {self._names[0]}, {', '.join(inputs)}) -> ()")
         _library.impl(name, self._dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(f"segment_gemm::{name}", lambda *args: None, lib=_library)
         self._operator = getattr(torch.ops.segment_gemm, name).default
 
-    def __call__(self, out: Tensor | None, /, *args: Args.args, **_: Args.kwargs) -> Tensor:
+    def __call__(self, out: Tensor | None, /, *args: Any) -> Tensor:
         if torch.compiler.is_compiling():
             return self._traced(out, args)
         if may_be_intercepted() and rehearsal.current.get() is None:
             return self._unwrapped(out, args, intercepted=True)
         return self._eager(out, args)
 
-    def variant(self, name: str, record: Any) -> "Op[..., Record]":
-        """The same functions for a subclass of the record, as a released schema cannot grow."""
-        return Op(
-            name,
-            record,
-            check=self.check,
-            launcher=self._launcher,
-            reference=self._reference,
-            stage=self._stage,
-        )
-
     def run(self, call: Record) -> Tensor:
         """The same, from a record."""
-        return self(*self._values(call))  # type: ignore[call-arg]
+        return self(*self._values(call))
 
     def bind(
-        self, call: Record, shape: Sequence[int], guarded: dict[str, Any], trusted: Sequence[str]
+        self,
+        call: Sequence[Any],
+        shape: Sequence[int],
+        guarded: dict[str, Any],
+        trusted: Sequence[str],
     ) -> Bound | None:
-        """The quickest way to repeat an eager call that has just been made, if there is one.
+        """The quickest way, if there is one, to repeat the eager `self(*call)` that was just made.
 
         Each repeat has a new output of `shape`, and new tensors for the fields that are `guarded`
         or `trusted`. A guarded one must be laid out as its example here, which like `shape` may
@@ -113,28 +95,20 @@ class Op(Generic[Args, Record]):
         """
         if TensorGuards is None or may_be_intercepted():
             return None
-        values = self._values(call)
-        replay = programs.get((*keys.describe(values, [], []), self._name))
-        # A prologue hands the tensors to torch, which would see their shapes. TF32 can be switched.
-        if (
-            replay is None
-            or replay.variant.program.prologue
-            or replay.variant.program.tf32 is not None
-        ):
+        replay = programs.get((*keys.describe(call, self._tensors, [], []), self._name))
+        # A prologue hands the tensors to torch, which sees their shapes. TF32 can be switched.
+        if not replay or (program := replay.variant.program).prologue or program.tf32 is not None:
             return None
-        bound = Bound(replay, shape, guarded, trusted, [*_named(self._names, values)])
+        bound = Bound(replay, shape, guarded, trusted, [*_named(self._names, call)])
         return bound if bound.accepts(*guarded.values()) else None
 
-    def program(self, call: Record, device: Device, index: int | None = None) -> Program:
-        """The launches of a call on any GPU, present or not. The tensors may be meta tensors."""
-        call = self._record(self.check(call), *self._values(call)[1:])
-        return self._build(Operand.of_each(self._values(call), []), device, index)
-
-    def _values(self, call: Any) -> list[Any]:
-        return [getattr(call, name) for name in self._names]
+    def operands(self, call: Record) -> Any:
+        """A call, checked, as its launcher sees it. The tensors may be meta tensors."""
+        values = self.check(call), *self._values(call)[1:]
+        return self.record(Operand.of_each(values, []))
 
     def _traced(self, out: Tensor | None, args: Any) -> Tensor:
-        checked = self.check(self._record(out, *args))
+        checked = self.check(self.record((out, *args)))
         autograd.refuse_tangents((t for _, t in _named(self._names, (out, *args))), traced=True)
         if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
             return autograd.write(self, checked, args, inputs)
@@ -162,13 +136,13 @@ class Op(Generic[Args, Record]):
         tensors: list[Tensor] = []
         addresses: list[int] = []
         try:
-            key = (*keys.describe((out, *args), tensors, addresses), self._name)
+            key = (*keys.describe((out, *args), self._tensors, tensors, addresses), self._name)
         except subclasses.Wrapped:
             return self._unwrapped(out, args, intercepted=False)
         if dual_level() != -1:
             autograd.refuse_tangents(tensors, traced=False)
         if torch.is_grad_enabled() and (inputs := [t for t in tensors if t.requires_grad]):
-            return autograd.write(self, self.check(self._record(out, *args)), args, inputs)
+            return autograd.write(self, self.check(self.record((out, *args))), args, inputs)
         try:
             replay = programs.get(key) or self._from_family(key, len(tensors))
         except (TypeError, ValueError):  # an argument of the wrong kind, which the check will name
@@ -204,13 +178,14 @@ class Op(Generic[Args, Record]):
         return found
 
     def _first_time(self, key: tuple[Any, ...], given: Tensor | None, args: Any) -> Tensor:
-        out = self.check(self._record(given, *args))
+        out = self.check(self.record((given, *args)))
         if given is not None:
             self._check_overlap(out, args)
-        call = self._record(out, *args)
+        call = self.record((out, *args))
         if out.is_meta and (rehearsed := rehearsal.current.get()):
             if path_for(call.backend, rehearsed.device, call.format) != "torch":
-                rehearsed.add(self.program(call, rehearsed.device))
+                operands = Operand.of_each((out, *args), [])
+                rehearsed.programs.append(self._build(operands, rehearsed.device, rehearsed.index))
             return out
         path = devices.path(call.backend, out.device, call.format)
         if path != "torch":
@@ -248,7 +223,7 @@ class Op(Generic[Args, Record]):
                 operands[at] = keys.symbolic(operands[at], tensors, trace)
         if self._batched:  # the check's comparisons become guards, so a replay need not repeat it
             stand_ins = [keys.stand_in(operand, tensors) for operand in operands]
-            checked = self.check(self._record(None if allocates else stand_ins[0], *stand_ins[1:]))
+            checked = self.check(self.record((None if allocates else stand_ins[0], *stand_ins[1:])))
             if allocates:
                 operands[0] = Operand.dense(0, out.dtype, *checked.shape)
             elif 0 in operands[0].strides:  # whether its elements are distinct depends on its shape
@@ -273,7 +248,7 @@ class Op(Generic[Args, Record]):
         return replay
 
     def _build(self, operands: list[Any], device: Device, index: int | None) -> Program:
-        call = self._record(*operands)
+        call = self.record(operands)
         program = Program(device, index, path_for(call.backend, device, call.format))
         with build_lock:
             self._launcher()(program, call)

@@ -3,7 +3,7 @@
 The call's own checks, scheduler and launchers run, so no rule has a second copy here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +50,11 @@ def why_torch(backend: str) -> str:
     return "it was asked for" if backend == "torch" else "the tensors are on the CPU"
 
 
+def meta(dtype: torch.dtype, *shape: int) -> Tensor:
+    """A tensor with no memory, to describe an argument of a call that is only rehearsed."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def meta_like(tensor: Tensor) -> Tensor:
     """With the same strides and alignment."""
     shape, strides, start = tensor.shape, tensor.stride(), tensor.data_ptr() % 16 // tensor.itemsize
@@ -61,12 +66,12 @@ def meta_like(tensor: Tensor) -> Tensor:
 class Rehearsal:
     """Pass each argument through `stand_in`, and then the call to `run`."""
 
-    def __init__(self, gpu: str | None) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: str | None, real: torch.device | None = None) -> None:
+        self._gpu, self._real = gpu, real
         self._given: list[tuple[str, Tensor]] = []
-        self._real: torch.device | None = None
-        self._steps: list[ExplainedLaunch] = []
-        self._form: Note | None = None  # of the first operator
+        self._left_to_torch: dict[int, ExplainedLaunch] = {}  # by the program that follows each
+        self.programs: list[Program] = []
+        self.index = None if real is None else real.index  # of the GPU that would load them
 
     def stand_in(self, name: str, value: Any) -> Any:
         """A meta tensor for each tensor, alone or in a list. The call will judge anything else."""
@@ -86,35 +91,40 @@ class Rehearsal:
     def device(self) -> Device:
         return devices.asked_about(self._gpu, self._real)
 
-    def run(self, call: Callable[[], object], backend: str) -> Explanation:
+    def record(self, call: Callable[[], object]) -> list[Program]:
+        """One for each operator that would launch kernels."""
         token = current.set(self)
         try:
             with torch.no_grad():
                 call()
         finally:
             current.reset(token)
+        return self.programs
+
+    def run(self, call: Callable[[], object], backend: str) -> Explanation:
+        forms = [program.form for program in self.record(call) if program.form]
         for name, tensor in self._given:
             if name == "out":
                 checks.writable(name, tensor, (each for each in self._given if each[0] != name))
         path = path_for(backend, self.device)
         if path == "torch":
             return Explanation(path, "reference", why_torch(backend), ())
-        form = self._form or Note("empty", "there is nothing to compute")
-        return Explanation(path, form.name, form.reason, tuple(self._steps))
+        form = forms[0] if forms else Note("empty", "there is nothing to compute")
+        return Explanation(path, form.name, form.reason, tuple(self._launches()))
 
     def add_torch(self, name: str, reason: str) -> None:
-        self._steps.append(ExplainedLaunch(name, "torch", None, None, reason))
+        self._left_to_torch[len(self.programs)] = ExplainedLaunch(name, "torch", None, None, reason)
 
-    def add(self, program: Program) -> None:
-        self._form = self._form or program.form
-        if program.prologue is not None:
-            self.add_torch("base GEMM", "it is left to torch")
-        for nth, launch in enumerate(program.launches):
-            note = program.notes[max(first for first in program.notes if first <= nth)]
-            kernel = launch.kernel.fn.__name__
-            self._steps.append(
-                ExplainedLaunch(note.name, kernel, launch.grid, note.tile, note.reason)
-            )
+    def _launches(self) -> Iterator[ExplainedLaunch]:
+        for at, program in enumerate(self.programs):
+            if at in self._left_to_torch:
+                yield self._left_to_torch[at]
+            if program.prologue is not None:
+                yield ExplainedLaunch("base GEMM", "torch", None, None, "it is left to torch")
+            for nth, launch in enumerate(program.launches):
+                note = program.notes[max(first for first in program.notes if first <= nth)]
+                kernel = launch.kernel.fn.__name__
+                yield ExplainedLaunch(note.name, kernel, launch.grid, note.tile, note.reason)
 
 
 # While this is set, an operator hands its program over, and neither compiles nor launches it.

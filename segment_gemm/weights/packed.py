@@ -133,19 +133,17 @@ class PackedWeights(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def opened(weights: PackedWeights) -> calls.Packed[Tensor]:
-    return calls.Packed(weights.words, weights.scales, weights.encoding, weights.shape[2])
+def fields_of(weights: Any, scale: Tensor | None, scale_name: str) -> tuple[Any, Any, str, int]:
+    """Those of a `calls.Weights`, from a call's arguments: a tensor and its scales, or 4 bits."""
+    if type(weights) is not PackedWeights:
+        return weights, scale, "", 0
+    if scale is not None:
+        raise ValueError(f"{scale_name} is for FP8 weights, and these are 4-bit; leave it out")
+    return weights.words, weights.scales, weights.encoding, weights.shape[2]
 
 
-def check_buffers(name: str, weights: calls.Packed[Tensor], device: torch.device) -> None:
-    """The kernels trust their shapes, which a cast or an assignment could have changed."""
-    if weights.name not in ENCODINGS:
-        raise ValueError(f"{name} has the unknown encoding {weights.name!r}")
-    checks.tensor(name, weights.words, 3, (torch.int16,), device)
-    checks.tensor(f"{name}.scales", weights.scales, 3, (torch.int32,), device)
-    (count, n, k), encoding = weights.shape, weights.encoding
-    checks.shape(f"{name}.words", weights.words, (count, encoding.steps(k), n * PACKED_WORDS))
-    checks.shape(f"{name}.scales", weights.scales, (count, 1 + encoding.scale_words(k), n))
+def opened(weights: PackedWeights) -> calls.Weights[Tensor]:
+    return calls.Weights(weights.words, weights.scales, weights.encoding, weights.shape[2])
 
 
 def _int4(codes: Tensor, scales: Tensor) -> layout.Unpacked:

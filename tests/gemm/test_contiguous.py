@@ -89,9 +89,10 @@ def test_bad_indices_on_the_device_give_nan():
         poisoned(8, 16),
     )
 
-    def launcher(program, *tensors):
+    def launcher(program, out, x, w, indices):
         program.path = KERNEL_PATHS[0]
-        kernels.gemm.contiguous_gemm(program, calls.ContiguousGemm(*tensors, None, None, "auto"))
+        call = calls.ContiguousGemm(out, x, calls.Weights(w), indices, None, "auto")
+        kernels.gemm.contiguous_gemm(program, call)
 
     launch(launcher, out, x, w, indices)
     want = expected(x, w, indices)

@@ -24,10 +24,10 @@ from support import (
     poisoned,
     randn,
     run,
+    warmed,
 )
 
 import segment_gemm as sg
-from segment_gemm.gemm import precompile
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import formats
 from segment_gemm.scheduler import gemm as scheduler
@@ -298,7 +298,7 @@ def test_bad_arguments_of_pack(change, error, message):
 def test_bad_arguments_of_the_gemm():
     weights, x = stored("g32", 2, 8, 96).pack(), randn(4, 96)
     gemm, lens = sg.SegmentGEMMWrapper(), ints([2, 2])
-    with pytest.raises(ValueError, match=r"x has shape \(4, 128\); it should be \(4, 96\)"):
+    with pytest.raises(ValueError, match=r"weights has shape \(2, 8, 96\); for x of shape"):
         gemm.run(randn(4, 128), weights, 2, True, seg_lens=lens)
     with pytest.raises(ValueError, match="so pass True"):
         gemm.run(x, weights, 2, False, seg_lens=lens)
@@ -323,14 +323,12 @@ def test_compiled():
 def test_explain_names_a_tile_that_warmup_compiles(monkeypatch):
     weights = stored("g128", 2, 264, 1024).pack()
     sg.warmup([weights], HALF, backend="torch")
-    warmed = set()
-    monkeypatch.setattr(
-        "segment_gemm.kernels.gemm.packed.launch", lambda *args: warmed.add(args[3])
-    )
-    list(precompile.programs(weights, HALF, HALF, True, H100, "sm90"))
+    tiles = set()
+    monkeypatch.setattr("segment_gemm.kernels.gemm.packed.launch", lambda *args: tiles.add(args[3]))
+    warmed(H100, sg.warmup, [weights], HALF)
     rows = [randn(count, 1024) for count in (1, 16, 40, 100, 5000, 50000)]
     choices = [sg.explain(x, weights, 2, True, gpu="H100") for x in rows]
-    assert {choice.tile for choice in choices} <= warmed
+    assert {choice.tile for choice in choices} <= tiles
     assert {choice.tile.kernel for choice in choices} == {"pointer", "gluon"}
     assert all("4-bit" in choice.reason for choice in choices)
 

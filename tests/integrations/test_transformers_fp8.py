@@ -123,7 +123,7 @@ def test_the_weights_and_the_usual_scales_are_passed_in_place(monkeypatch):
         seen.update(options, w13=w13, w2=w2)
         return x
 
-    monkeypatch.setattr("segment_gemm.integrations.transformers.backend.run_experts", spy)
+    monkeypatch.setattr("segment_gemm.integrations.transformers.backend.fused_experts", spy)
     module(*routed(module))
     passed = {seen[name].data_ptr() for name in ("w13", "w13_scale", "w2", "w2_scale")}
     assert passed == {parameter.data_ptr() for parameter in module.parameters()}

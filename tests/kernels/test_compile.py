@@ -8,15 +8,11 @@ from types import SimpleNamespace
 import machine_code
 import pytest
 import torch
-from support import GPUS, H100, TENSOR_MEMORY_GPUS, every_tile, gemm_call, meta_lora
+from support import GPUS, H100, TENSOR_MEMORY_GPUS, Layer, every_tile, gemm_call, meta_lora, warmed
 
 import segment_gemm as sg
 from segment_gemm import kernels
-from segment_gemm.gemm import precompile as gemm_precompile
 from segment_gemm.gemm.quantize import BLOCKS
-from segment_gemm.lora import precompile as lora_precompile
-from segment_gemm.moe import experts
-from segment_gemm.moe import precompile as moe_precompile
 from segment_gemm.runtime import calls, checks
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
@@ -129,9 +125,7 @@ def test_an_fp32_result_fits_in_shared_memory():
 
 
 def compilations_after_warmup():
-    for program in gemm_precompile.programs(
-        (600, 16, 1024), torch.half, torch.half, True, H100, "sm90"
-    ):
+    for program in warmed(H100, sg.warmup, [(600, 16, 1024)], torch.half):
         program.compile()
     before = len(sg.runtime.compiler.compiled)
     for rows in (1, 7, 16, 100, 4096, 2**21):
@@ -177,7 +171,7 @@ def compile_ragged_k_and_runs(capability):
         for rows in (1024, 8192):  # each has another first kernel
             x, out = dense(0, torch.float8_e4m3fn, rows, 512), dense(0, bf16, rows, 512)
             indices, scale = dense(0, torch.int32, rows), dense(0, torch.float8_e8m0fnu, rows, 4)
-            call = calls.ContiguousGemm(out, x, w, indices, scale, None, "auto")
+            call = calls.ContiguousGemm(out, x, calls.Weights(w), indices, scale, "auto")
             machine_code.check(recorded(gpu, kernels.gemm.contiguous_gemm, call), "contiguous")
     return by_tma
 
@@ -195,8 +189,8 @@ def compile_lora(capability):
         shapes += [((512,), 16, torch.bfloat16, False), ((512,), 512, torch.half, True)]
         shapes += [((512,), 16, torch.float32, False)]
     for widths, rank, dtype, ranked in shapes:
-        projection = lora_precompile.Projection(1024, widths, rank, dtype, 8, ranked, ranked)
-        for program in lora_precompile.programs(projection, gpu):
+        options = {"num_slots": 8, "ranks": ranked, "scales": ranked}
+        for program in warmed(gpu, sg.lora.warmup, 1024, widths, rank, dtype, **options):
             codes = machine_code.check(program, f"rank {rank}, {dtype}")
             for launch, ptx in zip(program.launches, codes, strict=True):
                 if "PRECISION" in launch.constants:
@@ -213,11 +207,9 @@ def test_lora_compiles(capability):
 
 
 def compile_linear():
-    projection = lora_precompile.Projection(4096, (640, 128), 64, torch.bfloat16, 8, True, True)
+    options = dict.fromkeys(("ranks", "scales", "linear", "bias", "affine"), True)
     names = set()
-    for program in lora_precompile.programs(
-        projection._replace(linear=True, bias=True, affine=True), H100
-    ):
+    for program in warmed(H100, sg.lora.warmup, 4096, (640, 128), 64, num_slots=8, **options):
         if {launch.kernel.__name__ for launch in program.launches} - {"shrink", "expand"}:
             machine_code.check(program, "linear")
             names |= {launch.kernel.__name__ for launch in program.launches}
@@ -242,11 +234,10 @@ def compile_experts(capability):
     cases += [(64, bf16, 16), (8192, bf16, 64)]
     cases += [(tokens, torch.float8_e4m3fn, 0) for tokens in (64, 8192) if capability >= 89]
     for tokens, dtype, rank in cases if capability in (80, 90) else cases[1::2]:
-        layer = moe_precompile.Layer(32, 1024, 512, 4, bf16, dtype)
+        layer = Layer(32, 1024, 512, 4, bf16, dtype)
         if rank:
             layer = layer._replace(lora=meta_lora(layer, rank, listed=rank > 16), bias=True)
-        call = moe_precompile.call_of(layer, tokens, torch.float32)
-        program = experts.fused.program(call, gpu)
+        program = layer.program(gpu, tokens)
         codes = machine_code.check(program, f"{tokens} tokens, {dtype}, rank {rank}")
         count += sum("mma" in ptx for ptx in codes)
         for launch, ptx in zip(program.launches, codes, strict=True):
@@ -263,16 +254,12 @@ def test_experts_compile(capability):
 
 
 def compile_adapters(ranks, scales):
-    projection = lora_precompile.Projection(4096, (4096,), 16, torch.bfloat16, 8, ranks, scales)
-    linear = lora_precompile.programs(projection._replace(linear=True), H100)
+    options = {"num_slots": 8, "ranks": ranks, "scales": scales, "linear": True}
+    linear = warmed(H100, sg.lora.warmup, 4096, (4096,), 16, **options)
     programs = [next(p for p in linear if p.launches[-1].kernel.is_gluon())]
-    layer = moe_precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.bfloat16)
+    layer = Layer(32, 1024, 512, 4, torch.bfloat16, torch.bfloat16)
     layer = layer._replace(lora=meta_lora(layer, 16, listed=True, ranks=ranks, scales=scales))
-    for tokens in (64, 8192):
-        call = moe_precompile.call_of(layer, tokens, torch.float32)
-        if ranks:  # with the pool's strengths
-            call.lora[0] = call.lora[0].new_empty(tokens, 2)
-        programs.append(experts.fused.program(call, H100))
+    programs += [layer.program(H100, tokens, strengths=ranks) for tokens in (64, 8192)]
     return [any("wgmma" in ptx for ptx in machine_code.check(p, "adapters")) for p in programs]
 
 
@@ -320,9 +307,8 @@ def test_fp8_compiles(capability):
 
 
 def compile_fp8_experts(capability):
-    layer = moe_precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.float8_e4m3fn)
-    call = moe_precompile.call_of(layer, 8192, torch.float32)
-    codes = machine_code.check(experts.fused.program(call, TENSOR_MEMORY_GPUS[capability]), layer)
+    layer = Layer(32, 1024, 512, 4, torch.bfloat16, torch.float8_e4m3fn)
+    codes = machine_code.check(layer.program(TENSOR_MEMORY_GPUS[capability], 8192), layer)
     return sum("mma" in ptx for ptx in codes)
 
 

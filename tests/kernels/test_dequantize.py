@@ -5,11 +5,9 @@ import re
 import machine_code
 import pytest
 import torch
-from support import GPUS, TENSOR_MEMORY_GPUS, meta_lora
+from support import GPUS, TENSOR_MEMORY_GPUS, Layer, meta_lora, warmed
 
 import segment_gemm as sg
-from segment_gemm.gemm import precompile as gemm_precompile
-from segment_gemm.moe import experts, precompile
 from segment_gemm.reference.packed import BIT_PLACES, E2M1
 from segment_gemm.scheduler.formats import ENCODINGS
 
@@ -115,9 +113,9 @@ def compile_layers(capability):
     for tokens, up, down, dtype, rank in {90: cases, 80: cases[:3]}.get(capability, cases[1:2]):
         w13 = sg.PackedWeights((128, 2 * 1440, 2880), up, "meta")
         w2 = sg.PackedWeights((128, 2880, 1440), down, "meta")
-        layer = precompile.Layer(128, 2880, 1440, 8, dtype, dtype, packed=(w13, w2), bias=True)
+        layer = Layer(128, 2880, 1440, 8, dtype, packed=(w13, w2), bias=True)
         layer = layer._replace(lora=meta_lora(layer, rank, listed=True) if rank else None)
-        program = experts.fused_packed.program(precompile.call_of(layer, tokens, dtype), gpu)
+        program = layer.program(gpu, tokens, dtype)
         count += check(program, f"{tokens} tokens, {up}, {down}, {dtype}, rank {rank}", dtype)
     return count
 
@@ -130,7 +128,7 @@ def test_4bit_experts_compile(capability):
 
 def compile_segment_gemm():
     weights, bf16 = sg.PackedWeights((8, 1024, 1024), "int4-g128-bf16", "meta"), torch.bfloat16
-    programs = list(gemm_precompile.programs(weights, bf16, bf16, True, GPUS[90], "sm90"))
+    programs = warmed(GPUS[90], sg.warmup, [weights])
     return sum(check(program, "segments", bf16) for program in programs[::2] + programs[-1:])
 
 

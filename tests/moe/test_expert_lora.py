@@ -10,6 +10,7 @@ from support import (
     H100,
     HALF,
     POISON,
+    Layer,
     assert_rows,
     captured,
     dequantized,
@@ -17,6 +18,7 @@ from support import (
     each_kernel_backend,
     fp8,
     ints,
+    kernels_of,
     meta_lora,
     needs_fp8,
     poisoned,
@@ -27,9 +29,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import segment_gemm as sg
-from segment_gemm.moe import precompile
 from segment_gemm.moe.expert_lora import with_strengths
-from segment_gemm.moe.experts import fused, run_experts
+from segment_gemm.moe.experts import fused_experts
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import moe as scheduler
 
@@ -337,10 +338,10 @@ def test_a_gate_or_a_norm_of_the_callers(backend, tokens, listed):
     got = case.run(backend, activation=own_gate, weight_on_input=True)
     assert_rows(got, expected(case, weight_on_input=True), ROUNDINGS + 1)
     options = {"lora": case.lora, "backend": backend, "after_down": lambda rows, ids: 2 * rows}
-    assert_rows(run_experts(*case.args, **options), 2 * expected(case), ROUNDINGS + 1)
+    assert_rows(fused_experts(*case.args, **options), 2 * expected(case), ROUNDINGS + 1)
     if listed:
         with pytest.raises(ValueError, match="should have 1 for interleaved"):
-            run_experts(*case.args, **options, interleaved=True)
+            fused_experts(*case.args, **options, interleaved=True)
 
 
 @needs_fp8
@@ -466,19 +467,11 @@ def test_backward_through_a_factor_raises():
 @pytest.mark.parametrize("rank,options", [(16, {}), (72, {"listed": True, "shared": True})])
 def test_every_choice_is_one_that_warmup_compiles(rank, options):
     pytest.importorskip("triton")
-
-    def kernels_of(programs):
-        launches = (launch for program in programs for launch in program.launches)
-        return set(map(sg.runtime.compiler.specialization, launches))
-
-    layer = precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.bfloat16)
+    layer = Layer(32, 1024, 512, 4, torch.bfloat16)
     layer = layer._replace(lora=meta_lora(layer, rank, **options))
-    calls = [
-        precompile.call_of(layer, tokens, torch.float32)
-        for tokens in [*range(1, 600, 7), *range(600, 70000, 997)]
-    ]
-    used = kernels_of(fused.program(call, H100) for call in calls)
-    assert used <= kernels_of(precompile.programs(layer, H100))
+    counts = [*range(1, 600, 7), *range(600, 70000, 997)]
+    used = kernels_of(layer.program(H100, tokens) for tokens in counts)
+    assert used <= kernels_of(layer.warmed(H100))
 
 
 def test_warmup_checks_the_adapters_against_the_layer():

@@ -9,6 +9,7 @@ from support import (
     HALF,
     KERNEL_PATHS,
     POISON,
+    Layer,
     assert_rows,
     captured,
     dequantized,
@@ -16,6 +17,7 @@ from support import (
     each_kernel_backend,
     fp8,
     ints,
+    kernels_of,
     large,
     needs_fp8,
     poisoned,
@@ -26,8 +28,7 @@ from support import (
 from torch.nn import functional
 
 import segment_gemm as sg
-from segment_gemm.moe import precompile
-from segment_gemm.moe.experts import fused, project, run_experts
+from segment_gemm.moe.experts import fused_experts, project
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import moe as scheduler
@@ -174,7 +175,7 @@ def test_a_gate_or_a_norm_of_the_callers(backend, force, size):
         *args, activation=gate, weight_on_input=True, backend=backend, **biases
     )
     assert_rows(got, expected(*args, "relu", weight_on_input=True, **biases), roundings=3)
-    got = run_experts(
+    got = fused_experts(
         *args, after_down=lambda rows, ids: rows * (ids[:, None] + 1), backend=backend
     )
     assert_rows(got, expected(*args[:4], args[4] * (args[3] + 1)), roundings=4)
@@ -266,7 +267,7 @@ def test_fp8_weights(backend, force, size, form, inner):
         )
         assert_rows(ours, theirs.float(), roundings=3)
     assert_near(
-        run_experts(
+        fused_experts(
             x, w13, w2, ids, weights, backend=backend, after_down=lambda rows, _: rows, **given
         ),
         want,
@@ -325,22 +326,13 @@ def test_compiled_with_autograd_on(gate):
 )
 def test_every_choice_is_one_that_warmup_compiles(options):
     pytest.importorskip("triton")
-
-    def kernels_of(programs):
-        return {
-            sg.runtime.compiler.specialization(launch)
-            for program in programs
-            for launch in program.launches
-        }
-
-    shape = precompile.Layer(32, 1024, 512, 4, torch.bfloat16, torch.bfloat16)._replace(**options)
-    calls = [
-        precompile.call_of(shape, tokens, dtype)
+    shape = Layer(32, 1024, 512, 4, torch.bfloat16, **options)
+    used = kernels_of(
+        shape.program(H100, tokens, dtype)
         for tokens in [*range(1, 600, 7), *range(600, 70000, 997)]
         for dtype in (torch.float32, torch.bfloat16)
-    ]
-    used = kernels_of(fused.program(call, H100) for call in calls)
-    assert used == kernels_of(precompile.programs(shape, H100))
+    )
+    assert used == kernels_of(shape.warmed(H100))
 
 
 @pytest.mark.gpu

@@ -11,11 +11,13 @@ from support import (
     H100,
     KERNEL_PATHS,
     POISON,
+    Layer,
     assert_rows,
     captured,
     each_backend,
     each_kernel_backend,
     ints,
+    kernels_of,
     meta_lora,
     poisoned,
     randn,
@@ -24,8 +26,6 @@ from test_experts import GATES, expected, layer
 from torch.nn import functional
 
 import segment_gemm as sg
-from segment_gemm.moe import precompile
-from segment_gemm.moe.experts import fused_packed
 from segment_gemm.runtime import ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import menus
@@ -157,18 +157,12 @@ def test_compiled():
 @pytest.mark.parametrize("rank", [0, 16])
 def test_every_choice_is_one_that_warmup_compiles(rank):
     pytest.importorskip("triton")
-
-    def kernels_of(programs):
-        launches = (launch for program in programs for launch in program.launches)
-        return {sg.runtime.compiler.specialization(launch) for launch in launches}
-
     packed = [sg.PackedWeights(s, "mxfp4", "meta") for s in ((32, 2048, 1024), (32, 1024, 1024))]
-    shape = precompile.Layer(32, 1024, 1024, 4, torch.bfloat16, torch.bfloat16, packed=packed)
+    shape = Layer(32, 1024, 1024, 4, torch.bfloat16, packed=packed)
     shape = shape._replace(lora=meta_lora(shape, rank) if rank else None)
     counts = [*range(1, 40), *range(40, 900, 11), *range(900, 70000, 9973)]
-    calls = [precompile.call_of(shape, tokens, torch.float32) for tokens in counts]
-    used = kernels_of(fused_packed.program(call, H100) for call in calls)
-    assert used <= kernels_of(precompile.programs(shape, H100))
+    used = kernels_of(shape.program(H100, tokens) for tokens in counts)
+    assert used <= kernels_of(shape.warmed(H100))
 
 
 @pytest.mark.gpu

@@ -363,7 +363,7 @@ def transformers_plan():
         for plan in plans:
             config = DistributedConfig(tp_size=SIZE, **plan)
             model = load(folder, experts_implementation="segment_gemm", distributed_config=config)
-            with mock.patch.object(back_end, "run_experts", wraps=back_end.run_experts) as run:
+            with mock.patch.object(back_end, "fused_experts", wraps=back_end.fused_experts) as run:
                 got = model(tokens).logits
             assert [len(call.args[2]) for call in run.call_args_list] == [4 // SIZE] * 2
             assert_rows(got, want, roundings=4)

@@ -13,6 +13,8 @@ ORDER = {
     "": "scheduler < runtime < kernels reference < weights < gemm < moe < lora"
     " < parallel integrations < __init__ < bench < cli < __main__",
     "kernels": "common < hopper < gemm < lora < moe < __init__",
+    "lora/pool": "slots < selection < layers residency < loading < attachment < continuous < pool"
+    " < __init__",
     "lora": "planning < delta < fused_linear < precompile < model < peft < pool < __init__",
 }
 MODULES = {p.relative_to(PACKAGE).with_suffix("").parts: p for p in PACKAGE.rglob("*.py")}
@@ -34,7 +36,7 @@ def imports_of(module):
 
 @pytest.mark.parametrize("package", ORDER)
 def test_imports_point_to_lower_layers(package):
-    prefix = (package,) if package else ()
+    prefix = tuple(package.split("/")) if package else ()
     groups = [group.split() for group in ORDER[package].split("<")]
     level = {name: nth for nth, group in enumerate(groups) for name in group}
     inside = {module: module[len(prefix)] for module in MODULES if module[: len(prefix)] == prefix}
@@ -46,6 +48,13 @@ def test_imports_point_to_lower_layers(package):
         if other in inside and inside[other] != child and level[inside[other]] >= level[child]
     ]
     assert upward == []
+
+
+def test_no_plug_in_uses_the_pool():
+    plug_ins = [module for module in MODULES if module[0] == "integrations"]
+    used = {other for module in plug_ins for other in imports_of(module)}
+    assert ("moe", "experts") in used
+    assert [other for other in used if other[:2] == ("lora", "pool")] == []
 
 
 def test_no_import_cycles():

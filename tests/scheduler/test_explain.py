@@ -6,13 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, GPU, KERNEL_PATHS, meta_lora, randn
+from support import DEVICE, GPU, KERNEL_PATHS, Layer, meta_lora, randn
 
 import segment_gemm as sg
-from segment_gemm.gemm.precompile import meta
-from segment_gemm.moe.precompile import Layer
 from segment_gemm.runtime import devices, ops
 from segment_gemm.runtime.program import Program
+from segment_gemm.runtime.rehearsal import meta
 from segment_gemm.scheduler import gpus
 
 pytest.importorskip("triton")

@@ -8,7 +8,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.expert_lora import ExpertLora, opened
-from segment_gemm.moe.experts import run_experts
+from segment_gemm.moe.experts import fused_experts
 from segment_gemm.runtime.checks import FLOATS
 
 from . import training
@@ -44,7 +44,7 @@ def experts_forward(
     elif lora is None and training.needs_gradients(module, hidden_states, top_k_weights):
         return training.experts_forward(module, hidden_states, top_k_index, top_k_weights)
     gate, biased = gate_of(module), module.has_bias
-    output = run_experts(
+    output = fused_experts(
         hidden_states.to(dtype),
         w13,
         w2,

@@ -48,7 +48,7 @@ class Loop:
         return max(last_step, 0) // PACKED_WORDS
 
 
-def loop_of(packed: calls.Packed[Operand], tile: Tile) -> Loop:
+def loop_of(packed: calls.Weights[Operand], tile: Tile) -> Loop:
     encoding = packed.encoding
     return Loop(encoding, packed.depth, tile.stages, tile.k_slices, scales_sums(encoding, tile))
 
@@ -303,6 +303,6 @@ def packed_product(
     return (acc * multipliers.to(tl.float32, bitcast=True)[:, None]).T
 
 
-def banks(packed: calls.Packed[Operand]) -> tuple[Bank, Bank]:
+def banks(packed: calls.Weights[Operand]) -> tuple[Bank, Bank]:
     """The words and the scales. `stride_k` leads to the next step, or the next word of scales."""
-    return bank(packed.words.transposed()), bank(packed.scales.transposed())
+    return bank(packed.values.transposed()), bank(packed.packed_scales.transposed())

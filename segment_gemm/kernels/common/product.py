@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from segment_gemm.runtime import calls
-from segment_gemm.runtime.checks import format_of, packed_format
+from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.scheduler.formats import FP8, Format
 from segment_gemm.scheduler.menus import GemmProblem
@@ -43,12 +43,12 @@ def why_not_copied(x: Operand) -> str:
 
 
 def packed_problem(
-    out: Operand, x: Operand, w: calls.Packed[Operand], segments: int
+    out: Operand, x: Operand, w: calls.Weights[Operand], segments: int
 ) -> GemmProblem:
     """As `Product.problem`, for 4-bit weights."""
-    no_load = why_not_copied(x) or tma.why_not("weights", w.words)
-    (_, steps, size), (_, n, k) = w.words.shape, w.shape
-    if w.words.strides != (steps * size, size, 1) or w.scales.strides[2] != 1:
+    no_load = why_not_copied(x) or tma.why_not("weights", w.values)
+    (_, steps, size), (_, n, k) = w.values.shape, w.shape
+    if w.values.strides != (steps * size, size, 1) or w.packed_scales.strides[2] != 1:
         no_load = no_load or "the packed weights are not contiguous"
     no_store = tma.why_not_stored("out", out)
-    return GemmProblem(out.shape[0], segments, n, k, packed_format(x.dtype), no_load, no_store)
+    return GemmProblem(out.shape[0], segments, n, k, w.format(x), no_load, no_store)

@@ -33,21 +33,22 @@ def _launch(program: Program, product: Product, segments: Segments, tile: Tile, 
             kernel.launch(program, product, tiles, tile)
 
 
-def _weights(call: calls.SegmentGemm[Operand]) -> list[Operand]:
+def _listed(call: calls.SegmentGemm[Operand]) -> list[Operand]:
     """With N before K."""
-    return call.weights if call.column_major else [w.transposed() for w in call.weights]
+    return call.listed if call.column_major else [w.transposed() for w in call.listed]
 
 
 def _bank(call: calls.SegmentGemm[Operand]) -> Operand:
-    weights = _weights(call)
-    return weights[0] if weights[0].ndim == 3 else pointers.as_bank(weights)
+    if listed := _listed(call):
+        return pointers.as_bank(listed)
+    return call.weights.values if call.column_major else call.weights.values.transposed()
 
 
 def problem_of(call: calls.SegmentGemm[Operand]) -> GemmProblem:
-    if isinstance(call, calls.PackedSegmentGemm):
-        return packed_problem(call.out, call.x, call.packed, call.count)
+    if call.weights.name:
+        return packed_problem(call.out, call.x, call.weights, call.count)
     problem = Product(call.out, call.x, _bank(call)).problem(call.count)
-    return replace(problem, listed=call.weights[0].ndim == 2)
+    return replace(problem, listed=bool(call.listed))
 
 
 def segment_gemm(
@@ -59,17 +60,17 @@ def segment_gemm(
     """A given `tile` overrides the scheduler's choice. `skips` is as in `Segments`."""
     if not all(call.out.shape):
         return
-    problem, w, w_scale = problem_of(call), _bank(call), call.w_scale
+    problem, w, w_scale = problem_of(call), _bank(call), call.weights.scales
     if w_scale and w_scale.ndim == 3 and not call.column_major:
         w_scale = w_scale.transposed()
     tile = tile or scheduler.tile_for(problem, program.device, program.path)
     scales = scales_of(program, call.x_scale, w_scale, w) if call.format.scaled else None
-    listed = pointers.listed(program, _weights(call)) if problem.listed else None
+    listed = pointers.listed(program, _listed(call)) if problem.listed else None
     metadata = call.offsets, call.form, call.count, problem.rows, call.indices
     segments = describe(*metadata, w.shape[0], call.fill, skips)
     row_tiles = max_row_tiles(problem.rows, call.count, tile.m)
     ctas = grid_size(tile, row_tiles, problem.n, program.device)
-    if isinstance(call, calls.PackedSegmentGemm):
+    if call.weights.name:
         packed.launch(program, call, segments, tile, ctas)
     else:
         _launch(program, Product(call.out, call.x, w, scales, listed), segments, tile, ctas)
@@ -86,17 +87,14 @@ def contiguous_gemm(program: Program, call: calls.ContiguousGemm[Operand]) -> No
 
 
 def _one_weight(call: calls.MaskedGemm[Operand], i: int) -> calls.MaskedGemm[Operand]:
-    def its(scale: Operand | None) -> Operand | None:
-        return scale.narrow(0, i, 1) if scale and scale.ndim else scale
-
+    scale = call.x_scale
     return replace(
         call,
         out=call.out.narrow(0, i, 1),
         x=call.x.narrow(0, i, 1),
-        weights=call.weights.narrow(0, i, 1),
+        weights=call.weights.narrow(i, 1),
         counts=call.counts.narrow(0, i, 1),
-        x_scale=its(call.x_scale),
-        w_scale=its(call.w_scale),
+        x_scale=scale.narrow(0, i, 1) if scale and scale.ndim else scale,
     )
 
 
@@ -114,10 +112,9 @@ def _masked_product(program: Program, call: calls.MaskedGemm[Operand]) -> None:
             _masked_product(program, _one_weight(call, i))
         return
     expected = height if call.expected < 0 else min(max(call.expected, 1), height)
-    scales = (
-        scales_of(program, call.x_scale, call.w_scale, call.weights) if call.format.scaled else None
-    )
-    product = Product(out, x, call.weights, scales)
+    w, w_scale = call.weights.values, call.weights.scales
+    scales = scales_of(program, call.x_scale, w_scale, w) if call.format.scaled else None
+    product = Product(out, x, w, scales)
     problem = replace(product.problem(count), rows=count * expected, masked=True)
     tile = scheduler.tile_for(problem, program.device, program.path)
     row_tiles = count * ceil_div(height, tile.m)

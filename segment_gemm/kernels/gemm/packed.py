@@ -60,7 +60,7 @@ def packed_gemm(
 
 def launch(
     program: Program,
-    call: calls.PackedSegmentGemm[Operand],
+    call: calls.SegmentGemm[Operand],
     segments: Segments,
     tile: Tile,
     ctas: int,
@@ -69,19 +69,19 @@ def launch(
         from segment_gemm.kernels.hopper.packed import kernel
 
         table = packing.pack(program, segments, tile.m)
-        return kernel.launch(program, call.out, call.x, call.packed, table, tile)
+        return kernel.launch(program, call.out, call.x, call.weights, table, tile)
     program.launch(
         packed_gemm,
         (ctas,),
         matrix(call.out),
         matrix(call.x),
-        *banks(call.packed),
+        *banks(call.weights),
         segments if tile.scan_width else packing.pack(program, segments, tile.m),
         Hint(call.out.shape[1]),
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         SCAN_WIDTH=tile.scan_width,
-        LOOP=loop_of(call.packed, tile),
+        LOOP=loop_of(call.weights, tile),
         PRECISION=program.precision(call.x.dtype),
         warps=tile.warps,
         stages=tile.stages,

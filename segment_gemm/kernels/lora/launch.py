@@ -32,6 +32,10 @@ class PlanView(NamedTuple):
     slots: int
     rows: int
 
+    @classmethod
+    def of(cls, lora: calls.LinearAdapters[Operand], rows: int) -> "PlanView":
+        return cls(lora.plan, lora.capacity, lora.slots, rows)
+
     @property
     def layout(self) -> scheduler.PlanLayout:
         return scheduler.layout(self.capacity, self.slots)
@@ -85,8 +89,8 @@ def stack(weights: Operand) -> Operand:
 def problem_of(call: ShrinkCall) -> scheduler.LoraProblem:
     rows, k = call.x.shape
     n = call.y.shape[1] if isinstance(call, calls.LoraAddDelta) else 0
-    rank, slices = call.a[0].shape[-2], len(call.a)
-    return scheduler.LoraProblem(rows, call.slots, rank, slices, k, n, format_of(call.x.dtype))
+    a, slots = call.lora.a, call.lora.slots
+    return scheduler.LoraProblem(rows, slots, a[0].shape[-2], len(a), k, n, format_of(call.x.dtype))
 
 
 def shrink_groups(a: list[Operand]) -> list[range]:
@@ -117,14 +121,14 @@ def launch_shrink(
     counter: Operand | None = None,
 ) -> Operand:
     """Returns the partial sums, which are in scratch unless `partial` is given."""
-    (rows, k), rank, tile = call.x.shape, call.a[0].shape[-2], choice.tile
-    view = PlanView(call.plan, call.capacity, call.slots, rows)
+    (rows, k), rank, tile = call.x.shape, call.lora.a[0].shape[-2], choice.tile
+    view = PlanView.of(call.lora, rows)
     if partial is None:
-        partial = program.scratch(torch.float32, choice.splits, len(call.a), rows, rank)
+        partial = program.scratch(torch.float32, choice.splits, len(call.lora.a), rows, rank)
     row_ctas = min(choice.row_ctas or MAX_CTAS, view.row_ctas(tile.m))
     program.announce("shrink", choice.reason, tile)
-    for slices in shrink_groups(call.a):
-        a = [stack(call.a[i]) for i in slices]
+    for slices in shrink_groups(call.lora.a):
+        a = [stack(call.lora.a[i]) for i in slices]
         work = ShrinkWork(
             partial_ptr=partial.narrow(1, slices.start, len(slices)),
             x=matrix(call.x),
@@ -132,13 +136,13 @@ def launch_shrink(
             expert_strides=None,
             table=view.table(tile.m),
             order_ptr=view.order,
-            ranks=ranks_of(call.ranks, slices.start),
+            ranks=ranks_of(call.lora.ranks, slices.start),
             strengths=strengths_of(view.strengths),
             T=rows,
             K=Hint(k),
             R=Hint(rank),
             steps=ceil_div(k, choice.splits * tile.k * tile.k_slices),
-            planes=len(call.a),
+            planes=len(call.lora.a),
         )
         program.launch(
             shrink_kernel,
@@ -167,8 +171,8 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
             Matrix(h, stride_row, stride_rank),
             stride_slice,
             partial,
-            PlanView(call.plan, call.capacity, call.slots, problem.rows).row_slots,
-            ranks_of(call.ranks),
+            PlanView.of(call.lora, problem.rows).row_slots,
+            ranks_of(call.lora.ranks),
             problem.rows,
             problem.rank,
             partial.shape[0],
@@ -179,11 +183,11 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
 
 
 def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
-    (rows, n), rank, dtype = call.y.shape, call.h.shape[-1], call.b[0].dtype
-    problem = scheduler.LoraProblem(rows, call.slots, rank, len(call.b), 0, n, format_of(dtype))
+    (rows, n), rank, lora, dtype = call.y.shape, call.h.shape[-1], call.lora, call.lora.b[0].dtype
+    problem = scheduler.LoraProblem(rows, lora.slots, rank, len(lora.b), 0, n, format_of(dtype))
     choice = scheduler.expand(problem, program.device)
-    tile, view = choice.tile, PlanView(call.plan, call.capacity, call.slots, rows)
-    widths = [weights.shape[-2] for weights in call.b]
+    tile, view = choice.tile, PlanView.of(call.lora, rows)
+    widths = [weights.shape[-2] for weights in call.lora.b]
     tiles = view.row_ctas(tile.m) * sum(ceil_div(width, tile.n) for width in widths)
     program.announce("expand", choice.reason, tile)
     program.launch(
@@ -191,13 +195,13 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
         (min(tiles, tile.per_sm * program.device.sms),),
         matrix(call.y),
         lora_h_of(call.h),
-        tuple(bank(stack(weights)) for weights in call.b),
+        tuple(bank(stack(weights)) for weights in call.lora.b),
         tuple(map(Hint, widths)),
-        tuple(map(bank, call.affine)) or None,
+        tuple(map(bank, call.lora.affine)) or None,
         view.table(tile.m),
         view.order,
-        ranks_of(call.ranks),
-        scales_of(call.scales),
+        ranks_of(call.lora.ranks),
+        scales_of(call.lora.scales),
         rows,
         Hint(rank),
         BLOCK_M=tile.m,

@@ -26,12 +26,13 @@ RESCALED_COLUMNS = 2048  # and of `fold.rescale`
 
 
 def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
+    weight, b = call.weight.values, [launch.stack(each) for each in call.lora.b]
     operands = scheduler.Operands(
-        tma_reads_base=not (tma.why_not("x", call.x) or tma.why_not("weight", call.weight)),
-        tma_reads_b=not any(tma.why_not("b", launch.stack(b), whole_chunks=True) for b in call.b),
+        tma_reads_base=not (tma.why_not("x", call.x) or tma.why_not("weight", weight)),
+        tma_reads_b=not any(tma.why_not("b", each, whole_chunks=True) for each in b),
         tma_writes_y=not tma.why_not_stored("out", call.out),
     )
-    problem, widths = launch.problem_of(call.delta()), [b.shape[-2] for b in call.b]
+    problem, widths = launch.problem_of(call.delta()), [each.shape[1] for each in b]
     form, reason = scheduler.choose(problem, widths, operands, program.device, program.path)
     program.form = Note(form.name.lower(), reason)
     if form is scheduler.Form.CONCURRENT:
@@ -43,8 +44,10 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
 
 
 def _unfused(program: Program, call: calls.LoraLinear[Operand]) -> None:
+    weight_slot = call.weight.values.slot
+
     def base_product(tensors: Sequence[Tensor]) -> None:
-        out, x, weight = tensors[call.out.slot], tensors[call.x.slot], tensors[call.weight.slot]
+        out, x, weight = tensors[call.out.slot], tensors[call.x.slot], tensors[weight_slot]
         if call.bias is None:
             torch.mm(x, weight.T, out=out)
         else:
@@ -65,7 +68,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
     is_split = choice.splits > 1
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
-    weight = pointers.as_bank([call.weight])
+    weight = pointers.as_bank([call.weight.values])
     boxes = [tma.weights(weight, width, tile.k) if width else None for width in choice.widths]
     program.announce("base GEMM", "this tile is expected to be the fastest for these sizes", tile)
     program.launch(
@@ -106,10 +109,10 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
 def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
     from segment_gemm.kernels.hopper import kernel, work
 
-    delta, late = call.delta(), 0
+    delta, own, late = call.delta(), call.lora, 0
     problem = launch.problem_of(delta)
     rows, rank = problem.rows, problem.rank
-    view = launch.PlanView(call.plan, call.capacity, call.slots, rows)
+    view = launch.PlanView.of(call.lora, rows)
     lora_h = program.scratch(call.x.dtype, 1, problem.slices, rows, rank)
     counter = program.scratch(torch.int32, 1)
     if call.h:
@@ -120,20 +123,20 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
     else:
         add_splits(program, lora_h, counter, launch.launch_shrink(program, delta, choice))
     stacked = replace(lora_h, shape=(problem.slices * rows, rank), strides=(rank, 1))
-    b = [_by_expert(weights) for weights in call.b]
+    b = [_by_expert(weights) for weights in own.b]
     program.announce(
         "base GEMM and expand", "only this kernel can add h @ B.T to a tile", GLUON_TILE
     )
     kernel.launch(
         program,
-        Product(call.out, call.x, pointers.as_bank([call.weight])),
+        Product(call.out, call.x, pointers.as_bank([call.weight.values])),
         work.Dense(rows, late, counter),
         GLUON_TILE,
-        lora=kernel.LoraOperands(stacked, b, view.row_slots, call.ranks, call.scales),
+        lora=kernel.LoraOperands(stacked, b, view.row_slots, own.ranks, own.scales),
         output=kernel.Output(bias=Vector(call.bias, call.bias.strides[0]) if call.bias else None),
     )
-    if call.affine:
-        rescale(program, call.out, call.affine, view, call.ranks, rank)
+    if own.affine:
+        rescale(program, call.out, own.affine, view, own.ranks, rank)
 
 
 def add_splits(program: Program, lora_h: Operand, counter: Operand, h: Operand) -> None:

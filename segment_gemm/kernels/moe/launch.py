@@ -40,7 +40,7 @@ class PairGemm(NamedTuple):
     row_blocks: bool = False  # the weights' scales are for 1x128 blocks
     quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
     lora: ProjectionLora | None = None
-    packed: calls.Packed[Operand] | None = None  # 4-bit weights, whose words are `w`
+    packed: calls.Weights[Operand] | None = None  # 4-bit weights, whose words are `w`
 
     @property
     def product(self) -> Product:
@@ -61,8 +61,8 @@ def _loose(operand: Operand | None) -> Matrix | None:
 def _completed(program: Program, step: PairGemm, call: calls.Project[Operand]) -> PairGemm:
     """`step` with its adapters, and with its input quantised for FP8 weights."""
     source, step = step.x, step._replace(lora=ProjectionLora.of(program, call, step.x))
-    if isinstance(call, calls.PackedProject):
-        return step._replace(packed=call.weights)
+    if call.w.name:
+        return step._replace(packed=call.w)
     if call.format.scaled:
         program.announce("widen scales", "the GEMMs read fp32 scales, and these are ue8m0")
         (rows, k), block = source.shape, call.format.scale_k
@@ -72,9 +72,9 @@ def _completed(program: Program, step: PairGemm, call: calls.Project[Operand]) -
             x_scale, x, source, rows=1, columns=block, backend=call.backend
         )
         step = step._replace(
-            x=x, scales=scales_of(program, x_scale, call.scale, step.w), quantize=quantize
+            x=x, scales=scales_of(program, x_scale, call.w.scales, step.w), quantize=quantize
         )
-        step = step._replace(row_blocks=in_row_blocks(call.scale, step.w))
+        step = step._replace(row_blocks=in_row_blocks(call.w.scales, step.w))
     return step
 
 
@@ -276,8 +276,8 @@ def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) 
 
 
 def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
-    top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.down_weights.shape
-    ranks = sum(a.shape[2] for a in calls.Adapters.of(call.lora).a) if call.lora else 0
+    top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.w2.shape
+    ranks = sum(a.shape[2] for a in call.lora.a) if call.lora else 0
     columns = hidden + inner + ranks
     size = top_k * columns * call.x.dtype.itemsize
     if call.format.scaled:  # quantised rows, and 4 bytes of scale for each 128 of them
@@ -286,7 +286,7 @@ def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
 
 
 def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
-    (tokens, top_k), (_, hidden, inner) = call.topk_ids.shape, call.down_weights.shape
+    (tokens, top_k), (_, hidden, inner) = call.topk_ids.shape, call.w2.shape
     gate = call.gate
     for start, length in scheduler.chunks(tokens if hidden else 0, _scratch_per_token(call)):
         program.reuse_scratch()
@@ -294,10 +294,10 @@ def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
         rows = program.scratch(call.x.dtype, length * top_k, hidden)
         up, down = call.up(h, start, length), call.down(h, start, length)
         epilogue = Epilogue(_loose(up.early), top_k, _loose(up.bias), gate.alpha, gate.limit)
-        gated = PairGemm(h, up.x, up.w, top_k, epilogue, gate.activation, gate.layout)
+        gated = PairGemm(h, up.x, up.w.values, top_k, epilogue, gate.activation, gate.layout)
         steps = [
             _completed(program, gated, up),
-            _completed(program, PairGemm(rows, h, down.w), down),
+            _completed(program, PairGemm(rows, h, down.w.values), down),
         ]
         _run(program, steps, down)
 
@@ -305,8 +305,8 @@ def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
 def project(program: Program, call: calls.Project[Operand]) -> None:
     """One projection alone, for a gate or a norm that the caller runs between two of them."""
     tokens, top_k = call.topk_ids.shape
-    rows = program.scratch(call.x.dtype, tokens * top_k, call.weights.shape[1])
-    step = PairGemm(rows, call.x, call.w, share=tokens * top_k // call.x.shape[0])
+    rows = program.scratch(call.x.dtype, tokens * top_k, call.w.shape[1])
+    step = PairGemm(rows, call.x, call.w.values, share=tokens * top_k // call.x.shape[0])
     if call.early:
         epilogue = Epilogue(_loose(call.early), top_k, bias=None, alpha=0.0, limit=0.0)
         step = step._replace(epilogue=epilogue, activation="identity")

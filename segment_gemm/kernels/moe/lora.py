@@ -37,7 +37,7 @@ class ProjectionLora(NamedTuple):
     def of(
         cls, program: Program, call: calls.Project[Operand], x: Operand
     ) -> "ProjectionLora | None":
-        if (adapters := call.adapters) is None:
+        if (adapters := call.lora) is None:
             return None
         (slots, _, rank, k), slices = adapters.a[0].shape, len(adapters.a)
         pairs, experts = math.prod(call.topk_ids.shape), call.w.shape[0]

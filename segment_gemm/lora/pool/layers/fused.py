@@ -126,10 +126,10 @@ class FusedForward(ForwardPatch):
         if torch.compiler.is_dynamo_compiling() or not _is_plain(layer, x, weight, bias):
             return self._changed(x, self.original(x))
         call = layer.fused_call(x, weight, bias, layer.tokens_of(x))
-        y = linear_op.run(call).view(*x.shape[:-1], -1)
+        y = linear_op(*call).view(*x.shape[:-1], -1)
         # Longer batches may share a shrink.
-        if x.is_contiguous() and not layer.takes_h(len(call.x)):
+        if x.is_contiguous() and not layer.takes_h(x.shape[:-1].numel()):
             guarded = {"x": x, "weight": weight, "bias": bias}
-            if bound := linear_op.bind(call, y.shape, guarded, trusted=["plan"]):
-                self._last = _Step(bound, bool(call.affine), x.shape[:-1])
+            if bound := linear_op.bind(call, y.shape, guarded, trusted=["lora_plan"]):
+                self._last = _Step(bound, bool(layer.affine_in_use()), x.shape[:-1])
         return y

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from segment_gemm.lora import fused_linear
-from segment_gemm.lora.delta import add_delta, expand, opened, shrink_split
+from segment_gemm.lora.delta import add_delta, expand, lora_fields, shrink_split
 from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model.patches import AtProduct, InWrapper
 from segment_gemm.lora.model.sharding import Reach
@@ -17,7 +17,7 @@ from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.pool.selection.batch import Batch
 from segment_gemm.lora.pool.selection.forward import Forward, TokenAdapters, is_swapped
 from segment_gemm.lora.pool.slots.memory import Cell, Memory
-from segment_gemm.runtime import calls, devices, torch_compat
+from segment_gemm.runtime import devices, torch_compat
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler.formats import HALF
 from segment_gemm.scheduler.lora import LoraProblem
@@ -202,31 +202,17 @@ class Linear(Layer):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: TokenAdapters
     ) -> Tensor:
         """The base product with its delta, [tokens, outputs]."""
-        return fused_linear.linear_op.run(self.fused_call(x, weight, bias, tokens))
+        return fused_linear.linear_op(*self.fused_call(x, weight, bias, tokens))
 
     def fused_call(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: TokenAdapters
-    ) -> calls.LoraLinear[Any]:
+    ) -> tuple[Any, ...]:
         rows, h = self.flat(x), None
         if self.shared_shrink and self.takes_h(len(rows)):
             h = self.shared_shrink.shrunk(self, x, tokens, self.batch.capturing())
-        buffer, capacity, slots = opened(tokens.plan)
-        return calls.LoraLinear(
-            out=None,
-            x=rows,
-            weight=weight,
-            bias=bias,
-            h=h,
-            a=self.a,
-            b=self.b,
-            plan=buffer,
-            ranks=self.ranks,
-            scales=self.scales,
-            affine=self.affine_in_use(),
-            capacity=capacity,
-            slots=slots,
-            backend="auto",
-        )
+        affine = self.affine_in_use()
+        fields = lora_fields(tokens.plan, self.a, self.b, self.ranks, self.scales, affine)
+        return fused_linear.arguments(rows, weight, bias, h, fields)
 
     def takes_h(self, rows: int) -> bool:
         return _takes_h(rows, self.b[0].shape, self.target.inputs, self.batch.device)

@@ -56,7 +56,7 @@ def _info(args: argparse.Namespace) -> int:
         if facts.capability:
             parts.append(f"sm{facts.capability}, {facts.sms} SMs")
             parts.append(f"{facts.shared_memory // 1024} KiB of shared memory a CTA")
-            parts.append(f"warp-specialised kernel {'usable' if facts.gluon else 'not usable'}")
+            parts.append(f"Gluon kernel {'usable' if facts.gluon else 'not usable'}")
         print(f"{device!s:<13} {', '.join(parts)}")
         print(f"{'  paths':<13} {', '.join(scheduler.usable_paths(facts))}")
     return 0
@@ -67,17 +67,17 @@ def _demo(args: argparse.Namespace) -> int:
     rows, width = (4096, 2048) if device.type == "cuda" else (512, 256)
     load = Gemm("demo", "compute", rows, groups=8, d_in=width, d_out=width, skew=1.5)
     with measure.side_stream(device):
-        problem = gemm.problem(load, device)
-        x, weights = problem.copies[0][:2]
+        inputs = gemm.inputs(load, device)
+        x, weights = inputs.copies[0][:2]
         choice = sg.explain(x, weights, load.groups, True, backend=args.backend)
         print(f"device    {devices.facts(device).name}")
         print(f"problem   x {list(x.shape)}, weights {list(weights.shape)}, {x.dtype}")
         print(f"segments  {load.seg_lens()}")
         print(f"path      {choice}", flush=True)
 
-        calls = [gemm.ours(*operands, backend=args.backend) for operands in problem.copies]
+        calls = [gemm.ours(*operands, backend=args.backend) for operands in inputs.copies]
         calls[0].run()
-        error = measure.worst_row_error(calls[0].output(), problem.reference)
+        error = measure.worst_row_error(calls[0].output(), inputs.reference)
         correct = error <= measure.TOLERANCE
         print(
             f"error     {error:.1e} in the worst row, against fp32: {'ok' if correct else 'WRONG'}"

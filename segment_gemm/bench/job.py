@@ -28,7 +28,7 @@ class Workload(Hashable, Protocol):
     def bytes_moved(self) -> int: ...
 
 
-class Problem(NamedTuple):
+class Inputs(NamedTuple):
     copies: list[tuple[Any, ...]]  # a contender's arguments; only the weights differ
     reference: Rows  # fp32, for copies[0]
     reset: Callable[[], object] = lambda: None  # restores what earlier runs changed in place
@@ -57,7 +57,7 @@ class Job:
     cpu_workloads: Sequence[Workload]
     host_timed: frozenset[str]  # the workloads on which the host's cost is measured too
     libraries: tuple[str, ...]  # optional modules that the peers import
-    problem: Callable[[Any, torch.device], Problem]
+    inputs: Callable[[Any, torch.device], Inputs]
     contenders: Callable[[torch.device, str], dict[str, Contender]]  # by device and our backend
 
     def in_fp8(self, **changes: Any) -> "Job":

@@ -106,7 +106,7 @@ EXPERT_MATRICES = (
 )
 
 
-class Projection(NamedTuple):
+class Widths(NamedTuple):
     """Linear layers that share an input. Each of `d_outs` has an adapter of its own."""
 
     name: str
@@ -114,7 +114,7 @@ class Projection(NamedTuple):
     d_outs: tuple[int, ...]
 
 
-class Experts(NamedTuple):
+class ExpertShape(NamedTuple):
     experts: int
     top_k: int
     hidden: int
@@ -150,23 +150,23 @@ class Model:
         self.has_experts = bool(self.family.has_experts(self.settings))
         self.hidden = self._size(*HIDDEN)
 
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Widths]:
         """Attention's, and then those of the MLP or of the shared expert."""
         latent = self._key("kv_lora_rank", "q_lora_rank")
         found = self._latent_attention() if latent else self._attention()
         prefix, inner = ("shared-", self._shared()) if self.has_experts else ("", self._dense())
         if inner:
             name, parts = ("gateup", 2) if self.family.gated else ("up", 1)
-            found.append(Projection(prefix + name, self.hidden, (inner,) * parts))
-            found.append(Projection(prefix + "down", inner, (self.hidden,)))
+            found.append(Widths(prefix + name, self.hidden, (inner,) * parts))
+            found.append(Widths(prefix + "down", inner, (self.hidden,)))
         return [
             each._replace(d_outs=(sum(each.d_outs),)) if each.name in self.family.fused else each
             for each in found
         ]
 
-    def experts(self) -> Experts:
+    def experts(self) -> ExpertShape:
         count = self._size(*EXPERTS, most=MAX_EXPERTS)
-        return Experts(
+        return ExpertShape(
             experts=count,
             top_k=self._size(*TOP_K, most=min(count, MAX_TOP_K)),
             hidden=self._size("moe_latent_size", default=self.hidden),
@@ -187,7 +187,7 @@ class Model:
                 errors.append(error)
         raise errors[0]
 
-    def _attention(self) -> list[Projection]:
+    def _attention(self) -> list[Widths]:
         heads, own_heads = self._size(*HEADS), self._shard(*HEADS)
         kv_heads = self._size(*KV_HEADS, default=heads, most=heads)
         # With fewer KV heads than ranks, each rank has a copy of one.
@@ -196,26 +196,26 @@ class Model:
         v_dim = self._size("v_head_dim", default=dim)
         queries = own_heads * dim * (2 if self.family.gated_queries else 1)
         return [
-            Projection("qkv", self.hidden, (queries, own_kv_heads * dim, own_kv_heads * v_dim)),
-            Projection("o", own_heads * v_dim, (self.hidden,)),
+            Widths("qkv", self.hidden, (queries, own_kv_heads * dim, own_kv_heads * v_dim)),
+            Widths("o", own_heads * v_dim, (self.hidden,)),
         ]
 
-    def _latent_attention(self) -> list[Projection]:
+    def _latent_attention(self) -> list[Widths]:
         """DeepSeek's MLA. Every rank has the whole of the projections down to the latents."""
         heads, latent = self._shard(*HEADS), self._size("kv_lora_rank")
         plain, rotary = self._size("qk_nope_head_dim"), self._size("qk_rope_head_dim", least=0)
         queries, v_dim = heads * (plain + rotary), self._size("v_head_dim")
         if q_latent := self._size("q_lora_rank", default=0, least=0):
             first = [
-                Projection("q_a-kv_a", self.hidden, (q_latent, latent + rotary)),
-                Projection("q_b", q_latent, (queries,)),
+                Widths("q_a-kv_a", self.hidden, (q_latent, latent + rotary)),
+                Widths("q_b", q_latent, (queries,)),
             ]
         else:
-            first = [Projection("q-kv_a", self.hidden, (queries, latent + rotary))]
+            first = [Widths("q-kv_a", self.hidden, (queries, latent + rotary))]
         return [
             *first,
-            Projection("kv_b", latent, (heads * (plain + v_dim),)),
-            Projection("o", heads * v_dim, (self.hidden,)),
+            Widths("kv_b", latent, (heads * (plain + v_dim),)),
+            Widths("o", heads * v_dim, (self.hidden,)),
         ]
 
     def _dense(self) -> int:

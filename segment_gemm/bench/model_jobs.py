@@ -11,8 +11,8 @@ from segment_gemm.bench import model_config
 from segment_gemm.bench.job import Job, Workload
 from segment_gemm.bench.jobs import linear, lora, moe, moe4
 from segment_gemm.bench.measure import MAX_COPIES, MAX_EXPERT_COPIES, ROTATED_BYTES, weight_copies
-from segment_gemm.bench.model_config import Experts, Model, Projection
-from segment_gemm.bench.workloads import Linear, Lora, Moe, Moe4, Step
+from segment_gemm.bench.model_config import ExpertShape, Model, Widths
+from segment_gemm.bench.workloads import AdaptedLinear, Lora, Moe, Moe4, Step
 from segment_gemm.moe.loading import refusals
 from segment_gemm.weights import stored
 from segment_gemm.weights.hub import Config
@@ -123,7 +123,7 @@ def _expert_job(model: Model, tokens: Sequence[int], on_cpu: bool, notes: list[s
     return _on(job, [replace(load, name=f"t{t}", regime=_regime(t), tokens=t) for t in tokens])
 
 
-def _in_4_bits(layer: Experts, scheme: Scheme, notes: list[str]) -> Moe4:
+def _in_4_bits(layer: ExpertShape, scheme: Scheme, notes: list[str]) -> Moe4:
     """Rows hold whole groups: a shard is padded, and a long group's scale is repeated."""
     whole = scheme.group or 128
     least = min(whole, 32)
@@ -139,14 +139,14 @@ def _in_4_bits(layer: Experts, scheme: Scheme, notes: list[str]) -> Moe4:
     return Moe4("", "", 0, **layer._asdict(), **encoding, group=group)
 
 
-def _sizes(layer: Experts) -> str:
+def _sizes(layer: ExpertShape) -> str:
     return (
         f"top {layer.top_k} of {layer.experts}, hidden size {layer.hidden}, "
         f"intermediate size {layer.intermediate}"
     )
 
 
-def _projections(model: Model, on_cpu: bool, notes: list[str]) -> list[Projection]:
+def _projections(model: Model, on_cpu: bool, notes: list[str]) -> list[Widths]:
     projections = model.projections()
     notes.append(f"Projections: {_shapes(projections)}.")
     if on_cpu and (small := _reduced_projections(projections)) != projections:
@@ -158,13 +158,11 @@ def _projections(model: Model, on_cpu: bool, notes: list[str]) -> list[Projectio
     return projections
 
 
-def _shapes(projections: Sequence[Projection]) -> str:
+def _shapes(projections: Sequence[Widths]) -> str:
     return ", ".join(f"{p.name} {p.d_in} to {'+'.join(map(str, p.d_outs))}" for p in projections)
 
 
-def _adapter_jobs(
-    setup: Setup, projections: Sequence[Projection], batches: Sequence[int]
-) -> list[Job]:
+def _adapter_jobs(setup: Setup, projections: Sequence[Widths], batches: Sequence[int]) -> list[Job]:
     deltas, layers = [], []
     for tokens in batches:
         regime, slots, rank = _regime(tokens), setup.adapters, setup.rank
@@ -174,7 +172,7 @@ def _adapter_jobs(
         most = singles or -(-tokens // PROMPT_TOKENS)
         requests = max(count for count in range(1, most + 1) if tokens % count == 0)
         for name, d_in, d_outs in projections:
-            layers.append(layer := Linear(step, name, d_in, d_outs))
+            layers.append(layer := AdaptedLinear(step, name, d_in, d_outs))
             length = tokens // requests
             deltas.append(Lora(layer.name, regime, requests, length, slots, rank, d_in, d_outs))
     return [_on(lora.JOB, deltas), _on(linear.JOB, layers)]
@@ -188,7 +186,7 @@ def _narrower(weights: int) -> Callable[[int], int]:
     return lambda width: min(width, max(int(width * share), 1) * CPU_MULTIPLE)
 
 
-def _reduced_experts(layer: Experts) -> Experts:
+def _reduced_experts(layer: ExpertShape) -> ExpertShape:
     each = (2 + layer.gated) * layer.hidden * layer.intermediate
     if layer.experts * each <= CPU_WEIGHTS:
         return layer
@@ -199,9 +197,9 @@ def _reduced_experts(layer: Experts) -> Experts:
     )
 
 
-def _reduced_projections(projections: Sequence[Projection]) -> list[Projection]:
+def _reduced_projections(projections: Sequence[Widths]) -> list[Widths]:
     narrow = _narrower(sum(each.d_in * sum(each.d_outs) for each in projections))
-    return [Projection(p.name, narrow(p.d_in), tuple(map(narrow, p.d_outs))) for p in projections]
+    return [Widths(p.name, narrow(p.d_in), tuple(map(narrow, p.d_outs))) for p in projections]
 
 
 def check_fits(name: str, load: Any, device: torch.device) -> None:
@@ -234,7 +232,7 @@ def _stays_cached(load: Any) -> bool:
     return math.prod(_rotation(load)) < ROTATED_BYTES
 
 
-def _bytes_held(load: Moe | Lora | Linear, device: torch.device) -> int:
+def _bytes_held(load: Moe | Lora | AdaptedLinear, device: torch.device) -> int:
     """The copies of the weights, and the rows in bf16 and in fp32 for the check."""
     read, most = _rotation(load)
     copies = weight_copies(read, device, most)

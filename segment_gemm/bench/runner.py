@@ -15,7 +15,7 @@ import torch
 from tqdm import tqdm
 
 from segment_gemm.bench import measure
-from segment_gemm.bench.job import TIMES, Contender, Job, Problem, Unsupported, Workload
+from segment_gemm.bench.job import TIMES, Contender, Inputs, Job, Unsupported, Workload
 
 # A case's result: "error", with the lists of `TIMES` (one entry a pass), or else one of
 # "failed", "missing" and "unsupported" with the reason.
@@ -98,7 +98,7 @@ def run_case(case: Case, device: torch.device, timed: bool = True, spacer: bool 
     job = case.job
     try:
         with measure.side_stream(device):
-            copies, reference, reset, options = _problem(job.problem, case.workload, device)
+            copies, reference, reset, options = _inputs(job.inputs, case.workload, device)
             reset()
             first = case.contender(*copies[0], **options)
             first.run()
@@ -131,9 +131,9 @@ def run_case(case: Case, device: torch.device, timed: bool = True, spacer: bool 
 
 
 @functools.lru_cache(maxsize=1)
-def _problem(
-    build: Callable[[Workload, torch.device], Problem], load: Workload, device: torch.device
-) -> Problem:
+def _inputs(
+    build: Callable[[Workload, torch.device], Inputs], load: Workload, device: torch.device
+) -> Inputs:
     return build(load, device)
 
 

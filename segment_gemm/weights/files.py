@@ -28,7 +28,7 @@ DTYPES = {
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 
 
-class Entry(NamedTuple):
+class TensorHeader(NamedTuple):
     """A tensor, as its file's header describes it."""
 
     key: str  # its whole name in the file
@@ -65,7 +65,7 @@ class Files:
         names = [named] if named else [SINGLE, INDEX]
         return self.folder.find(*names) or self.folder.fetch() / names[0]
 
-    def entries(self, shards: dict[str, str], prefix: str) -> Iterator[Entry]:
+    def headers(self, shards: dict[str, str], prefix: str) -> Iterator[TensorHeader]:
         """The tensors whose names start so, with any that their files hold and the index omits."""
         listed: dict[str, list[str]] = {}
         for key, shard in shards.items():
@@ -80,13 +80,13 @@ class Files:
                 for key in held:
                     if key.startswith(prefix) and shards.get(key, shard) == shard:
                         view = file.get_slice(key)
-                        yield Entry(key, path, tuple(view.get_shape()), view.get_dtype())
+                        yield TensorHeader(key, path, tuple(view.get_shape()), view.get_dtype())
 
 
 class Box(NamedTuple):
     """Some of a stored tensor."""
 
-    entry: Entry
+    header: TensorHeader
     indices: Sequence[range]  # on each of its first axes
 
 
@@ -107,10 +107,10 @@ class OpenFiles(ExitStack):
         if self._touched >= self.most:
             self.close()
             self._files, self._touched = {}, 0
-        if (path := box.entry.path) not in self._files:
+        if (path := box.header.path) not in self._files:
             self._files[path] = self.enter_context(opened(path))
         span = tuple(slice(indices[0], indices[-1] + 1) for indices in box.indices)
-        value: Tensor = self._files[path].get_slice(box.entry.key)[span]
+        value: Tensor = self._files[path].get_slice(box.header.key)[span]
         steps = zip(value.shape, value.stride(), strict=True)
         self._touched += value.itemsize * (1 + sum((size - 1) * step for size, step in steps))
         return value[tuple(slice(None, None, indices.step) for indices in box.indices)]

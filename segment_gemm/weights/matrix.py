@@ -11,10 +11,10 @@ from segment_gemm.scheduler.formats import PACKED_K
 from segment_gemm.scheduler.tiles import ceil_div
 
 from . import files
-from .files import Box, Entry, OpenFiles
+from .files import Box, OpenFiles, TensorHeader
 from .fp8 import Fp8Weights, Quantized, block_height
 from .packed import PackedWeights, pack_4bit
-from .stored import FP8, UNUSED_SUFFIXES, Axis, N, Scheme
+from .stored import FP8, UNUSED_SUFFIXES, N, Scheme, StoredAxis
 
 SYMMETRIC_ZERO = 8
 # Repacking takes about nine times its input, so a matrix goes in this many runs of rows, each of
@@ -22,7 +22,7 @@ SYMMETRIC_ZERO = 8
 RUNS, MIN_RUN = 6, 2**17
 
 
-class Encoding(NamedTuple):
+class HeldAs(NamedTuple):
     """What matrices must have in common to be held together."""
 
     kind: str
@@ -35,42 +35,44 @@ class Encoding(NamedTuple):
 class StoredMatrix:
     """A quantised matrix, or the stacked matrices of all experts. It has read only headers.
 
-    `stem` is its name among `entries`, and `key` its whole name in the files.
+    `stem` is its name among `headers`, and `key` its whole name in the files.
     """
 
-    def __init__(self, stem: str, key: str, scheme: Scheme, entries: dict[str, Entry]) -> None:
+    def __init__(
+        self, stem: str, key: str, scheme: Scheme, headers: dict[str, TensorHeader]
+    ) -> None:
         self.key, self.scheme, self.format = key, scheme, scheme.format
-        self.names = {stem + suffix for suffix in UNUSED_SUFFIXES}  # the entries that are its own
-        self._entries: dict[str, Entry] = {}
+        self.names = {stem + suffix for suffix in UNUSED_SUFFIXES}  # the tensors that are its own
+        self._headers: dict[str, TensorHeader] = {}
         for role, field in self.format.fields.items():
-            name = next((stem + end for end in field.suffixes if stem + end in entries), None)
+            name = next((stem + end for end in field.suffixes if stem + end in headers), None)
             if name is None:
                 wanted = " or ".join(key + suffix for suffix in field.suffixes)
                 raise ValueError(f"the checkpoint has no {wanted}, which {scheme} needs")
-            if (entry := entries[name]).dtype not in field.dtypes:
+            if (header := headers[name]).dtype not in field.dtypes:
                 raise ValueError(
-                    f"{entry.key} has dtype {entry.dtype}; for {scheme} it should be "
+                    f"{header.key} has dtype {header.dtype}; for {scheme} it should be "
                     f"{' or '.join(field.dtypes)}"
                 )
             self.names.add(name)
-            self._entries[role] = entry
+            self._headers[role] = header
 
     @property
     def rows(self) -> int:
         """N, from a tensor that does not pack it."""
         role, field = next((role, f) for role, f in self.format.fields.items() if N in f.axes)
-        entry, ndim = self._entries[role], self.format.stacked + len(field.axes)
-        if len(entry.shape) != ndim:
-            raise ValueError(f"{entry.key} has shape {entry.shape}; it should be {ndim}-D")
-        return entry.shape[self.format.stacked + field.axes.index(N)]
+        header, ndim = self._headers[role], self.format.stacked + len(field.axes)
+        if len(header.shape) != ndim:
+            raise ValueError(f"{header.key} has shape {header.shape}; it should be {ndim}-D")
+        return header.shape[self.format.stacked + field.axes.index(N)]
 
     @property
-    def encoding(self) -> Encoding:
+    def held_as(self) -> HeldAs:
         kind, scheme = self.format.kind, self.scheme
-        dtype = files.DTYPES[self._entries["scales"].dtype]
+        dtype = files.DTYPES[self._headers["scales"].dtype]
         held = {"mxfp4": torch.uint8, FP8: torch.float32}.get(kind, dtype)
-        zero_points = "zero_points" in self._entries and not scheme.symmetric
-        return Encoding(kind, scheme.group, scheme.height, held, zero_points)
+        zero_points = "zero_points" in self._headers and not scheme.symmetric
+        return HeldAs(kind, scheme.group, scheme.height, held, zero_points)
 
     def check(self, shape: Sequence[int]) -> None:
         """Raises unless its tensors are those of a matrix of `shape`, which it then has."""
@@ -84,11 +86,11 @@ class StoredMatrix:
                 f"{self.key} has {k} columns; {self.scheme} needs a multiple of {unit}"
             )
         self._size = {"n": n, "k": k}
-        for role, entry in self._entries.items():
+        for role, header in self._headers.items():
             wanted = (*experts, *map(len, self._indices(role, range(n), range(k))))
-            if entry.shape != wanted and (wanted or math.prod(entry.shape) != 1):
+            if header.shape != wanted and (wanted or math.prod(header.shape) != 1):
                 raise ValueError(
-                    f"{entry.key} has shape {entry.shape}; for a {n}x{k} matrix of {self.scheme} "
+                    f"{header.key} has shape {header.shape}; for a {n}x{k} matrix of {self.scheme} "
                     f"it should be {wanted}"
                 )
 
@@ -99,7 +101,7 @@ class StoredMatrix:
     def _indices(self, role: str, rows: range, columns: range) -> list[range]:
         """The entries of a tensor that cover some rows and columns, on each of its axes."""
 
-        def cover(axis: Axis | int) -> range:
+        def cover(axis: StoredAxis | int) -> range:
             if isinstance(axis, int):
                 return range(axis)
             own, span = rows if axis.along == "n" else columns, axis.span or self._span(axis.along)
@@ -121,7 +123,7 @@ class StoredMatrix:
         stack = [] if cut.expert is None else [range(cut.expert, cut.expert + 1)]
         tensors = {}
         for role, field in self.format.fields.items():
-            box = Box(self._entries[role], stack + self._indices(role, rows, columns))
+            box = Box(self._headers[role], stack + self._indices(role, rows, columns))
             value = source.view(box).to(device, copy=True, memory_format=torch.contiguous_format)
             tensors[role] = field.decode(value[0] if stack else value)
 
@@ -140,18 +142,18 @@ class StoredMatrix:
             result["global_scale"] = tensors["global_scale"].view(1).expand(len(rows))
 
         if "size" in tensors and (size := tensors["size"].tolist()) != [*self._size.values()]:
-            key = self._entries["size"].key
+            key = self._headers["size"].key
             raise ValueError(f"{key} holds {size}; it should hold {[*self._size.values()]}")
         if "groups" in tensors:
             in_order = torch.arange(columns.start, columns.stop, device=device) // self._span("k")
             if (tensors["groups"] != in_order).any():
                 raise ValueError(
-                    f"{self._entries['groups'].key} shuffles the groups (desc_act or actorder), "
+                    f"{self._headers['groups'].key} shuffles the groups (desc_act or actorder), "
                     "which MoE cannot read; use a checkpoint with static groups"
                 )
         if self.scheme.symmetric and (result.pop("zero_points") != SYMMETRIC_ZERO).any():
             raise ValueError(
-                f"{self._entries['zero_points'].key} holds zero points other than "
+                f"{self._headers['zero_points'].key} holds zero points other than "
                 f"{SYMMETRIC_ZERO}, but sym is true; check sym and checkpoint_format"
             )
         return result
@@ -174,18 +176,18 @@ def _pack(matrix: StoredMatrix, tensors: dict[str, Tensor]) -> PackedWeights:
 
 def allocate(cuts: Sequence[Cut], count: int, device: torch.device) -> Quantized:
     """Uninitialised weights for `count` experts, each like `cuts` one below the other."""
-    matrix, encoding = cuts[0].matrix, cuts[0].matrix.encoding
+    matrix, held_as = cuts[0].matrix, cuts[0].matrix.held_as
     _, n, k = shape = count, sum(len(cut.rows) for cut in cuts), len(cuts[0].columns)
-    if encoding.kind == FP8:
-        height = encoding.height or 1
+    if held_as.kind == FP8:
+        height = held_as.height or 1
         blocks = [(at, row // height) for at, cut in enumerate(cuts) for row in cut.rows]
-        return Fp8Weights(shape, block_height(blocks, height), encoding.group is not None, device)
+        return Fp8Weights(shape, block_height(blocks, height), held_as.group is not None, device)
     groups = n, ceil_div(k, matrix.held_group)
     tensors = {
         "values": torch.empty(n, k // 2, dtype=torch.uint8, device="meta"),
-        "scales": torch.empty(groups, dtype=encoding.scale_dtype, device="meta"),
+        "scales": torch.empty(groups, dtype=held_as.scale_dtype, device="meta"),
     }
-    if encoding.zero_points:
+    if held_as.zero_points:
         tensors["zero_points"] = torch.empty(groups, dtype=torch.uint8, device="meta")
     return PackedWeights(shape, _pack(matrix, tensors).encoding, device)
 

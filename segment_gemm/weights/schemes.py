@@ -11,7 +11,7 @@ from . import stored
 from .hub import Config, language_model, sections, setting
 from .regexes import Regexes
 from .settings import check_keys, refusal
-from .stored import Format, Scheme
+from .stored import Scheme, StoredFormat
 
 MODELOPT_FILE = "hf_quant_config.json"
 KEYS = ("quantization_config", "compression_config")
@@ -98,7 +98,9 @@ def _fp8_blocks(key: str, shape: Any) -> Scheme:
     return Scheme(stored.FP8_BLOCKS, group=SCALE_BLOCK, height=int(shape[0]))
 
 
-def _layout(settings: Config, keys: Iterable[str], choices: dict[str, Format]) -> Format:
+def _layout(
+    settings: Config, keys: Iterable[str], choices: dict[str, StoredFormat]
+) -> StoredFormat:
     """Releases of a library have different keys for the layout. With none, it is the first."""
     named = {key: settings[key] for key in keys if settings.get(key) is not None}
     first, *others = [_choose(*item, choices) for item in named.items()] or [*choices.values()][:1]
@@ -195,7 +197,7 @@ def _ct_int4(weights: Config) -> Scheme:
     return Scheme(format, _int4_group(_choose("strategy", weights.get("strategy"), sizes)))
 
 
-def _ct_fp4(format: Format, group: int) -> Callable[[Config], Scheme]:
+def _ct_fp4(format: StoredFormat, group: int) -> Callable[[Config], Scheme]:
     def scheme_of(weights: Config) -> Scheme:
         _require(weights, "group_size", group)
         return Scheme(format, group)
@@ -293,7 +295,7 @@ def _compressed_tensors(settings: Config) -> SchemeOf:
     return scheme_of
 
 
-class _Method(NamedTuple):
+class _QuantMethod(NamedTuple):
     """A `quant_method`."""
 
     open: Callable[[Config], SchemeOf]  # refuses what no layer of the model could be read with
@@ -302,17 +304,19 @@ class _Method(NamedTuple):
 
 _GPTQ_KEYS = ("bits", "group_size", "sym", "dynamic", "format", "checkpoint_format")
 METHODS = {
-    "awq": _Method(_awq, (*_GPTQ_KEYS, "w_bit", "q_group_size")),
-    "compressed-tensors": _Method(
+    "awq": _QuantMethod(_awq, (*_GPTQ_KEYS, "w_bit", "q_group_size")),
+    "compressed-tensors": _QuantMethod(
         _compressed_tensors, ("format", "config_groups", "sparsity_config", "transform_config")
     ),
-    "fp8": _Method(
+    "fp8": _QuantMethod(
         _fp8,
         (*_FP8_FORMATS, "weight_block_size", "weight_scale_method", "bits", "group_size", "sym"),
     ),
-    "gptq": _Method(_gptq, (*_GPTQ_KEYS, "is_marlin_format")),
-    "modelopt": _Method(_modelopt, ("quantization", "quant_algo", "group_size", "config_groups")),
-    "mxfp4": _Method(_mxfp4, ()),
+    "gptq": _QuantMethod(_gptq, (*_GPTQ_KEYS, "is_marlin_format")),
+    "modelopt": _QuantMethod(
+        _modelopt, ("quantization", "quant_algo", "group_size", "config_groups")
+    ),
+    "mxfp4": _QuantMethod(_mxfp4, ()),
 }
 # Older files have no quant_method, and one of these keys.
 IMPLIED_METHODS = {

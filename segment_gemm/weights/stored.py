@@ -11,15 +11,20 @@ from .files import FLOATS
 FP8 = "fp8"  # a kind of matrix, beside the formats of `pack_4bit`
 
 
-class Axis(NamedTuple):
+class StoredAxis(NamedTuple):
     """An axis of a stored tensor, which has an entry for each `span` rows or columns of W."""
 
     along: str  # "n" or "k"
     span: int | None  # None for as many as share a scale
 
 
-N, N_WORDS, N_BLOCKS = Axis("n", 1), Axis("n", 8), Axis("n", None)
-K, K_BYTES, K_WORDS, GROUPS = Axis("k", 1), Axis("k", 2), Axis("k", 8), Axis("k", None)
+N, N_WORDS, N_BLOCKS = StoredAxis("n", 1), StoredAxis("n", 8), StoredAxis("n", None)
+K, K_BYTES, K_WORDS, GROUPS = (
+    StoredAxis("k", 1),
+    StoredAxis("k", 2),
+    StoredAxis("k", 8),
+    StoredAxis("k", None),
+)
 
 
 class Field(NamedTuple):
@@ -27,11 +32,11 @@ class Field(NamedTuple):
 
     suffixes: tuple[str, ...]  # its name is the matrix's with one of these added
     dtypes: tuple[str, ...]
-    axes: tuple[Axis | int, ...]  # an integer is a fixed size; with none, it is one number
+    axes: tuple[StoredAxis | int, ...]  # an integer is a fixed size; with none, it is one number
     decode: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
-class Format(NamedTuple):
+class StoredFormat(NamedTuple):
     """The tensors of a matrix, by role. Once decoded, with any padding at the ends, they are:
 
     values        uint8 [N, K / 2] with even k in the low nibble, or FP8 [N, K]
@@ -47,7 +52,7 @@ class Format(NamedTuple):
     fields: dict[str, Field]
     stacked: bool = False  # each tensor has a first axis of experts
 
-    def replacing(self, **fields: Field) -> "Format":
+    def replacing(self, **fields: Field) -> "StoredFormat":
         return self._replace(fields=self.fields | fields)
 
 
@@ -83,7 +88,7 @@ _NVFP4_SCALES = Field(_SCALE, _E4M3, (N, GROUPS))
 _TRANSPOSED_SCALES = Field((".scales",), FLOATS, (GROUPS, N), torch.t)
 _QZEROS = Field((".qzeros",), _I32, (GROUPS, N_WORDS), lambda words: _nibbles(words).T)
 
-GPT_OSS_MXFP4 = Format(
+GPT_OSS_MXFP4 = StoredFormat(
     "GPT-OSS's MXFP4",
     "mxfp4",
     {
@@ -92,7 +97,7 @@ GPT_OSS_MXFP4 = Format(
     },
     stacked=True,
 )
-CT_INT4 = Format(
+CT_INT4 = StoredFormat(
     "compressed-tensors INT4",
     "int4",
     {
@@ -105,7 +110,7 @@ CT_ZERO_POINTS = Field(
     (".weight_zero_point",), _I32, (N_WORDS, GROUPS), lambda words: _nibbles(words.T).T
 )
 CT_GROUPS = Field((".weight_g_idx",), _I32, (K,))
-AWQ = Format(
+AWQ = StoredFormat(
     "AWQ",
     "int4",
     {
@@ -114,7 +119,7 @@ AWQ = Format(
         "zero_points": _QZEROS._replace(decode=_awq_nibbles),
     },
 )
-GPTQ_V2 = Format(
+GPTQ_V2 = StoredFormat(
     "GPTQ",
     "int4",
     {
@@ -128,12 +133,12 @@ GPTQ_V2 = Format(
 GPTQ = GPTQ_V2.replacing(
     zero_points=_QZEROS._replace(decode=lambda words: _nibbles(words + 0x11111111).T)
 )
-CT_MXFP4 = Format(
+CT_MXFP4 = StoredFormat(
     "compressed-tensors MXFP4",
     "mxfp4",
     {"values": _PACKED_BYTES, "scales": GPT_OSS_MXFP4.fields["scales"]._replace(suffixes=_SCALE)},
 )
-CT_NVFP4 = Format(
+CT_NVFP4 = StoredFormat(
     "compressed-tensors NVFP4",
     "nvfp4",
     {
@@ -142,7 +147,7 @@ CT_NVFP4 = Format(
         "global_scale": Field((".weight_global_scale",), FLOATS, (), lambda s: 1 / s.float()),
     },
 )
-MODELOPT_NVFP4 = Format(
+MODELOPT_NVFP4 = StoredFormat(
     "ModelOpt NVFP4",
     "nvfp4",
     {
@@ -151,7 +156,7 @@ MODELOPT_NVFP4 = Format(
         "global_scale": Field((".weight_scale_2",), FLOATS, (), Tensor.float),
     },
 )
-FP8_BLOCKS = Format(
+FP8_BLOCKS = StoredFormat(
     "FP8",
     FP8,
     {
@@ -172,7 +177,7 @@ UNUSED_SUFFIXES = (".input_scale", ".input_global_scale", ".input_zero_point", "
 class Scheme(NamedTuple):
     """A format, with the sizes that a configuration gives it."""
 
-    format: Format
+    format: StoredFormat
     group: int | None = None  # the columns that share a scale; None for all
     height: int | None = 1  # the rows that do
     symmetric: bool = False  # any zero points that are stored are all 8

@@ -212,8 +212,8 @@ def test_tiny_weights_get_a_bounded_number_of_copies_and_a_note(monkeypatch):
         return count(size, torch.device("cuda"), *most)
 
     for job, most in zip(jobs, (128, 1024, 1024), strict=True):
-        monkeypatch.setattr(f"{job.problem.__module__}.weight_copies", as_on_a_gpu)
-        assert len(job.problem(job.workloads[-1], torch.device("cpu")).copies) == most
+        monkeypatch.setattr(f"{job.inputs.__module__}.weight_copies", as_on_a_gpu)
+        assert len(job.inputs(job.workloads[-1], torch.device("cpu")).copies) == most
 
 
 @pytest.mark.parametrize(

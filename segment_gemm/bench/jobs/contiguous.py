@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.operands import BLOCK, Padding
 from segment_gemm.bench.peers import gemm as peers
 from segment_gemm.bench.workloads import GEMM, GEMM_CPU, Gemm
 
 
-def problem(load: Gemm, device: torch.device) -> Problem:
-    packed = gemm.problem(load, device)
+def inputs(load: Gemm, device: torch.device) -> Inputs:
+    packed = gemm.inputs(load, device)
     x, _, indptr, *scales = packed.copies[0]
     padding = Padding(indptr, BLOCK, masked=False)
     x, indices = padding.pad(x), padding.m_indices()
     x_scale = padding.pad_scales(scales[0] if scales else None)
     copies = [(x, w, indices, x_scale, own[1] if own else None) for _, w, _, *own in packed.copies]
-    return Problem(copies, packed.reference)
+    return Inputs(copies, packed.reference)
 
 
 def ours(
@@ -52,7 +52,7 @@ JOB = Job(
     cpu_workloads=GEMM_CPU[:2],
     host_timed=frozenset({"even-8x64"}),
     libraries=("deep_gemm",),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )
 FP8_JOB = JOB.in_fp8()

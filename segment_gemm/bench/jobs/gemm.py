@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.operands import product, with_scales
 from segment_gemm.bench.peers import gemm as peers
 from segment_gemm.bench.workloads import GEMM, GEMM_CPU, Gemm
 
 
-def problem(load: Gemm, device: torch.device) -> Problem:
+def inputs(load: Gemm, device: torch.device) -> Inputs:
     random = seeded_normal(device)
     indptr = torch.tensor([0, *itertools.accumulate(load.seg_lens())], device=device)
     x, x_scale = with_scales(random, load.itemsize, load.rows, load.d_in)
@@ -28,7 +28,7 @@ def problem(load: Gemm, device: torch.device) -> Problem:
     for _ in range(weight_copies(load.weight_bytes(), device)):
         w, w_scale = with_scales(random, load.itemsize, *shape, std=load.d_in**-0.5)
         copies.append((x, w, indptr) if w_scale is None else (x, w, indptr, x_scale, w_scale))
-    return Problem(copies, product(*copies[0]))
+    return Inputs(copies, product(*copies[0]))
 
 
 def ours(
@@ -62,7 +62,7 @@ JOB = Job(
     cpu_workloads=GEMM_CPU,
     host_timed=frozenset({"shrink-r16-decode", "even-8x64"}),
     libraries=("flashinfer", "deep_gemm", "triton_kernels", "vllm"),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )
 FP8_JOB = JOB.in_fp8(libraries=("flashinfer", "deep_gemm"), contenders=fp8_contenders)

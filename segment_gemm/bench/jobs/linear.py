@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import BASE, OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import BASE, OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.jobs.lora import served
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.peers.gemm import poisoned
-from segment_gemm.bench.workloads import LINEAR, LINEAR_CPU, Linear
+from segment_gemm.bench.workloads import LINEAR, LINEAR_CPU, AdaptedLinear
 
 
-def problem(load: Linear, device: torch.device) -> Problem:
+def inputs(load: AdaptedLinear, device: torch.device) -> Inputs:
     random, step, width = seeded_normal(device), load.step, sum(load.d_outs)
 
     def weights(*shape: int) -> Tensor:
@@ -37,7 +37,7 @@ def problem(load: Linear, device: torch.device) -> Problem:
         reference[slots == slot] += torch.cat(deltas, 1)
     y = poisoned(x, len(x), width)
     copies = [(x, *bank, y, slots) for bank in banks]
-    return Problem(copies, reference, reset=lambda: y.fill_(torch.nan))
+    return Inputs(copies, reference, reset=lambda: y.fill_(torch.nan))
 
 
 def ours(x: Tensor, w: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) -> Ready:
@@ -72,6 +72,6 @@ JOB = Job(
     cpu_workloads=LINEAR_CPU,
     host_timed=frozenset({"decode-32-qkv"}),
     libraries=(),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )

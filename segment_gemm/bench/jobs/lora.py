@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.peers import lora as peers
 from segment_gemm.bench.workloads import LORA, LORA_CPU, Lora
 
 
-def problem(load: Lora, device: torch.device) -> Problem:
+def inputs(load: Lora, device: torch.device) -> Inputs:
     random = seeded_normal(device)
 
     def weights(d_in: int, d_out: int) -> Tensor:
@@ -42,7 +42,7 @@ def problem(load: Lora, device: torch.device) -> Problem:
     ]
     y = base.clone()
     copies = [(x, a, b, y, slots) for a, b in banks]
-    return Problem(copies, base + torch.cat(deltas), reset=partial(y.copy_, base))
+    return Inputs(copies, base + torch.cat(deltas), reset=partial(y.copy_, base))
 
 
 def served(a: Tensor) -> dict[str, Any]:
@@ -71,6 +71,6 @@ JOB = Job(
     cpu_workloads=LORA_CPU,
     host_timed=frozenset({"llama8b-qkv-r16-b32"}),
     libraries=("sglang", "vllm"),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )

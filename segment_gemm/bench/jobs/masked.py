@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.operands import BLOCK, Padding
 from segment_gemm.bench.peers import gemm as peers
 from segment_gemm.bench.workloads import GEMM_CPU, MASKED, Gemm
 
 
-def problem(load: Gemm, device: torch.device) -> Problem:
-    packed = gemm.problem(load, device)
+def inputs(load: Gemm, device: torch.device) -> Inputs:
+    packed = gemm.inputs(load, device)
     x, _, indptr, *scales = packed.copies[0]
     padding, counts = Padding(indptr, BLOCK, masked=True), indptr.diff().int()
     x, x_scale = padding.pad(x), padding.pad_scales(scales[0] if scales else None)
@@ -27,7 +27,7 @@ def problem(load: Gemm, device: torch.device) -> Problem:
         (x, w, counts, expected, x_scale, scales[1] if scales else None)
         for _, w, _, *scales in packed.copies
     ]
-    return Problem(copies, packed.reference)
+    return Inputs(copies, packed.reference)
 
 
 def ours(
@@ -67,7 +67,7 @@ JOB = Job(
     cpu_workloads=GEMM_CPU[:2],
     host_timed=frozenset({"even-8x64"}),
     libraries=("deep_gemm",),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )
 FP8_JOB = JOB.in_fp8()

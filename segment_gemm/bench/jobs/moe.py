@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import BLOCK, each_in_fp32, in_fp32, with_scales
 from segment_gemm.bench.peers import moe as peers
@@ -58,7 +58,7 @@ def gate_options(load: Moe) -> dict[str, Any]:
     return {} if load.activation == "silu" and load.gated else {"activation": load.activation}
 
 
-def problem(load: Moe, device: torch.device) -> Problem:
+def inputs(load: Moe, device: torch.device) -> Inputs:
     random, hidden = seeded_normal(device), load.hidden
     ids = torch.tensor(load.topk_ids, device=device)
     x, weights = random(load.tokens, hidden), random(*ids.shape).float().softmax(1)
@@ -82,7 +82,7 @@ def problem(load: Moe, device: torch.device) -> Problem:
             name: random(load.experts, n) for name, (n, _) in zip(names, load.shapes, strict=True)
         }
     expected = reference(load, (x, w13, w2, ids, weights), [options.get(name) for name in names])
-    return Problem(copies, expected, options=options)
+    return Inputs(copies, expected, options=options)
 
 
 def ours(x: Tensor, *operands: Any, **options: Any) -> Ready:
@@ -131,7 +131,7 @@ JOB = Job(
     cpu_workloads=MOE_CPU,
     host_timed=frozenset({"qwen3-30b-t64"}),
     libraries=("triton_kernels", "vllm"),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )
 FP8_JOB = JOB.in_fp8(

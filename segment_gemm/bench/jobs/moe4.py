@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.jobs import moe
 from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import FourBit
@@ -46,7 +46,7 @@ def _weights(load: Moe4, n: int, k: int, generator: torch.Generator) -> FourBit:
     )
 
 
-def problem(load: Moe4, device: torch.device) -> Problem:
+def inputs(load: Moe4, device: torch.device) -> Inputs:
     random, generator = seeded_normal(device), torch.Generator(device).manual_seed(1)
     ids = torch.tensor(load.topk_ids, dtype=torch.int32, device=device)
     x, weights = random(load.tokens, load.hidden), random(*ids.shape).float().softmax(1)
@@ -57,7 +57,7 @@ def problem(load: Moe4, device: torch.device) -> Problem:
     w13, w2 = (each.each_in_fp32() for each in banks[0])
     reference = moe.reference(load, (x, w13, w2, ids, weights), [each.bias for each in banks[0]])
     options = {} if load.activation == "gpt_oss" else moe.gate_options(load)
-    return Problem([(x, *bank, ids, weights) for bank in banks], reference, options=options)
+    return Inputs([(x, *bank, ids, weights) for bank in banks], reference, options=options)
 
 
 def packed(w: FourBit) -> PackedWeights:
@@ -98,6 +98,6 @@ JOB = Job(
     cpu_workloads=MOE4_CPU,
     host_timed=frozenset({"qwen3-30b-int4-t64"}),
     libraries=("humming", "triton_kernels", "vllm"),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from segment_gemm.bench.job import BASE, OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import BASE, OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.jobs import moe
 from segment_gemm.bench.jobs.lora import served
 from segment_gemm.bench.measure import seeded_normal, weight_copies
@@ -16,7 +16,7 @@ from segment_gemm.bench.workloads import MOE_LORA, MOE_LORA_CPU, MoeLora
 from segment_gemm.moe import ExpertLora
 
 
-def problem(load: MoeLora, device: torch.device) -> Problem:
+def inputs(load: MoeLora, device: torch.device) -> Inputs:
     random, step = seeded_normal(device), load.step
     ids, slots = (torch.tensor(each, device=device) for each in (load.topk_ids, step.token_slots()))
     x, weights = random(load.tokens, load.hidden), random(*ids.shape).float().softmax(1)
@@ -36,7 +36,7 @@ def problem(load: MoeLora, device: torch.device) -> Problem:
         return (b @ (a @ rows[:, :, None]))[:, :, 0]
 
     copies = [(x, *own, ids, weights, slots, *adapters) for own, adapters in banks]
-    return Problem(copies, moe.layer_in_fp32(x, layer[0], layer[1], ids, weights, delta))
+    return Inputs(copies, moe.layer_in_fp32(x, layer[0], layer[1], ids, weights, delta))
 
 
 def ours(*operands: Tensor, backend: str) -> Ready:
@@ -61,6 +61,6 @@ JOB = Job(
     cpu_workloads=MOE_LORA_CPU,
     host_timed=frozenset({"decode-64-8"}),
     libraries=(),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Job, Problem, Ready
+from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.operands import product
 from segment_gemm.bench.peers.gemm import returning
 from segment_gemm.bench.workloads import TRAINING, TRAINING_CPU, Training
 
 
-def problem(load: Training, device: torch.device) -> Problem:
-    forward, lens = gemm.problem(load, device), load.seg_lens()
+def inputs(load: Training, device: torch.device) -> Inputs:
+    forward, lens = gemm.inputs(load, device), load.seg_lens()
     x, w, indptr = forward.copies[0]
     generator = torch.Generator(device).manual_seed(1)
     grad = x.new_empty(load.rows, load.d_out).normal_(generator=generator)
     pairs = zip(grad.split(lens), x.split(lens), strict=True)
     w_grad = torch.cat([own.float().T @ rows.float() for own, rows in pairs])
     copies = [(x, own, indptr[1:].int(), grad) for _, own, _ in forward.copies]
-    return Problem(copies, [product(x, w, indptr), product(grad, w.mT, indptr), w_grad])
+    return Inputs(copies, [product(x, w, indptr), product(grad, w.mT, indptr), w_grad])
 
 
 def step(
@@ -57,6 +57,6 @@ JOB = Job(
     cpu_workloads=TRAINING_CPU,
     host_timed=frozenset(),
     libraries=(),
-    problem=problem,
+    inputs=inputs,
     contenders=contenders,
 )

@@ -133,7 +133,7 @@ def marlin(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -
 
 
 def vllm_wna16(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -> Ready:
-    """vLLM's fused_experts, which runs its Triton kernel, or a CUDA twin for a few rows."""
+    """vLLM's fused_experts, which runs its Triton kernel, or a CUDA one for a few rows."""
     _require(w13, "int4")
     if w13.bias is not None:
         raise Unsupported("the benchmark does not set it up for biases")

@@ -17,7 +17,7 @@ class Options(NamedTuple):
     origins: dict[str, str]  # for errors: what the configuration says of those that it gave
 
 
-class _Settings:
+class _KeysRead:
     """Reads the keys of one option, and remembers them."""
 
     def __init__(self, config: Config) -> None:
@@ -33,7 +33,7 @@ class _Settings:
         return source(self) if callable(source) else source
 
 
-Read = Callable[[_Settings], Any]  # None stands for what the configuration leaves open
+Read = Callable[[_KeysRead], Any]  # None stands for what the configuration leaves open
 
 
 def _key(kind: type, *keys: str, default: Any = None) -> Read:
@@ -52,14 +52,14 @@ def _by_method(default: str | None = None, **choices: Any) -> Read:
 def _shared(keys: tuple[str, ...], times: Any = 1) -> Read:
     """A shared expert's least width. Null says that there is none; by default there is."""
 
-    def width(own: _Settings) -> Any:
+    def width(own: _KeysRead) -> Any:
         default = int(own.config.keys().isdisjoint(keys))
         return own.get(int, *keys, default=default) * own.read(times)
 
     return width
 
 
-def _any_shared(own: _Settings) -> bool:
+def _any_shared(own: _KeysRead) -> bool:
     """In a family that is not known, a key may have another type, such as a list by layer."""
     keys = [key for key in (*SHARED_EXPERTS, *SHARED_WIDTH) if type(own.config.get(key)) is int]
     return any(own.get(int, key) > 0 for key in keys)
@@ -180,7 +180,7 @@ def options_of(config: Config, given: dict[str, Any]) -> Options:
     settings, options, origins = language_model(config), {}, {}
     for name, source in FAMILIES.get(family_of(settings), _UNKNOWN).items():
         if name not in given:
-            options[name] = (own := _Settings(settings)).read(source)
+            options[name] = (own := _KeysRead(settings)).read(source)
             seen = own.seen or {"model_type": settings.get("model_type")}
             origins[name] = " and ".join(f"{key} is {value!r:.80}" for key, value in seen.items())
     if setting(settings, "moe_apply_router_weight_on_input", bool):

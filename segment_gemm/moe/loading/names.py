@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from segment_gemm.weights import files, hub
-from segment_gemm.weights.files import CONFIG, DTYPES, FLOATS, Entry
+from segment_gemm.weights.files import CONFIG, DTYPES, FLOATS, TensorHeader
 from segment_gemm.weights.matrix import StoredMatrix
 from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization
 from segment_gemm.weights.stored import VALUE_SUFFIXES
@@ -37,7 +37,7 @@ class Share(NamedTuple):
     intermediate: range
 
 
-class Piece(NamedTuple):
+class MatrixPiece(NamedTuple):
     """Some of a stored matrix W[N, K], plain or quantised."""
 
     stem: str  # the matrix's name, without that of any of its tensors
@@ -49,8 +49,8 @@ class Piece(NamedTuple):
 class Expert(NamedTuple):
     """The pieces that make an expert's two matrices, each one below the last."""
 
-    w13: list[Piece]
-    w2: list[Piece]
+    w13: list[MatrixPiece]
+    w2: list[MatrixPiece]
 
 
 class LayerFiles:
@@ -65,13 +65,13 @@ class LayerFiles:
         self._quantization = Quantization.of(self.config)
         shards = self._files.shards()
         self.prefix = _prefix(shards, layer, self.title)
-        self.entries: dict[str, Entry] = {}
-        for entry in self._files.entries(shards, self.prefix):
-            name = RENAMED.get(name := entry.key.removeprefix(self.prefix), name)
-            if name in self.entries:
-                other = self.entries[name].key
-                raise ValueError(f"{entry.key} and {other} are the same thing twice")
-            self.entries[name] = entry
+        self.headers: dict[str, TensorHeader] = {}
+        for header in self._files.headers(shards, self.prefix):
+            name = RENAMED.get(name := header.key.removeprefix(self.prefix), name)
+            if name in self.headers:
+                other = self.headers[name].key
+                raise ValueError(f"{header.key} and {other} are the same thing twice")
+            self.headers[name] = header
         self.quantized = dict(self._quantized_matrices())
 
         self.router = self.first("gate", "router")
@@ -79,29 +79,29 @@ class LayerFiles:
         self.fused = self.down == "experts.down_proj"
         gates = "experts.gate_up_proj", "experts.0.gate_proj", "experts.0.w3"
         self.gated = any(map(self.has, gates))
-        plural = any(name.startswith("shared_experts.") for name in self.entries)
+        plural = any(name.startswith("shared_experts.") for name in self.headers)
         self.shared = "shared_experts" if plural else "shared_expert"
         self.experts = self._rows(self.router)
         quantized_router = self.router in self.quantized
         self.hidden = self._rows(self.down) if quantized_router else self._shape(self.router)[1]
 
     def _quantized_matrices(self) -> Iterator[tuple[str, StoredMatrix]]:
-        for name, entry in self.entries.items():
+        for name, header in self.headers.items():
             suffix = next(filter(name.endswith, VALUE_SUFFIXES), None)
-            if suffix is None or (suffix == ".weight" and entry.dtype in FLOATS):
+            if suffix is None or (suffix == ".weight" and header.dtype in FLOATS):
                 continue
             if self._quantization is None:
                 if not (settings := self._files.folder.settings(MODELOPT_FILE)):
                     raise ValueError(
-                        f"{entry.key} has dtype {entry.dtype}, but there is no quantization_config "
+                        f"{header.key} has dtype {header.dtype}, but there is no quantization_config "
                         f"in {CONFIG} and no {MODELOPT_FILE} to say how it is quantised"
                     )
                 self._quantization = Quantization(settings)
-            stem, key = name.removesuffix(suffix), entry.key.removesuffix(suffix)
-            yield stem, StoredMatrix(stem, key, self._quantization.scheme_of(key), self.entries)
+            stem, key = name.removesuffix(suffix), header.key.removesuffix(suffix)
+            yield stem, StoredMatrix(stem, key, self._quantization.scheme_of(key), self.headers)
 
     def has(self, stem: str) -> bool:
-        return stem in self.quantized or plain_name(stem) in self.entries
+        return stem in self.quantized or plain_name(stem) in self.headers
 
     def first(self, *stems: str) -> str:
         for stem in stems:
@@ -117,21 +117,21 @@ class LayerFiles:
         family = self.config.get("model_type")
         return f"the checkpoint of model_type {family!r}" if family else "the checkpoint"
 
-    def plain(self, name: str) -> Entry:
-        if (entry := self.entries.get(name)) is None:
+    def plain(self, name: str) -> TensorHeader:
+        if (header := self.headers.get(name)) is None:
             raise self._missing(name)
-        if entry.dtype not in FLOATS:
+        if header.dtype not in FLOATS:
             raise ValueError(
-                f"{entry.key} has dtype {entry.dtype}; MoE reads it only as {' or '.join(FLOATS)}"
+                f"{header.key} has dtype {header.dtype}; MoE reads it only as {' or '.join(FLOATS)}"
             )
-        return entry
+        return header
 
     def _shape(self, stem: str) -> tuple[int, ...]:
         """Of a plain matrix."""
-        entry, ndim = self.plain(plain_name(stem)), 3 if stem in STACKED else 2
-        if len(entry.shape) != ndim:
-            raise ValueError(f"{entry.key} has shape {entry.shape}; it should be {ndim}-D")
-        return entry.shape
+        header, ndim = self.plain(plain_name(stem)), 3 if stem in STACKED else 2
+        if len(header.shape) != ndim:
+            raise ValueError(f"{header.key} has shape {header.shape}; it should be {ndim}-D")
+        return header.shape
 
     def _rows(self, stem: str) -> int:
         return self.quantized[stem].rows if stem in self.quantized else self._shape(stem)[-2]
@@ -164,8 +164,8 @@ class LayerFiles:
     @property
     def has_fp32_router(self) -> bool:
         """Beside narrower experts, so on purpose: rounding it would choose other experts."""
-        entry = self.entries.get(plain_name(self.router))
-        return entry is not None and entry.dtype == "F32" and self.dtype != torch.float32
+        header = self.headers.get(plain_name(self.router))
+        return header is not None and header.dtype == "F32" and self.dtype != torch.float32
 
     @property
     def transposed(self) -> bool:
@@ -190,7 +190,7 @@ class LayerFiles:
     def options(self, given: dict[str, Any]) -> Options:
         """`MoE`'s arguments and `interleaved`: from the tensors, the configuration and `given`."""
         refusals.check_clamp(self.config, given.get("activation"))
-        stored = self.entries.__contains__
+        stored = self.headers.__contains__
         sizes = {
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
@@ -249,8 +249,8 @@ class LayerFiles:
         hidden = range(self.hidden)
         return [
             Expert(
-                [Piece(self._fused_up, expert, rows, hidden) for rows in runs],
-                [Piece(self.down, expert, hidden, inner)],
+                [MatrixPiece(self._fused_up, expert, rows, hidden) for rows in runs],
+                [MatrixPiece(self.down, expert, hidden, inner)],
             )
             for expert in share.experts
         ]
@@ -263,8 +263,8 @@ class LayerFiles:
         *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
         hidden = range(self.hidden)
         return Expert(
-            [Piece(f"{owner}.{up}", None, inner, hidden) for up in ups[not self.gated :]],
-            [Piece(f"{owner}.{down}", None, hidden, inner)],
+            [MatrixPiece(f"{owner}.{up}", None, inner, hidden) for up in ups[not self.gated :]],
+            [MatrixPiece(f"{owner}.{down}", None, hidden, inner)],
         )
 
 

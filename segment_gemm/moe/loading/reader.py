@@ -17,13 +17,13 @@ from segment_gemm.weights.fp8 import Quantized
 from segment_gemm.weights.matrix import Cut
 from segment_gemm.weights.stored import FP8
 
-from .names import Expert, LayerFiles, Piece, Share, plain_name
+from .names import Expert, LayerFiles, MatrixPiece, Share, plain_name
 
 # The files are closed after each 1 / READS of the module, or MIN_READ bytes.
 READS, MIN_READ = 64, 2**18
 
 
-class Part(NamedTuple):
+class Placement(NamedTuple):
     """Some of a stored tensor, and where it goes."""
 
     name: str
@@ -56,7 +56,7 @@ class StoredLayer:
             self.whole.router.float()
         self._check()
         for owner, experts in self._owners(self.whole, self.files.whole_share):
-            if experts[0].w2[0].stem in self.files.quantized and not self._mismatch(experts):
+            if experts[0].w2[0].stem in self.files.quantized and not self._why_not(experts):
                 fp8.hold(owner, self._allocate(experts, meta), dtype)
 
     def _owners(self, module: Any, share: Share) -> Iterator[tuple[Any, list[Expert]]]:
@@ -68,13 +68,13 @@ class StoredLayer:
     def _check(self) -> None:
         """Raises unless the files' matrices and tensors match those of `whole`, one to one."""
         routed = self.files.routed(self.files.whole_share, self._interleaved)
-        if mismatch := self._mismatch(routed):
-            raise ValueError(f"{mismatch}; the routed experts should all have one format")
+        if reason := self._why_not(routed):
+            raise ValueError(f"{reason}; the routed experts should all have one format")
         shapes: dict[str, tuple[int, ...]] = {}
         for part in self._parts(self.whole, self.files.whole_share):
             ends = tuple(indices[-1] + 1 for indices in part.box)
             shapes[part.name] = tuple(map(max, ends, shapes.get(part.name, ends)))
-        unused, biases = set(self.files.entries), []
+        unused, biases = set(self.files.headers), []
         for name, wanted in shapes.items():
             if matrix := self.files.quantized.get(stem := name.removesuffix(".weight")):
                 matrix.check(wanted)
@@ -82,8 +82,8 @@ class StoredLayer:
                 if (bias := f"{stem}.bias") in unused and bias not in shapes:
                     biases.append(Box(self.files.plain(bias), []))
                     unused.remove(bias)
-            elif (entry := self.files.plain(name)).shape != wanted:
-                raise ValueError(f"{entry.key} has shape {entry.shape}; it should be {wanted}")
+            elif (header := self.files.plain(name)).shape != wanted:
+                raise ValueError(f"{header.key} has shape {header.shape}; it should be {wanted}")
             else:
                 unused.remove(name)
         down = f"{self.files.shared}.down_proj"
@@ -94,42 +94,42 @@ class StoredLayer:
         ):
             unused = {name for name in unused if not name.startswith("shared_expert")}
         if unused:
-            key = self.files.entries[min(unused)].key
+            key = self.files.headers[min(unused)].key
             raise ValueError(
                 f"MoE has no place for {key} ({len(unused)} such tensors in {self.files.title}); "
                 "call fused_experts from the model's own layer instead"
             )
         # Old GPTQ files give every matrix a bias of zeros.
-        with OpenFiles(sum(math.prod(box.entry.shape) for box in biases) + MIN_READ) as source:
+        with OpenFiles(sum(math.prod(box.header.shape) for box in biases) + MIN_READ) as source:
             for box in biases:
                 if source.view(box).any():
                     raise ValueError(
-                        f"MoE has no place for {box.entry.key}, which is not all zeros"
+                        f"MoE has no place for {box.header.key}, which is not all zeros"
                     )
 
-    def _mismatch(self, experts: list[Expert]) -> str | None:
+    def _why_not(self, experts: list[Expert]) -> str | None:
         """Why one `fused_experts` call cannot take these. w13 and w2 may differ only in details."""
 
         def described(stem: str) -> str:
             if (matrix := self.files.quantized.get(stem)) is None:
                 return f"{self.files.prefix}{stem} is not quantised"
-            encoding = matrix.encoding
-            zeros = "with" if encoding.zero_points else "without"
-            scales = f"{encoding.scale_dtype} scales {zeros} zero points"
+            held_as = matrix.held_as
+            zeros = "with" if held_as.zero_points else "without"
+            scales = f"{held_as.scale_dtype} scales {zeros} zero points"
             return f"{matrix.key} is {matrix.scheme} ({scales})"
 
-        def encoding(stem: str) -> stored_matrix.Encoding | None:
+        def held_as(stem: str) -> stored_matrix.HeldAs | None:
             matrix = self.files.quantized.get(self.files.first(stem))
-            return None if matrix is None else matrix.encoding
+            return None if matrix is None else matrix.held_as
 
         up, down = (pieces[0].stem for pieces in experts[0])
-        is_fp8 = {None if own is None else own.kind == FP8 for own in map(encoding, (up, down))}
+        is_fp8 = {None if own is None else own.kind == FP8 for own in map(held_as, (up, down))}
         if len(is_fp8) > 1:
             return f"{described(up)}, but {described(down)}"
         for expert in experts:
             for first, pieces in zip((up, down), expert, strict=True):
                 for piece in pieces:
-                    if encoding(piece.stem) != encoding(first):
+                    if held_as(piece.stem) != held_as(first):
                         return f"{described(first)}, but {described(piece.stem)}"
         return None
 
@@ -140,7 +140,7 @@ class StoredLayer:
     def _allocate(self, experts: list[Expert], device: torch.device) -> list[Quantized]:
         return [stored_matrix.allocate(self._cuts(own), len(experts), device) for own in experts[0]]
 
-    def _cuts(self, pieces: list[Piece]) -> list[Cut]:
+    def _cuts(self, pieces: list[MatrixPiece]) -> list[Cut]:
         return [Cut(self.files.quantized[p.stem], p.expert, p.rows, p.columns) for p in pieces]
 
     def read_into(self, module: Any, share: Share) -> None:
@@ -161,7 +161,7 @@ class StoredLayer:
             for step in tqdm(steps, self.files.prefix, leave=False, disable=None, delay=2):
                 step()
 
-    def _parts(self, module: Any, share: Share) -> Iterator[Part]:
+    def _parts(self, module: Any, share: Share) -> Iterator[Placement]:
         """Those of the module's plain tensors."""
         router, shared = module.router, module.shared_expert
         corrected, correction = (
@@ -169,7 +169,7 @@ class StoredLayer:
             router.correction_bias,
         )
         if (
-            correction is not None and len(self.files.entries[corrected].shape) == 2
+            correction is not None and len(self.files.headers[corrected].shape) == 2
         ):  # ERNIE's is a row
             correction = correction[None]
         replicated = {
@@ -180,7 +180,7 @@ class StoredLayer:
         }
         for name, target in replicated.items():
             if target is not None:
-                yield Part(name, target, [range(size) for size in target.shape])
+                yield Placement(name, target, [range(size) for size in target.shape])
         if shared is not None and not isinstance(shared.w2, Quantized):
             for linear, pieces in zip(
                 (shared.w13, shared.w2), self.files.shared_expert(), strict=True
@@ -193,7 +193,7 @@ class StoredLayer:
                     if isinstance(tensor, Tensor):
                         yield from self._stacked(tensor[at], pieces)
 
-    def _stacked(self, whole: Tensor, pieces: list[Piece]) -> Iterator[Part]:
+    def _stacked(self, whole: Tensor, pieces: list[MatrixPiece]) -> Iterator[Placement]:
         """`whole` is the matrix that the pieces make, or its bias."""
         for target, piece in zip(whole.chunk(len(pieces)), pieces, strict=True):
             name = plain_name(piece.stem) if whole.ndim == 2 else f"{piece.stem}_bias"
@@ -202,19 +202,19 @@ class StoredLayer:
                 if self.files.transposed:
                     target, box = target.t(), box[::-1]
                 target, box = target[None], [range(piece.expert, piece.expert + 1), *box]
-            yield Part(name, target, box)
+            yield Placement(name, target, box)
 
-    def _copy(self, source: OpenFiles, part: Part) -> None:
+    def _copy(self, source: OpenFiles, part: Placement) -> None:
         """In runs of rows, between which `source` may close its files."""
         if matrix := self.files.quantized.get(part.name.removesuffix(".weight")):
             cut = Cut(matrix, None, *part.box)
             part.target.copy_(stored_matrix.dequantized(source, cut, part.target.device))
             return
-        entry, box = self.files.entries[part.name], part.box
+        header, box = self.files.headers[part.name], part.box
         axis = max(len(box) - 2, 0)
-        row = math.prod(entry.shape[axis + 1 :]) * box[axis].step
-        rows = max(source.most // (row * DTYPES[entry.dtype].itemsize), 1)
+        row = math.prod(header.shape[axis + 1 :]) * box[axis].step
+        rows = max(source.most // (row * DTYPES[header.dtype].itemsize), 1)
         for start in range(0, len(box[axis]), rows):
             some = [*box[:axis], box[axis][start : start + rows], *box[axis + 1 :]]
             target = part.target.narrow(axis, start, len(some[axis]))
-            target.copy_(source.view(Box(entry, some)))
+            target.copy_(source.view(Box(header, some)))

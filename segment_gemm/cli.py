@@ -93,7 +93,7 @@ def _model_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in model_jobs.LIMITS if (value := getattr(args, name)) is not None}
 
 
-def _saved_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
+def _saved_results(args: argparse.Namespace, path: Path) -> tuple[dict[str, Any], Suite]:
     if (
         args.device
         or args.backend != "auto"
@@ -104,7 +104,7 @@ def _saved_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
         raise ValueError(
             "--from runs nothing, so it takes no --device, --backend, --passes, --spacer or --model"
         )
-    results = report.load(args.saved)
+    results = report.load(path)
     cases = results["cases"]
     results["cases"] = {name: cases[name] for name in cases if args.only.search(name)}
     jobs, notes = [JOBS[name] for name in dict.fromkeys(args.job or JOBS)], list[str]()
@@ -112,7 +112,7 @@ def _saved_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
         try:
             setup = Setup(**results["model"])
         except TypeError as error:
-            raise ValueError(f"{args.saved}: 'model' is malformed: {error}") from None
+            raise ValueError(f"{path}: 'model' is malformed: {error}") from None
         jobs, notes = model_jobs.suite(setup, results["device"] == report.CPU, args.job)
     if not args.job:
         held = {name.partition("/")[0] for name in results["cases"]}
@@ -163,14 +163,15 @@ def _bench(args: argparse.Namespace) -> int:
         plot.check_format(args.plot)
     if args.model is None and (given := _model_options(args)):
         raise ValueError(f"--{next(iter(given))} is an option of --model, which was not given")
-    results, (jobs, notes) = _saved_results(args) if args.saved else _new_results(args)
-    tables = [(job, report.rows(results, job)) for job in jobs]
-    parts = [report.notes(notes), *(report.markdown(results, *table) for table in tables)]
-    print("\n\n".join(filter(None, [*parts, report.versions(results)])))
-    rows = [row for _, job_rows in tables for row in job_rows]
+    runs = [(path.name, *_saved_results(args, path)) for path in args.saved or ()]
+    runs, tables = runs or [("", *_new_results(args))], []
+    for at, (name, results, (jobs, notes)) in enumerate(runs):
+        print("\n" * bool(at) + report.document(results, jobs, notes, name if runs[1:] else None))
+        title = f"on {results['device']}"
+        tables += [(f"segment_gemm, job {j.name}, {title}", report.rows(results, j)) for j in jobs]
     if args.plot:
-        plot.draw(rows, results["device"], args.plot)
-    return int(any(row.we_failed for row in rows))
+        plot.draw(tables, args.plot)
+    return int(any(row.we_failed for _, rows in tables for row in rows))
 
 
 def _regex(text: str) -> re.Pattern[str]:
@@ -208,7 +209,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (the `bench` extra)")
     add = bench.add_mutually_exclusive_group().add_argument
     add("--json", type=Path, metavar="FILE", help="save the raw results")
-    add("--from", dest="saved", type=Path, metavar="FILE", help="report saved results; run nothing")
+    saved = "report saved results, with a section for each file; run nothing"
+    add("--from", dest="saved", type=Path, nargs="+", metavar="FILE", help=saved)
 
     about = (
         f"Times a model's own shapes, from its config.json. Jobs: {', '.join(model_jobs.PARTS)}."

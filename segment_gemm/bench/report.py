@@ -1,6 +1,5 @@
 """Reads benchmark results and writes them as Markdown."""
 
-import itertools
 import math
 import re
 import statistics
@@ -12,7 +11,7 @@ from typing import Any
 from tabulate import tabulate
 
 from segment_gemm.bench import measure
-from segment_gemm.bench.job import BASE, OURS, TIMES, Job
+from segment_gemm.bench.job import BASE, NOT_PEERS, OURS, TIMES, Job
 from segment_gemm.weights import hub
 
 CPU = "CPU"
@@ -48,15 +47,25 @@ class Row:
             return None
         return measure.spread(passes)
 
-    def fastest_peer(self, prefix: str = "") -> str | None:
+    def fastest(self, prefix: str = "") -> str | None:
+        """Of the contenders whose names start with `prefix`, or by default of the peers."""
         times = self.times()
-        peers = [name for name in times if name.startswith(prefix) and not name.startswith(OURS)]
-        return min(peers, key=times.__getitem__, default=None)
+        names = [
+            n for n in times if n.startswith(prefix) and (prefix or not n.startswith(NOT_PEERS))
+        ]
+        return min(names, key=times.__getitem__, default=None)
 
     def speedup(self, prefix: str = "") -> float | None:
-        """The time of the fastest peer whose name starts with `prefix`, over ours."""
-        times, peer = self.times(), self.fastest_peer(prefix)
-        return times[peer] / times[OURS] if peer and OURS in times else None
+        """The time of `fastest(prefix)`, over ours."""
+        times, other = self.times(), self.fastest(prefix)
+        return times[other] / times[OURS] if other and OURS in times else None
+
+
+def rivals(rows: Sequence[Row]) -> dict[str, str]:
+    """What our times can be compared with: each one's title, and its prefix for `Row.fastest`."""
+    own = sorted({n for row in rows for n in row.results if n.startswith(NOT_PEERS)} - {OURS})
+    named = {"FlashInfer": FLASHINFER, "fastest peer": ""} | {name: name for name in own}
+    return {title: at for title, at in named.items() if any(row.fastest(at) for row in rows)}
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -97,13 +106,15 @@ def rows(results: dict[str, Any], job: Job) -> list[Row]:
     return known + [Row(name, "other", None, cases) for name, cases in found.items()]
 
 
-def notes(lines: Sequence[str]) -> str:
-    return "\n".join(f"- {_text(line)}" for line in lines)
-
-
-def versions(results: dict[str, Any]) -> str:
+def document(
+    results: dict[str, Any], jobs: Sequence[Job], notes: Sequence[str], title: str | None
+) -> str:
+    """One run's report. With a `title`, it has headings, to stand beside those of other runs."""
+    parts = [title and f"# {_text(title)}", "\n".join(f"- {_text(line)}" for line in notes)]
+    for job in jobs:
+        parts += [title and f"## {job.name}", markdown(results, job, rows(results, job))]
     found = ", ".join(f"{name} {value}" for name, value in results.get("versions", {}).items())
-    return _text(f"Versions: {found}.") if found else ""
+    return "\n\n".join(filter(None, [*parts, found and _text(f"Versions: {found}.")]))
 
 
 def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
@@ -139,33 +150,29 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
 
 
 def _comparison(rows: Sequence[Row]) -> str:
-    headers = ["workload", "floor", OURS, "FlashInfer", "fastest peer"]
-    # Our other ways to do the job are no peers, and get a column each.
-    own = sorted({name for row in rows for name in row.results if name.startswith(f"{OURS}-")})
-    headers += ["vs FlashInfer", "vs fastest", *map(_text, own), "our spread", "peer's spread"]
+    others = {_text(title): prefix for title, prefix in rivals(rows).items()}
+    spreads = ["our spread", "peer's spread"][: 1 + ("" in others.values())]
+    if all(row.spread(name) is None for row in rows for name in row.results):
+        spreads = []
     body = []
     for regime in dict.fromkeys(row.regime for row in rows):
         group = [row for row in rows if row.regime == regime]
         for row in group:
-            times, peer = row.times(), row.fastest_peer()
+            times, peer = row.times(), row.fastest() or ""
             ours = "FAILED" if row.we_failed else _us(times.get(OURS))
-            flashinfer = _us(times.get(row.fastest_peer(FLASHINFER) or ""))
-            fastest = f"{_us(times[peer])} {_text(peer)}" if peer else "-"
-            ratios = [_mean_speedup([row], prefix) for prefix in (FLASHINFER, "")]
-            line = [_text(row.name), _us(row.floor_us), ours, flashinfer, fastest, *ratios]
-            spreads = [_percent(row.spread(name)) for name in (OURS, peer or "")]
-            body.append(line + [_us(times.get(name)) for name in own] + spreads)
-        means = [f"**{_mean_speedup(group, prefix)}**" for prefix in (FLASHINFER, "")]
-        body.append(
-            [f"**{regime}, geometric mean**", "", "", "", "", *means, *[""] * (len(own) + 2)]
-        )
-    shown = [True] * len(headers)
-    if not any(row.fastest_peer(FLASHINFER) for row in rows):
-        shown = ["FlashInfer" not in header for header in headers]
-    if all(row.spread(name) is None for row in rows for name in row.results):
-        shown[-2:] = False, False
-    headers, *body = (list(itertools.compress(line, shown)) for line in (headers, *body))
-    return _table(headers, body)
+            line = [_text(row.name), _us(row.floor_us), ours]
+            for prefix in others.values():
+                time = _us(times.get(row.fastest(prefix) or ""))
+                line.append(time if prefix else f"{time} {_text(peer)}".strip())
+            line += [_mean_speedup([row], prefix) for prefix in others.values()]
+            body.append(
+                line + [_percent(row.spread(name)) for name in (OURS, peer)[: len(spreads)]]
+            )
+        if means := [f"**{_mean_speedup(group, prefix)}**" for prefix in others.values()]:
+            title = f"**{regime}, geometric mean**"
+            body.append([title, *[""] * (2 + len(means)), *means, *[""] * len(spreads)])
+    ratios = [f"vs {title.removesuffix(' peer')}" for title in others]
+    return _table(["workload", "floor", OURS, *others, *ratios, *spreads], body)
 
 
 def _steps(job: Job, rows: Sequence[Row]) -> str:

@@ -14,7 +14,7 @@ from . import files
 from .files import Box, OpenFiles, TensorHeader
 from .fp8 import Fp8Weights, Quantized, block_height
 from .packed import PackedWeights, pack_4bit
-from .stored import FP8, UNUSED_SUFFIXES, N, Scheme, StoredAxis
+from .stored import FP8, UNUSED_SUFFIXES, Extent, N, Scheme
 
 SYMMETRIC_ZERO = 8
 # Repacking takes about nine times its input, so a matrix goes in this many runs of rows, each of
@@ -101,7 +101,7 @@ class StoredMatrix:
     def _indices(self, role: str, rows: range, columns: range) -> list[range]:
         """The entries of a tensor that cover some rows and columns, on each of its axes."""
 
-        def cover(axis: StoredAxis | int) -> range:
+        def cover(axis: Extent | int) -> range:
             if isinstance(axis, int):
                 return range(axis)
             own, span = rows if axis.along == "n" else columns, axis.span or self._span(axis.along)

@@ -295,7 +295,7 @@ def _compressed_tensors(settings: Config) -> SchemeOf:
     return scheme_of
 
 
-class _QuantMethod(NamedTuple):
+class _Quantizer(NamedTuple):
     """A `quant_method`."""
 
     open: Callable[[Config], SchemeOf]  # refuses what no layer of the model could be read with
@@ -304,19 +304,19 @@ class _QuantMethod(NamedTuple):
 
 _GPTQ_KEYS = ("bits", "group_size", "sym", "dynamic", "format", "checkpoint_format")
 METHODS = {
-    "awq": _QuantMethod(_awq, (*_GPTQ_KEYS, "w_bit", "q_group_size")),
-    "compressed-tensors": _QuantMethod(
+    "awq": _Quantizer(_awq, (*_GPTQ_KEYS, "w_bit", "q_group_size")),
+    "compressed-tensors": _Quantizer(
         _compressed_tensors, ("format", "config_groups", "sparsity_config", "transform_config")
     ),
-    "fp8": _QuantMethod(
+    "fp8": _Quantizer(
         _fp8,
         (*_FP8_FORMATS, "weight_block_size", "weight_scale_method", "bits", "group_size", "sym"),
     ),
-    "gptq": _QuantMethod(_gptq, (*_GPTQ_KEYS, "is_marlin_format")),
-    "modelopt": _QuantMethod(
+    "gptq": _Quantizer(_gptq, (*_GPTQ_KEYS, "is_marlin_format")),
+    "modelopt": _Quantizer(
         _modelopt, ("quantization", "quant_algo", "group_size", "config_groups")
     ),
-    "mxfp4": _QuantMethod(_mxfp4, ()),
+    "mxfp4": _Quantizer(_mxfp4, ()),
 }
 # Older files have no quant_method, and one of these keys.
 IMPLIED_METHODS = {

@@ -11,19 +11,19 @@ from .files import FLOATS
 FP8 = "fp8"  # a kind of matrix, beside the formats of `pack_4bit`
 
 
-class StoredAxis(NamedTuple):
+class Extent(NamedTuple):
     """An axis of a stored tensor, which has an entry for each `span` rows or columns of W."""
 
     along: str  # "n" or "k"
     span: int | None  # None for as many as share a scale
 
 
-N, N_WORDS, N_BLOCKS = StoredAxis("n", 1), StoredAxis("n", 8), StoredAxis("n", None)
+N, N_WORDS, N_BLOCKS = Extent("n", 1), Extent("n", 8), Extent("n", None)
 K, K_BYTES, K_WORDS, GROUPS = (
-    StoredAxis("k", 1),
-    StoredAxis("k", 2),
-    StoredAxis("k", 8),
-    StoredAxis("k", None),
+    Extent("k", 1),
+    Extent("k", 2),
+    Extent("k", 8),
+    Extent("k", None),
 )
 
 
@@ -32,7 +32,7 @@ class Field(NamedTuple):
 
     suffixes: tuple[str, ...]  # its name is the matrix's with one of these added
     dtypes: tuple[str, ...]
-    axes: tuple[StoredAxis | int, ...]  # an integer is a fixed size; with none, it is one number
+    axes: tuple[Extent | int, ...]  # an integer is a fixed size; with none, it is one number
     decode: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 

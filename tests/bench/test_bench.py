@@ -130,7 +130,7 @@ def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
     cases = {f"moe/qwen3-30b-t1/{name}": {"us": [us]} for name, us in times.items()}
     (row,) = report.rows({"device": H100, "cases": cases}, moe.JOB)
     assert row.floor_us == pytest.approx(2 * (8 * 3 * 2048 * 768 + 2 * 2048) / 3.16e6)
-    assert (row.fastest_peer(), row.speedup()) == ("vllm", 1.5)
+    assert (row.fastest(), row.speedup()) == ("vllm", 1.5)
 
 
 @pytest.mark.parametrize(
@@ -399,7 +399,7 @@ def test_names_from_a_file_stay_text(tmp_path):
     name = "a|b\n<i>$\\oops$"
     saved = results({f"{name}/segment_gemm": {"us": [1]}, f"{name}/_1e3_": {"us": [2]}}, "$\\no$")
     assert cells(render(saved))[r"a\|b \<i\>\$\\oops\$"][2] == r"2.0 \_1e3\_"
-    plot.draw(report.rows(saved, JOB), saved["device"], tmp_path / "plot.svg")
+    plot.draw([(saved["device"], report.rows(saved, JOB))], tmp_path / "plot.svg")
     assert "$\\no$" in (tmp_path / "plot.svg").read_text()
 
 
@@ -407,7 +407,7 @@ def test_names_from_a_file_stay_text(tmp_path):
     ("text", "cause"),
     [
         ("{", "is not valid JSON"),
-        ("[]", "has no str 'device'"),
+        ("{}", "has no str 'device'"),
         (json.dumps(results({"no-contender": {}})), "job/workload/contender"),
         (json.dumps(results({"a/b": {"us": [0]}})), "must list positive times"),
         (json.dumps(results({"a/b": {"us": 3}})), "must list positive times"),

@@ -1,6 +1,7 @@
 """The `segment-gemm` command, as a user runs it."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -138,3 +139,23 @@ def test_asking_for_an_absent_gpu_is_an_error(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["demo", "--device", "cuda"]) == 2
     assert "sees no GPU" in capsys.readouterr().err
+
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def test_the_long_tables_are_those_of_the_saved_results(capsys):
+    text = (BENCHMARKS / "RESULTS.md").read_text()
+    names = re.findall(r"^# (\w+\.json)$", text, re.MULTILINE)
+    assert main(["bench", "--from", *(str(BENCHMARKS / "results" / name) for name in names)]) == 0
+    assert capsys.readouterr().out == text
+
+
+def test_a_plot_names_each_job_and_only_peers_are_called_peers(tmp_path, capsys):
+    saved, picture = BENCHMARKS / "results" / "adapters.json", tmp_path / "plot.svg"
+    assert main(["bench", "--from", str(saved), "--plot", str(picture)]) == 0
+    drawn = picture.read_text()
+    assert (
+        "job linear" in drawn and "job moe-lora" in drawn and "the base with no adapters" in drawn
+    )
+    assert "peer" not in drawn + capsys.readouterr().out

@@ -17,7 +17,7 @@ def test_the_command_checks_and_times_both_of_our_layers(capsys):
     text = capsys.readouterr().out
     assert "Not timed" not in text and "segment_gemm-bf16" in text
     for load in JOB.cpu_workloads:
-        assert re.search(rf"\| {load.name} +\| - +\| \d+\.\d +\| - +\| - +\| \d+\.\d +\|", text)
+        assert re.search(rf"\| {load.name} +\| - +\| \d+\.\d +\| \d+\.\d +\|", text)
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,4 @@ def test_the_floor_reads_four_bits_and_scales_and_our_bf16_layer_is_no_peer():
     mxfp4, int4 = report.rows({"device": "NVIDIA H100 80GB HBM3", "cases": cases}, JOB)
     assert mxfp4.floor_us == pytest.approx((4 * 3 * 2880**2 * 17 / 32 + 4 * 2880) / 3.16e6)
     assert int4.floor_us == pytest.approx((8 * 3 * 2048 * 768 * 66 / 128 + 4 * 2048) / 3.16e6)
-    assert (int4.fastest_peer(), int4.speedup()) == ("marlin", 1.5)
+    assert (int4.fastest(), int4.speedup()) == ("marlin", 1.5)

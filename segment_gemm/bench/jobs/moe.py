@@ -2,7 +2,7 @@
 
 A contender takes x [tokens, H], w13 [E, 2I, H] with the gate's rows first, w2 [E, H, I], int64 ids
 and fp32 weights [tokens, top_k], on the device. Routing differs in each layer, so sorting is timed.
-With FP8 weights their block scales follow, and our own layer in bf16 is one of the peers. A
+With FP8 weights their block scales follow, and our own layer in bf16 is timed beside it. A
 layer that is not SwiGLU also has the keywords `activation`, and for GPT-OSS its two biases.
 """
 

@@ -93,8 +93,8 @@ class LayerFiles:
             if self._quantization is None:
                 if not (settings := self._files.folder.settings(MODELOPT_FILE)):
                     raise ValueError(
-                        f"{header.key} has dtype {header.dtype}, but there is no quantization_config "
-                        f"in {CONFIG} and no {MODELOPT_FILE} to say how it is quantised"
+                        f"{header.key} has dtype {header.dtype}, but there is no "
+                        f"quantization_config in {CONFIG} and no {MODELOPT_FILE} to describe it"
                     )
                 self._quantization = Quantization(settings)
             stem, key = name.removesuffix(suffix), header.key.removesuffix(suffix)

@@ -81,13 +81,17 @@ def test_a_shard_with_no_index_is_whole_only_if_its_family_says_so(model, tmp_pa
         MoE.from_pretrained(tmp_path / FIRST, 1, **ROUTING)
 
 
-def test_an_unknown_family_misses_its_shared_expert_too(model, tmp_path):
+def test_an_unknown_family_misses_its_parts_too(model, tmp_path):
     edit_config(tmp_path, lambda config: config | {"model_type": "new"})
     edit_tensors(tmp_path, lambda held: {k: v for k, v in held.items() if "shared" not in k})
     with pytest.raises(ValueError, match=r"only part of the layer.* n_shared_experts is 1"):
         MoE.from_pretrained(tmp_path, 1, **ROUTING)
     edit_config(tmp_path, lambda config: config | {"n_shared_experts": None})
     assert MoE.from_pretrained(tmp_path, 1, **ROUTING).shared_expert is None
+    edit_config(tmp_path, lambda config: config | {"use_routing_bias": True})
+    edit_tensors(tmp_path, lambda held: {k: v for k, v in held.items() if "correction" not in k})
+    with pytest.raises(ValueError, match=r"correction_bias=False.* use_routing_bias is True"):
+        MoE.from_pretrained(tmp_path, 1, **ROUTING)
 
 
 def test_the_files_are_those_that_transformers_reads(model, tmp_path):

@@ -59,10 +59,9 @@ def _shared(keys: tuple[str, ...], times: Any = 1) -> Read:
     return width
 
 
-def _any_shared(own: _KeysRead) -> bool:
+def _any_of(kind: type, *keys: str) -> Read:
     """In a family that is not known, a key may have another type, such as a list by layer."""
-    keys = [key for key in (*SHARED_EXPERTS, *SHARED_WIDTH) if type(own.config.get(key)) is int]
-    return any(own.get(int, key) > 0 for key in keys)
+    return lambda own: any(own.get(kind, key) for key in keys if type(own.config.get(key)) is kind)
 
 
 # Each option of a family is a value, or a function that reads it from the configuration. The
@@ -95,9 +94,10 @@ _DEEPSEEK_V3 = _QWEN | {
     "correction_bias": _by_method("noaux_tc", noaux_tc=True),
     "shared_intermediate_size": _shared(SHARED_EXPERTS, _WIDTH),
 }
+_CORRECTED = _any_of(bool, "use_routing_bias", "use_expert_bias", "moe_router_enable_expert_bias")
 _UNKNOWN: dict[str, Any] = {
-    "correction_bias": _by_method(noaux_tc=True),
-    "shared_intermediate_size": _any_shared,
+    "correction_bias": lambda own: own.read(_by_method(noaux_tc=True)) or own.read(_CORRECTED),
+    "shared_intermediate_size": _any_of(int, *SHARED_EXPERTS, *SHARED_WIDTH),
 }
 
 # A row also covers its model_type with "_text" added.

@@ -1,4 +1,4 @@
-"""The segment GEMM on a list of separately allocated weights. The peer is our own stacked call."""
+"""The segment GEMM on a list of separately allocated weights, beside our own stacked call."""
 
 from dataclasses import replace
 from functools import partial

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from segment_gemm.integrations import vllm as plugin
+from segment_gemm.integrations.engine.switch import requested
 
 OFF = """
 import sys, types
@@ -38,7 +39,7 @@ def test_switched_off_it_imports_nothing_heavy():
 )
 def test_the_parts_that_a_value_asks_for(monkeypatch, value, parts):
     monkeypatch.setenv(plugin.switch.SWITCH, value)
-    assert plugin.switch.requested() == parts
+    assert requested(plugin.switch.SWITCH, plugin.switch.PARTS) == parts
 
 
 @pytest.mark.parametrize("value", ["yes", "lora,moe8", "0,moe4", "moe,"])

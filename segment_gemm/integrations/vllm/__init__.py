@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from . import switch
+from ..engine.switch import requested
+from .switch import PARTS, SWITCH
 
 
 def platform() -> None:
@@ -23,7 +24,7 @@ def platform() -> None:
 
 
 def register() -> None:
-    if switch.requested():
+    if parts := requested(SWITCH, PARTS):
         from . import startup
 
-        startup.register()
+        startup.register(parts)

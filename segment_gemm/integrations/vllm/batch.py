@@ -1,37 +1,24 @@
-"""Each step's adapters, as our kernels take them."""
+"""vLLM's LoRA wrapper, and the ranks of its slots."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from vllm.config import LoRAConfig
-from vllm.lora.layers import LoRAMapping
-from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
-from vllm.utils.torch_utils import async_tensor_h2d
 
-from segment_gemm import lora
+from ..engine.steps import Steps
+from .compat import LoRAConfig, PunicaWrapperGPU, layers
 
 
-class Batch(PunicaWrapperGPU):
-    """vLLM gives one of these to all the LoRA layers that see the same tokens.
-
-    When no token has an adapter it is `idle`, and the layers launch only their base kernels. vLLM
-    captures separate CUDA graphs for that case. It is not idle before its first step, since a
-    vision tower is captured then, in graphs that must serve every batch.
-    """
-
+class Batch(PunicaWrapperGPU, Steps):
     def __init__(self, max_tokens: int, max_batches: int, device: Any, **kwargs: Any) -> None:
         super().__init__(max_tokens, max_batches, device, **kwargs)
         self._inherited = vars(self).keys() - {"max_loras"}
         self._put_away: dict[str, Any] = {}
         self._last_step: Callable[[], None] = lambda: None
         # vLLM's own buffer, since under expert parallelism it sends that along with the tokens.
-        self.token_slots: Tensor = self.token_mapping_meta.token_lora_mapping.fill_(-1)
-        self.plan = lora.plan(self.token_slots, self.max_loras)
-        self.idle = False
+        Steps.__init__(self, self.token_mapping_meta.token_lora_mapping, self.max_loras)
         self.expert_ranks: dict[int, Tensor] = {}  # by the id of a layer's MoELoRAContext
 
     def put_away_metadata(self) -> None:
@@ -63,22 +50,13 @@ class Batch(PunicaWrapperGPU):
         self._last_step = partial(stock, mapping, list(lora_index_to_id), *args, **kwargs)
         if not self._put_away:
             self._last_step()
-        tokens = len(mapping.index_mapping)
-        ids = np.fromiter(mapping.index_mapping, np.int64, tokens)
-        present, places = np.unique(ids, return_inverse=True)
-        slots = [lora_index_to_id.index(each) if each > 0 else -1 for each in present.tolist()]
-        self.idle = all(slot < 0 for slot in slots)
-        # A graph pads the batch, and its further rows must not keep an earlier step's adapters.
-        padded = np.full(len(self.token_slots), -1, np.int32)
-        padded[:tokens] = np.array(slots, np.int32)[places]
-        async_tensor_h2d(padded, out=self.token_slots)
-        lora.plan(self.token_slots[:tokens], self.max_loras, out=self.plan)
+        self.begin(mapping.index_mapping, lora_index_to_id)
 
 
 def why_not() -> str:
     """Tries a small step, in which vLLM's metadata and ours should agree."""
     batch = Batch(4, max_batches=4, device="cpu", lora_config=LoRAConfig(max_loras=2))
-    batch.update_metadata(LoRAMapping((7, 7, 0, 3), (7, 0, 3)), [3, 7], 3, 1)
+    batch.update_metadata(layers.LoRAMapping((7, 7, 0, 3), (7, 0, 3)), [3, 7], 3, 1)
     same = batch.token_lora_indices.tolist() == batch.token_slots.tolist()
     return "" if same else "the LoRA wrapper gives tokens their slots in another way"
 

@@ -5,19 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm import platforms
-from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.oracle import unquantized
-from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from segment_gemm import moe
 from segment_gemm.weights.packed import PackedWeights
 
 from . import compat
 from .batch import track_ranks
+from .compat import TritonExperts, get_moe_backends, quant_utils, unquantized
 
 BLOCK = 128
 BLOCK_FP8 = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
+_is_requantized = compat.maybe_skip_for_requantization_source
 
 
 class Gate(NamedTuple):
@@ -196,16 +194,16 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
 
 def _select_unquantized(moe_config: Any) -> tuple[Any, type | None]:
     """vLLM asks a platform only for FP8 back ends. Under Triton's name it repacks no weights."""
-    to_be_quantized = compat.is_requantized and compat.is_requantized()
     rows = moe_config.activation_format
-    if to_be_quantized or not Experts.is_supported_config(Experts, moe_config, None, None, rows)[0]:
+    supported, _ = Experts.is_supported_config(Experts, moe_config, None, None, rows)
+    if not supported or (_is_requantized and _is_requantized()):
         return unquantized.select_unquantized_moe_backend(moe_config)
     return unquantized.UnquantizedMoeBackend.TRITON, Experts
 
 
 @cache
 def install() -> None:
-    unquantized_fused_moe_method.select_unquantized_moe_backend = _select_unquantized
-    if compat.get_moe_backends:
+    compat.unquantized_fused_moe_method.select_unquantized_moe_backend = _select_unquantized
+    if get_moe_backends:
         own = (platform := platforms.current_platform).get_moe_backends
         platform.get_moe_backends = lambda: own() | {"segment_gemm": Experts}

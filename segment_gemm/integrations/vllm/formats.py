@@ -6,89 +6,67 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from segment_gemm.weights import stored
 from segment_gemm.weights.packed import PackedWeights, pack_4bit
 
+from .compat import METHODS
+
 MX_GROUP = 32
-_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of a word that holds each of its eight columns
 
 
-class Format(NamedTuple):
-    names: tuple[str, ...]  # vLLM's parameters, after "w13_" or "w2_"
-    pack: Callable[..., PackedWeights]  # of those parameters; one that is absent is None
+class VllmMethod(NamedTuple):
+    format: stored.Format
+    # vLLM's parameters for the values, the scales and any zero points, after "w13_" or "w2_".
+    names: tuple[str, ...]
     group: Callable[[Any], int] = lambda method: MX_GROUP  # -1 for a whole row
     why_not: Callable[[Any], str] = lambda method: ""
-    pads: bool = False  # whether the loader gives each rank whole groups, and pads with zeros
+    multiple: int = 1  # the loader pads each rank's intermediate size to this, with zeros
 
+    def pack(self, values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeights:
+        def decoded(role: str, experts: Tensor) -> Tensor:
+            return torch.stack([self.format.fields[role].decode(each) for each in experts])
 
-def _nibbles(words: Tensor, places: tuple[int, ...] = tuple(range(8))) -> Tensor:
-    """int32 [..., n] as uint8 [..., 8n]."""
-    return torch.stack([(words >> 4 * place & 15).byte() for place in places], -1).flatten(-2)
-
-
-def _mxfp4(codes: Tensor, scales: Tensor) -> PackedWeights:
-    return pack_4bit(codes, scales, "mxfp4")
-
-
-def _compressed_int4(words: Tensor, scales: Tensor, zeros: Tensor | None) -> PackedWeights:
-    """words [E, N, K/8], scales [E, N, groups], zeros [E, N/8, groups]."""
-    zero_points = None if zeros is None else _nibbles(zeros.mT).mT
-    return pack_4bit(words.view(torch.uint8), scales, "int4", zero_points=zero_points)
-
-
-def _awq(words: Tensor, scales: Tensor, zeros: Tensor) -> PackedWeights:
-    """words [E, K, N/8], scales [E, groups, N], zeros [E, groups, N/8]."""
-    count, k, n = len(words), words.shape[1], scales.shape[2]
-    codes = words.new_empty((count, k // 2, n), dtype=torch.uint8)
-    for own, matrix in zip(codes, words, strict=True):
-        nibbles = _nibbles(matrix, _AWQ_PLACES)
-        own.copy_(nibbles[::2] | nibbles[1::2] << 4)
-    return pack_4bit(codes.mT, scales.mT, "int4", zero_points=_nibbles(zeros, _AWQ_PLACES).mT)
-
-
-def _gptq(words: Tensor, scales: Tensor, zeros: Tensor) -> PackedWeights:
-    """words [E, K/8, N], scales [E, groups, N].
-
-    vLLM admits only symmetric files without act-order. Their zero point is 8, which `zeros` holds
-    as 7 or as 8, by the file's version.
-    """
-    return pack_4bit(words.mT.contiguous().view(torch.uint8), scales.mT, "int4")
+        values, scales = decoded("values", values), decoded("scales", scales)
+        zeros = None if zeros is None else decoded("zero_points", zeros)
+        return pack_4bit(values, scales, self.format.kind, zero_points=zeros)
 
 
 def _why_not_bits(bits: int) -> str:
     return "" if bits == 4 else f"they have {bits} bits"
 
 
-_METHODS = "vllm.model_executor.layers.quantization"
-_COMPRESSED = f"{_METHODS}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+_COMPRESSED = f"{METHODS}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+_MXFP4 = VllmMethod(stored.CT_MXFP4, ("weight_packed", "weight_scale"))
 # By vLLM's class. A model's subclass of one may do anything with its weights, so it is not served.
-FORMATS = {
-    f"{_METHODS}.mxfp4:GptOssMxfp4MoEMethod": Format(("weight", "weight_scale"), _mxfp4, pads=True),
-    f"{_METHODS}.mxfp4:PackedMxfp4MoEMethod": Format(("weight_packed", "weight_scale"), _mxfp4),
-    f"{_COMPRESSED}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod": Format(
-        ("weight_packed", "weight_scale"), _mxfp4
+SERVED = {
+    f"{METHODS}.mxfp4:GptOssMxfp4MoEMethod": VllmMethod(
+        stored.CT_MXFP4, ("weight", "weight_scale"), multiple=MX_GROUP
     ),
-    f"{_COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod": Format(
+    f"{METHODS}.mxfp4:PackedMxfp4MoEMethod": _MXFP4,
+    f"{_COMPRESSED}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod": _MXFP4,
+    f"{_COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod": VllmMethod(
+        stored.CT_INT4.replacing(zero_points=stored.CT_ZERO_POINTS),
         ("weight_packed", "weight_scale", "weight_zero_point"),
-        _compressed_int4,
         group=lambda method: method.group_size,
         why_not=lambda method: _why_not_bits(method.num_bits),
     ),
-    f"{_METHODS}.auto_awq:AutoAWQMoEMethod": Format(
+    f"{METHODS}.auto_awq:AutoAWQMoEMethod": VllmMethod(
+        stored.AWQ,
         ("qweight", "scales", "qzeros"),
-        _awq,
         group=lambda method: method.quant_config.group_size,
         why_not=lambda method: "" if method.quant_config.zero_point else "they have no zero points",
     ),
-    f"{_METHODS}.auto_gptq:AutoGPTQMoEMethod": Format(
-        ("qweight", "scales", "qzeros"),
-        _gptq,
+    # vLLM admits only symmetric files without act-order, so their zero points are all 8.
+    f"{METHODS}.auto_gptq:AutoGPTQMoEMethod": VllmMethod(
+        stored.GPTQ,
+        ("qweight", "scales"),
         group=lambda method: method.quant_config.group_size,
         why_not=lambda method: _why_not_bits(method.quant_config.weight_bits),
     ),
 }
 
 
-def format_of(method: Any) -> Format | None:
+def method_of(method: Any) -> VllmMethod | None:
     method = getattr(method, "old_quant_method", method)  # under LoRA
     cls = getattr(method, "stock_class", type(method))  # once it is ours
-    return FORMATS.get(f"{cls.__module__}:{cls.__name__}")
+    return SERVED.get(f"{cls.__module__}:{cls.__name__}")

@@ -15,14 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm import envs
-from vllm.lora import layers
-from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.utils.torch_utils import direct_register_custom_op
 
 from segment_gemm import lora
 
+from ..engine.hooks import tried
 from .batch import track_ranks
+from .compat import (
+    BaseLinearLayerWithLoRA,
+    UnquantizedLinearMethod,
+    direct_register_custom_op,
+    layers,
+)
 
 # These reach their adapters only through the two methods that we replace. A subclass may not.
 SERVED = (
@@ -47,13 +50,10 @@ def why_not(layer: Any) -> str:
         return "VLLM_LORA_ENABLE_DUAL_STREAM is set"
     if type(layer) not in SERVED:
         return f"{type(layer).__name__} has a forward of its own"
-    try:
-        return "" if _is_plain(layer) else "vLLM's are more than a product and a delta"
-    except Exception as error:  # a later release may fail in any way
-        return f"a trial of vLLM's raised {error!r}"
+    return tried(_why_not_plain, layer)
 
 
-def _is_plain(layer: Any) -> bool:
+def _why_not_plain(layer: Any) -> str:
     """Tries the two methods that we replace, with a wrapper whose delta is 1 if it is asked for
     what we would compute. The rows are of the identity, so that no kernel's order matters."""
     a, b, trial = layer.lora_a_stacked, layer.lora_b_stacked, copy.copy(layer)
@@ -69,7 +69,8 @@ def _is_plain(layer: Any) -> bool:
         got, y = _stock_apply(trial, x, y[0] + 2), F.linear(x, layer.base_layer.weight, y[0] + 2)
     else:
         got = _stock_add(trial, x, y.clone())
-    return torch.allclose(got, y + 1, rtol=2**-6, equal_nan=True)
+    same = torch.allclose(got, y + 1, rtol=2**-6, equal_nan=True)
+    return "" if same else "vLLM's are more than a product and a delta"
 
 
 def is_fused(layer: Any) -> bool:
@@ -113,10 +114,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, ranks: Tensor) -> Te
     return lora.linear(x, weight, a, b, batch.plan, bias=bias, ranks=ranks)
 
 
-def _linear_shape(x: Tensor, weight: Tensor, bias: Tensor | None, ranks: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
-
-
 def _add_delta(y: Tensor, x: Tensor, ranks: Tensor) -> None:
     layer = _by_address[ranks.data_ptr()]
     if not (batch := layer.punica_wrapper).idle:
@@ -143,7 +140,7 @@ def _apply_lora_to_output(self: Any, x: Tensor, output: Tensor) -> Tensor:
 def install() -> None:
     """vLLM has no registry for these methods. A layer that is not taken over runs as before."""
     for name, function, written, fake in (
-        ("segment_gemm_linear", _linear, [], _linear_shape),
+        ("segment_gemm_linear", _linear, [], lambda x, w, *_: x.new_empty(x.shape[0], w.shape[0])),
         ("segment_gemm_add_delta", _add_delta, ["y"], lambda y, x, ranks: None),
     ):
         direct_register_custom_op(

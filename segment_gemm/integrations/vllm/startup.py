@@ -1,6 +1,5 @@
 """Joins vLLM's worker, decides which parts can act there, and installs their hooks."""
 
-from collections.abc import Callable
 from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any
@@ -9,36 +8,34 @@ import vllm
 from vllm import envs, platforms
 from vllm.logger import init_logger
 
+from ..engine.hooks import tried
 from . import compat
-from .switch import SWITCH, requested
+from .switch import SWITCH
 
 logger = init_logger("vllm.segment_gemm")  # vLLM prints only the loggers under its own
 
 MODULES = {"lora": "linear", "moe": "experts", "moe4": "four_bit"}
-_STOCK_WRAPPER = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
 _WRAPPER = f"{__package__}.batch.Batch"
 
 
 @cache
-def register() -> None:
+def register(parts: tuple[str, ...]) -> None:
     """All else waits for a worker to load its model, so other processes import no layers."""
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    build = WorkerBase.__init__
+    build = compat.WorkerBase.__init__
 
     @wraps(build)
     def build_and_join(worker: Any, *args: Any, **kwargs: Any) -> None:
         build(worker, *args, **kwargs)
-        worker.load_model = partial(_load_model, worker, worker.load_model)
+        worker.load_model = partial(_load_model, parts, worker, worker.load_model)
 
-    WorkerBase.__init__ = build_and_join
+    compat.WorkerBase.__init__ = build_and_join
 
 
-def _load_model(worker: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kwargs: Any) -> Any:
     """We get the model before anything is traced, profiled or captured."""
     why = why_not(worker)
-    changed = {} if why else check_hooks(requested())
-    if why or not (parts := tuple(part for part in requested() if part not in changed)):
+    changed = {} if why else check_hooks(parts)
+    if why or not (parts := tuple(part for part in parts if part not in changed)):
         why = why or "; ".join(dict.fromkeys(changed.values()))
         logger.warning("segment_gemm takes over nothing, as %s.", why)
         return load(*args, **kwargs)
@@ -60,7 +57,7 @@ def why_not(worker: Any) -> str:
         return "its kernels have been measured against vLLM's only on Hopper GPUs"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and its order of summation depends on the batch"
-    if (wrapper := platform.get_punica_wrapper()) not in (_STOCK_WRAPPER, _WRAPPER):
+    if (wrapper := platform.get_punica_wrapper()) not in (compat.STOCK_WRAPPER, _WRAPPER):
         return f"the platform has a LoRA wrapper of its own, {wrapper}"
     if not all(hasattr(worker, name) for name in ("get_model", "get_draft_model")):
         return f"{type(worker).__name__} does not show its models"
@@ -69,17 +66,14 @@ def why_not(worker: Any) -> str:
 
 def check_hooks(parts: tuple[str, ...]) -> dict[str, str]:
     """The parts that this release of vLLM rules out, each with the reason."""
-    faults = {part: compat.why_not(part) or _why_not_trial(part) for part in parts}
+    faults = {part: compat.why_not(part) or tried(_why_not_imported, part) for part in parts}
     return {part: f"in vLLM {vllm.__version__}, {why}" for part, why in faults.items() if why}
 
 
-def _why_not_trial(part: str) -> str:
-    try:
-        for module in (MODULES[part], "takeover"):
-            import_module(f"{__package__}.{module}")
-        return import_module(f"{__package__}.batch").why_not()
-    except Exception as error:  # a later release may fail in any way
-        return f"a trial of its hooks raised {error!r}"
+def _why_not_imported(part: str) -> str:
+    for module in (MODULES[part], "takeover"):
+        import_module(f"{__package__}.{module}")
+    return import_module(f"{__package__}.batch").why_not()
 
 
 @cache

@@ -1,15 +1,14 @@
 """Goes through a loaded model, takes the layers that we serve, and compiles their kernels."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
-from vllm.lora.layers import BaseLayerWithLoRA, FusedMoEWithLoRA
-from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from .formats import format_of
+from ..engine.report import report
+from .compat import BaseLinearLayerWithLoRA, RoutedExperts
+from .compat import layers as lora
+from .formats import method_of
 from .switch import SWITCH
 
 
@@ -30,18 +29,17 @@ def take_over(
         from . import experts
 
     modules: list[Any] = list(nn.ModuleList(models).modules())
-    lora_layers: list[Any] = [each for each in modules if isinstance(each, BaseLayerWithLoRA)]
+    lora_layers = [each for each in modules if isinstance(each, lora.BaseLayerWithLoRA)]
     around = {
         each.base_layer.routed_experts: each
         for each in lora_layers
-        if isinstance(each, FusedMoEWithLoRA)
+        if isinstance(each, lora.FusedMoEWithLoRA)
     }
-    taken, left = Counter[str](), Counter[tuple[str, str]]()
-    ours, warmed = set[object](), set[object]()
+    ours, warmed, verdicts = set[object](), set[object](), []
     for layer in modules:
         if isinstance(layer, RoutedExperts):
             kind = "expert layers" + " with LoRA" * (layer in around)
-            part = "moe4" if format_of(layer.quant_method) else "moe"
+            part = "moe4" if method_of(layer.quant_method) else "moe"
             if not (why := why_not_part(part) or experts.why_not(layer)):
                 kind = "4-bit " * (part == "moe4") + kind
                 experts.take_over(layer, around.get(layer), warmed)
@@ -52,17 +50,12 @@ def take_over(
                 kind += "" if linear.is_fused(layer) else " (the adapters only)"
                 linear.take_over(layer)
                 ours.add(layer)
-        elif isinstance(layer, BaseLayerWithLoRA) and not isinstance(layer, FusedMoEWithLoRA):
+        elif layer in lora_layers and layer not in around.values():
             kind, why = type(layer).__name__, "it has no kernels for these"
         else:
             continue
-        if why:
-            left[kind, why] += 1
-        else:
-            taken[kind] += 1
+        verdicts.append((kind, why))
     shared_with_stock = {layer.punica_wrapper for layer in lora_layers if layer not in ours}
     for batch in {layer.punica_wrapper for layer in lora_layers} - shared_with_stock:
         batch.put_away_metadata()
-    ran = ", ".join(f"{count} {kind}" for kind, count in taken.items())
-    stayed = "; ".join(f"{count} {kind}, as {why}" for (kind, why), count in left.items())
-    return f"segment_gemm took over: {ran or 'nothing'}. It left to vLLM: {stayed or 'nothing'}."
+    return report("vLLM", verdicts)

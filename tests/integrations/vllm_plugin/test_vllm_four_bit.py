@@ -140,7 +140,7 @@ def test_settings_that_leave_them_with_vllm(engine, checkpoints, monkeypatch, pa
     "name,make,reason",
     [
         ("w2_gain", lambda layer: layer.w2_scales, "vLLM gives them a w2_gain"),
-        ("w2_qweight", lambda layer: layer.w2_qweight.mT, "a trial of vLLM's layout"),
+        ("w2_qweight", lambda layer: layer.w2_qweight.mT, "a trial raised"),
     ],
 )
 def test_a_layout_that_we_do_not_know_stays_with_vllm(
@@ -162,7 +162,7 @@ def test_a_layout_that_we_do_not_know_stays_with_vllm(
 def test_what_is_found_after_repacking_stops_start_up(engine, checkpoints):
     held = engine.check_4bit("gptq")
     held.quant_method.moe_kernel.fused_experts.post_gemm2_hook = print
-    with pytest.raises(RuntimeError, match="repacked for it, and now the model sets post_gemm2"):
+    with pytest.raises(RuntimeError, match="repacked, and now the model sets post_gemm2"):
         engine.takeover.take_over([held], ("moe4",))
 
 

@@ -33,7 +33,7 @@ def load(engine, startup, monkeypatch):
 
     def load():
         worker = SimpleNamespace(get_model=lambda: loaded[0], get_draft_model=lambda: None)
-        startup._load_model(worker, loaded.append, layer)
+        startup._load_model(engine.PARTS, worker, loaded.append, layer)
         assert loaded == [layer]
         return said
 
@@ -116,9 +116,9 @@ def test_the_log_says_which_part_stays_with_vllm(startup, load, monkeypatch):
 
 
 def test_slots_that_vllm_numbers_otherwise_leave_it_everything(engine, load, monkeypatch):
-    update = engine.Batch.__base__.update_metadata
+    update = engine.Batch.__bases__[0].update_metadata
     monkeypatch.setattr(
-        engine.Batch.__base__,
+        engine.Batch.__bases__[0],
         "update_metadata",
         lambda self, mapping, ids, *rest: update(self, mapping, ids[::-1], *rest),
     )

@@ -1,0 +1,35 @@
+"""Each step's adapters, as our kernels take them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segment_gemm import lora
+
+
+class Steps:
+    """One of these serves all the LoRA layers that see the same tokens, at fixed addresses.
+
+    When no token has an adapter it is `idle`, and the layers launch only their base kernels. The
+    engine captures separate CUDA graphs for that case. It is not idle before its first step, since
+    a vision tower is captured then, in graphs that must serve every batch.
+    """
+
+    def __init__(self, token_slots: Tensor, num_slots: int) -> None:
+        self.token_slots, self.idle = token_slots.fill_(-1), False
+        self.plan = lora.plan(token_slots, num_slots)
+
+    def begin(self, token_ids: Sequence[int], slot_ids: list[int | None]) -> None:
+        """From the id of each token's adapter, with 0 or less for none, and of each slot's."""
+        tokens = len(token_ids)
+        present, places = np.unique(np.fromiter(token_ids, np.int64, tokens), return_inverse=True)
+        slots = [slot_ids.index(each) if each > 0 else -1 for each in present.tolist()]
+        self.idle = all(slot < 0 for slot in slots)
+        # A graph pads the batch, and its further rows must not keep an earlier step's adapters.
+        held = self.token_slots
+        padded = torch.full(held.shape, -1, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
+        padded.numpy()[:tokens] = np.array(slots, np.int32)[places]
+        held.copy_(padded, non_blocking=True)
+        lora.plan(held[:tokens], self.plan.num_slots, out=self.plan)

@@ -15,7 +15,7 @@ MX_GROUP = 32
 
 
 class VllmMethod(NamedTuple):
-    format: stored.Format
+    format: stored.StoredFormat
     # vLLM's parameters for the values, the scales and any zero points, after "w13_" or "w2_".
     names: tuple[str, ...]
     group: Callable[[Any], int] = lambda method: MX_GROUP  # -1 for a whole row

@@ -1,6 +1,5 @@
 """A program replayed on new sizes equals one recorded for them, and the cache is bounded."""
 
-import contextlib
 import random
 from functools import partial
 from unittest import mock
@@ -10,35 +9,34 @@ import torch
 from support import DEVICE, GPUS, KERNEL_PATHS, assert_rows, expected, ints, operands, randn
 
 import segment_gemm as sg
+from segment_gemm.moe.routing import Rule, route
 from segment_gemm.runtime import cache, devices, ops, sizes
-from segment_gemm.runtime.program import Program
 
 fingerprint = pytest.importorskip("fingerprint") if KERNEL_PATHS else None
 pytestmark = pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
 FP8 = torch.float8_e4m3fn
 
 
-@contextlib.contextmanager
-def recording(gpu):
-    """Yields the lines that describe each launch, and the programs that had to be recorded."""
-    lines, built = [], []
-
-    def load(program):
-        built.append(program)
-        program.map_sizes(fingerprint.keep_value)
+def recorded(gpu, call, batches, cached=True):
+    """The lines that describe each launch, and how many programs had to be recorded."""
 
     def forget():
         devices.path.cache_clear()
         ops.programs.clear()
 
+    def each_call():
+        for batch in batches:
+            call(*batch)
+            if not cached:
+                ops.programs.clear()
+
     forget()
     with (
         mock.patch.object(devices, "facts", lambda device: gpu),
-        mock.patch.object(Program, "load", load),
-        mock.patch.object(Program, "run", lambda *args: fingerprint.record(lines, *args)),
+        mock.patch.object(ops.Op, "_build", autospec=True, side_effect=ops.Op._build) as build,
     ):
         try:
-            yield lines, built
+            return fingerprint.launches_of("", each_call), build.call_count
         finally:
             forget()
 
@@ -70,9 +68,8 @@ CALLS = {
     "experts": experts,
     "fp8 experts with adapters": partial(experts, dtype=FP8, extras=["lora"]),
     "own gate": partial(experts, activation=lambda h: h[:, :512], extras=["lora"]),
-    "router": lambda rows, _: fingerprint.route(
-        fingerprint.meta(rows, 64), fingerprint.Rule(64, 4)
-    ),
+    "4-bit experts with adapters": partial(experts, dtype="mxfp4", extras=["lora", "listed"]),
+    "router": lambda rows, _: route(fingerprint.meta(rows, 64), Rule(64, 4)),
     "quantize": lambda rows, _: sg.quantize_fp8(fingerprint.meta(rows, 512), (1, 128)),
 }
 
@@ -82,22 +79,15 @@ CALLS = {
 def test_a_replay_on_new_sizes_launches_what_a_new_recording_would(name, capability):
     rng = random.Random(name)
     batches = [(int(12000 ** rng.random()), int(40 ** rng.random())) for _ in range(120)]
-    with recording(GPUS[capability]) as (replayed, built):
-        for batch in batches:
-            CALLS[name](*batch)
-    with recording(GPUS[capability]) as (fresh, each_built):
-        for batch in batches:
-            ops.programs.clear()
-            CALLS[name](*batch)
+    replayed, built = recorded(GPUS[capability], CALLS[name], batches)
+    fresh, each_built = recorded(GPUS[capability], CALLS[name], batches, cached=False)
     assert replayed == fresh
-    assert len(built) < len(each_built) / 2
+    assert built < each_built / 2
 
 
 def test_a_servers_token_counts_need_few_recordings():
-    with recording(GPUS[90]) as (_, built):
-        for tokens in range(1, 2049):
-            experts(tokens, None)
-    assert len(built) <= 25
+    _, built = recorded(GPUS[90], experts, [(tokens, None) for tokens in range(1, 2049)])
+    assert built <= 25
 
 
 @pytest.mark.parametrize("backend", KERNEL_PATHS[:1])

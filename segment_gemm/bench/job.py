@@ -1,7 +1,8 @@
 """What a job gives the benchmark: workloads, their tensors, and contenders to run on them."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -60,11 +61,21 @@ class Job:
     host_timed: frozenset[str]  # the workloads on which the host's cost is measured too
     libraries: tuple[str, ...]  # optional modules that the peers import
     inputs: Callable[[Any, torch.device], Inputs]
-    contenders: Callable[[torch.device, str], dict[str, Contender]]  # by device and our backend
+    own: Mapping[str, Contender]  # ours, and any others that are no peers
+    gpu_peers: Mapping[str, Contender] = field(default_factory=dict)
+    cpu_peers: Mapping[str, Contender] = field(default_factory=dict)
+    takes_backend: bool = True  # as a keyword of each of `own`
+
+    def contenders(self, device: torch.device, backend: str) -> dict[str, Contender]:
+        if backend != "auto" and not self.takes_backend:
+            raise ValueError(f"the {self.name} job has no choice of backend: leave out --backend")
+        option = {"backend": backend} if self.takes_backend else {}
+        own = {name: partial(contender, **option) for name, contender in self.own.items()}
+        return {**own, **(self.gpu_peers if device.type == "cuda" else self.cpu_peers)}
 
     def in_fp8(self, **changes: Any) -> "Job":
         """The same job on FP8 operands."""
-        for field in ("workloads", "cpu_workloads"):
-            loads = changes.get(field, getattr(self, field))
-            changes[field] = [replace(load, itemsize=1) for load in loads]
+        for name in ("workloads", "cpu_workloads"):
+            loads = changes.get(name, getattr(self, name))
+            changes[name] = [replace(load, itemsize=1) for load in loads]
         return replace(self, name=f"{self.name}-fp8", **changes)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.operands import BLOCK, Padding
 from segment_gemm.bench.peers import gemm as peers
@@ -41,11 +41,6 @@ def ours(
     return Ready(partial(call, x, w, m_indices, out=y), lambda: y[m_indices >= 0])
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    others = {"deepgemm-contiguous": peers.deepgemm_contiguous} if device.type == "cuda" else {}
-    return {OURS: partial(ours, backend=backend), **others}
-
-
 JOB = Job(
     name="contiguous",
     workloads=[load for load in GEMM if load.regime != "skinny"],
@@ -53,6 +48,7 @@ JOB = Job(
     host_timed=frozenset({"even-8x64"}),
     libraries=("deep_gemm",),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours},
+    gpu_peers={"deepgemm-contiguous": peers.deepgemm_contiguous},
 )
 FP8_JOB = JOB.in_fp8()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.operands import product, with_scales
 from segment_gemm.bench.peers import gemm as peers
@@ -46,16 +46,6 @@ def ours(
     return Ready(partial(wrapper.run, *args, x_scale=x_scale, w_scale=w_scale), lambda: y)
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    others = peers.ON_GPU if device.type == "cuda" else peers.ON_CPU
-    return {OURS: partial(ours, backend=backend), **others}
-
-
-def fp8_contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    others = peers.FP8_ON_GPU if device.type == "cuda" else {}
-    return {OURS: partial(ours, backend=backend), **others}
-
-
 JOB = Job(
     name="gemm",
     workloads=GEMM,
@@ -63,6 +53,10 @@ JOB = Job(
     host_timed=frozenset({"shrink-r16-decode", "even-8x64"}),
     libraries=("flashinfer", "deep_gemm", "triton_kernels", "vllm"),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours},
+    gpu_peers=peers.ON_GPU,
+    cpu_peers=peers.ON_CPU,
 )
-FP8_JOB = JOB.in_fp8(libraries=("flashinfer", "deep_gemm"), contenders=fp8_contenders)
+FP8_JOB = JOB.in_fp8(
+    libraries=("flashinfer", "deep_gemm"), gpu_peers=peers.FP8_ON_GPU, cpu_peers={}
+)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import BASE, OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import BASE, OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs.lora import served
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.peers.gemm import poisoned
@@ -60,12 +60,6 @@ def base(x: Tensor, w: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slot
     )
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    if backend != "auto":
-        raise ValueError(f"the linear job has no choice of backend: leave out --backend {backend}")
-    return {OURS: ours, BASE: base, "base-then-delta": unfused}
-
-
 JOB = Job(
     name="linear",
     workloads=LINEAR,
@@ -73,5 +67,6 @@ JOB = Job(
     host_timed=frozenset({"decode-32-qkv"}),
     libraries=(),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours, BASE: base, "base-then-delta": unfused},
+    takes_backend=False,
 )

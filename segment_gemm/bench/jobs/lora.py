@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.peers import lora as peers
 from segment_gemm.bench.workloads import LORA, LORA_CPU, Lora
@@ -59,12 +59,6 @@ def ours(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) 
     return Ready(lambda: sg.lora.add_delta(y, x, a, b, plan, **tables), lambda: y)
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    if backend != "auto":
-        raise ValueError(f"the lora job has no choice of backend: leave out --backend {backend}")
-    return {OURS: ours, **(peers.ON_GPU if device.type == "cuda" else peers.ON_CPU)}
-
-
 JOB = Job(
     name="lora",
     workloads=LORA,
@@ -72,5 +66,8 @@ JOB = Job(
     host_timed=frozenset({"llama8b-qkv-r16-b32"}),
     libraries=("sglang", "vllm"),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours},
+    gpu_peers=peers.ON_GPU,
+    cpu_peers=peers.ON_CPU,
+    takes_backend=False,
 )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.operands import BLOCK, Padding
 from segment_gemm.bench.peers import gemm as peers
@@ -52,15 +52,6 @@ def ours(
     return Ready(run, partial(peers.counted_rows, y, counts))
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    if backend != "auto":
-        raise ValueError(
-            f"the masked jobs have no choice of backend: leave out --backend {backend}"
-        )
-    others = {"deepgemm-masked": peers.deepgemm_masked} if device.type == "cuda" else {}
-    return {OURS: ours, **others}
-
-
 JOB = Job(
     name="masked",
     workloads=MASKED,
@@ -68,6 +59,8 @@ JOB = Job(
     host_timed=frozenset({"even-8x64"}),
     libraries=("deep_gemm",),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours},
+    gpu_peers={"deepgemm-masked": peers.deepgemm_masked},
+    takes_backend=False,
 )
 FP8_JOB = JOB.in_fp8()

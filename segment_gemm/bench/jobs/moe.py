@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import BLOCK, each_in_fp32, in_fp32, with_scales
 from segment_gemm.bench.peers import moe as peers
@@ -114,17 +114,6 @@ def ours_in_bf16(
     return ours(x, w13, w2, ids, weights, **options)
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    others = peers.ON_GPU if device.type == "cuda" else peers.ON_CPU
-    return {OURS: partial(ours, backend=backend), **others}
-
-
-def fp8_contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    both: dict[str, Callable[..., Any]] = {OURS: ours_in_fp8, "our-bf16": ours_in_bf16}
-    others = peers.FP8_ON_GPU if device.type == "cuda" else {}
-    return {name: partial(contender, backend=backend) for name, contender in both.items()} | others
-
-
 JOB = Job(
     name="moe",
     workloads=MOE,
@@ -132,10 +121,14 @@ JOB = Job(
     host_timed=frozenset({"qwen3-30b-t64"}),
     libraries=("triton_kernels", "vllm"),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours},
+    gpu_peers=peers.ON_GPU,
+    cpu_peers=peers.ON_CPU,
 )
 FP8_JOB = JOB.in_fp8(
     workloads=[load for load in MOE if load.name in ("qwen3-30b-t64", "qwen3-30b-t8192")],
     libraries=("vllm",),
-    contenders=fp8_contenders,
+    own={OURS: ours_in_fp8, "our-bf16": ours_in_bf16},
+    gpu_peers=peers.FP8_ON_GPU,
+    cpu_peers={},
 )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs import moe
 from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import FourBit
@@ -83,15 +83,6 @@ def ours(
     return moe.ours(x, prepare(w13), prepare(w2), *routing, **options)
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    others = peers.ON_GPU if device.type == "cuda" else {}
-    return {
-        OURS: partial(ours, packed, backend=backend),
-        f"{OURS}-bf16": partial(ours, in_bf16, backend=backend),
-        **{name: partial(swiglu_only, peer) for name, peer in others.items()},
-    }
-
-
 JOB = Job(
     name="moe4",
     workloads=MOE4,
@@ -99,5 +90,6 @@ JOB = Job(
     host_timed=frozenset({"qwen3-30b-int4-t64"}),
     libraries=("humming", "triton_kernels", "vllm"),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: partial(ours, packed), f"{OURS}-bf16": partial(ours, in_bf16)},
+    gpu_peers={name: partial(swiglu_only, peer) for name, peer in peers.ON_GPU.items()},
 )

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from segment_gemm.bench.job import BASE, OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import BASE, OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs import moe
 from segment_gemm.bench.jobs.lora import served
 from segment_gemm.bench.measure import seeded_normal, weight_copies
@@ -51,10 +51,6 @@ def base(
     return moe.ours(*layer, backend=backend)._replace(reference=partial(moe.layer_in_fp32, *layer))
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    return {OURS: partial(ours, backend=backend), BASE: partial(base, backend=backend)}
-
-
 JOB = Job(
     name="moe-lora",
     workloads=MOE_LORA,
@@ -62,5 +58,5 @@ JOB = Job(
     host_timed=frozenset({"decode-64-8"}),
     libraries=(),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: ours, BASE: base},
 )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import segment_gemm as sg
-from segment_gemm.bench.job import OURS, Contender, Inputs, Job, Ready
+from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.operands import product
 from segment_gemm.bench.peers.gemm import returning
@@ -42,15 +42,7 @@ def step(
     return ready._replace(output=lambda: [part.flatten(0, -2) for part in ready.output()])
 
 
-def contenders(device: torch.device, backend: str) -> dict[str, Contender]:
-    if backend != "auto":
-        raise ValueError(f"grouped_mm has no choice of backend: leave out --backend {backend}")
-    return {
-        OURS: partial(step, sg.grouped_mm),
-        "torch-grouped": partial(step, torch.nn.functional.grouped_mm),
-    }
-
-
+PEERS = {"torch-grouped": partial(step, torch.nn.functional.grouped_mm)}
 JOB = Job(
     name="training",
     workloads=TRAINING,
@@ -58,5 +50,8 @@ JOB = Job(
     host_timed=frozenset(),
     libraries=(),
     inputs=inputs,
-    contenders=contenders,
+    own={OURS: partial(step, sg.grouped_mm)},
+    gpu_peers=PEERS,
+    cpu_peers=PEERS,
+    takes_backend=False,
 )

@@ -66,7 +66,8 @@ def _why_not_layout(config: Any, row: VllmMethod, method: Any) -> str:
     with torch.device("meta"):
         copy.copy(method).create_weights(trial, 1, hidden, inner, dtype, weight_loader=None)
     shapes = [_repack(trial, projection, row).shape for projection in PROJECTIONS]
-    unread = [name for name, _ in trial.named_parameters() if not name.endswith(("bias", "shape"))]
+    full = (name for name, parameter in trial.named_parameters() if parameter.numel())
+    unread = [name for name in full if not name.endswith(("bias", "shape"))]
     if shapes != [(1, (1 + config.is_act_and_mul) * inner, hidden), (1, hidden, inner)]:
         return "vLLM lays them out in another way"
     return f"vLLM gives them a {unread[0]}" if unread else ""
@@ -122,12 +123,12 @@ class _Method(compat.FusedMoEMethodBase):
 
 
 def _repack(layer: nn.Module, projection: str, row: VllmMethod) -> PackedWeights:
+    """Leaves vLLM's parameters empty. A reload still looks them up for other ranks' experts."""
     names = [f"{projection}_{name}" for name in row.names]
     packed = row.pack(*(getattr(layer, name, None) for name in names))
     for name in (*names, f"{projection}_qzeros"):  # GPTQ's are not read
         if (loaded := getattr(layer, name, None)) is not None:
-            loaded.data = loaded.new_empty(0)  # frees it even if a loader still holds the parameter
-            delattr(layer, name)
+            loaded.data = loaded.new_empty(0)
     return packed
 
 

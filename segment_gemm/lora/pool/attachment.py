@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from torch import nn
@@ -78,8 +79,8 @@ def make(
     chosen = targeting.select(every_target, targets)
     device = targeting.device_of(model, chosen)
     dtypes = {target.path: targeting.dtype_of(model, target) for target in chosen}
-    heads = {
-        target.path: slots * target.inputs * target.outputs * dtypes[target.path].itemsize
+    heads = {  # over all ranks, so that they agree on whether there is room
+        target.path: slots * prod(target.whole) * dtypes[target.path].itemsize
         for target in chosen
         if target.replaceable and any(t != "linear" and targeting.picks(t, target) for t in targets)
     }

@@ -56,11 +56,10 @@ class Replays:
         shape = 1 + MAX_NAMES, TABLE_COLUMNS
         self._table = torch.full(shape, -1, dtype=torch.int32, device=self._device)  # no names
         self._header = self._table[0]
-        self._idle: torch.cuda.Event | None = None  # after the last replay
         self.is_superseded: Callable[[], bool] = lambda: False
+        self._turns = SlotOrder(1, self._device)  # the table is one slot, which each replay writes
         if self._device.type == "cuda":
             watch_graphs(torch.cuda.CUDAGraph)
-            self._idle = torch.cuda.current_stream(self._device).record_event()
 
     def table_for_capture(self, rows: int) -> Tensor:
         """For tokens in that many rows, in the graph that this thread is capturing."""
@@ -86,19 +85,14 @@ class Replays:
             self._check(selection)
             table = self._fitted(selection, batches) if selection.adapters else None
             self._order.before_reading(selection.adapters)
-            stream = self._idle and torch.cuda.current_stream(self._device)
-            if stream is not None:
-                stream.wait_event(self._idle)
-                self._table.record_stream(stream)
-            try:
-                if table is not None:
-                    self._table[: len(table)].copy_(table, non_blocking=True)
-                yield
-            finally:
-                if table is not None:
-                    self._header.fill_(-1)
-                if stream is not None:
-                    stream.record_event(self._idle)
+            with self._turns.writing(0):
+                try:
+                    if table is not None:
+                        self._table[: len(table)].copy_(table, non_blocking=True)
+                    yield
+                finally:
+                    if table is not None:
+                        self._header.fill_(-1)
 
     def _fitted(self, selection: Selection, batches: set[int]) -> Tensor | None:
         """The table that gives row i name i, and the rows past the names no adapter."""

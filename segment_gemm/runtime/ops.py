@@ -109,7 +109,8 @@ class Op(Generic[Record]):
 
     def _traced(self, out: Tensor | None, args: Any) -> Tensor:
         checked = self.check(self.record((out, *args)))
-        autograd.refuse_tangents((t for _, t in _named(self._names, (out, *args))), traced=True)
+        if dual_level() != -1:
+            autograd.refuse_tangents([t for _, t in _named(self._names, (out, *args))], traced=True)
         if torch.is_grad_enabled() and (inputs := autograd.needing_grad((out, *args))):
             return autograd.write(self, checked, args, inputs)
         self._operator(checked, *args)

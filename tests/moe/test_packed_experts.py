@@ -7,6 +7,7 @@ import test_expert_lora as adapted
 import torch
 from random_4bit import KINDS, stored
 from support import (
+    FACTS,
     GPU,
     H100,
     KERNEL_PATHS,
@@ -26,7 +27,7 @@ from test_experts import GATES, expected, layer
 from torch.nn import functional
 
 import segment_gemm as sg
-from segment_gemm.runtime import ops
+from segment_gemm.runtime import devices, ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import menus
 from segment_gemm.scheduler import moe as scheduler
@@ -70,7 +71,8 @@ def test_every_tile_with_gpt_oss(backend, monkeypatch, regime):
     if not GPU and backend == "sm80" and regime != "NARROW":
         pytest.skip("it is the same kernel")
     monkeypatch.setattr(gemm_scheduler, "regimes", lambda *args: [Regime[regime], Regime.ROWS_64])
-    monkeypatch.setattr(menus, "H100", replace(menus.H100, packed_shallow_k=0))
+    facts = replace(FACTS, tuning=replace(FACTS.tuning, packed_shallow_k=0))
+    monkeypatch.setattr(devices, "facts", lambda device: facts)
     options = {"activation": "gpt_oss", "alpha": 1.5, "limit": 1, "interleaved": True}
     options |= {"w13_bias": randn(3, 2 * I), "w2_bias": randn(3, H)}
     ops.programs.clear()

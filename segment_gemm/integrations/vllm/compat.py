@@ -28,6 +28,8 @@ NAMES = {
     f"{_MOE}.oracle.base": "make_moe_kernel",
     f"{_MOE}.oracle.unquantized.UnquantizedMoEKernelOracle": "maybe_skip_for_requantization_source",
     f"{METHODS}.utils": "quant_utils",
+    "vllm.model_executor.model_loader.reload": "direct",
+    "vllm.model_executor.model_loader.reload.direct": "_module_refusal",
     "vllm.platforms.interface.Platform": "get_moe_backends",
     "vllm.utils.math_utils": "round_up",
     "vllm.utils.torch_utils": "direct_register_custom_op",
@@ -74,7 +76,7 @@ HOOKS = {
     ),
 }
 # The names that an older release lacks, and that we do without. They are then None.
-LACKS = {(0, 34): ("maybe_skip_for_requantization_source", "get_moe_backends")}
+LACKS = {(0, 34): ("maybe_skip_for_requantization_source", "get_moe_backends", "_module_refusal")}
 
 
 def why_not(part: str) -> str:

@@ -23,7 +23,7 @@ GROUP_MULTIPLE = 32
 PROJECTIONS = "w13", "w2"
 _WAY_OUT = f"Set {SWITCH}=lora,moe, so that segment_gemm leaves them to vLLM."
 
-_stock_method = RoutedExperts._get_quant_method
+_stock_method, _stock_refusal = RoutedExperts._get_quant_method, compat._module_refusal
 
 
 def _why_not_settings(layer: Any) -> str:
@@ -153,7 +153,17 @@ def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any
     return method
 
 
+def _why_not_direct(model: nn.Module, *args: Any, **kwargs: Any) -> str | None:
+    """A direct reload writes the checkpoint into memory that we have freed. Given a reason, vLLM
+    reloads the model layer by layer instead."""
+    if any(isinstance(getattr(each, "quant_method", None), _Method) for each in model.modules()):
+        return "segment_gemm's 4-bit experts"
+    return _stock_refusal(model, *args, **kwargs)
+
+
 @cache
 def install() -> None:
     """vLLM has no registry for 4-bit back ends."""
     RoutedExperts._get_quant_method = _get_quant_method
+    if _stock_refusal:
+        compat.direct._module_refusal = _why_not_direct

@@ -207,3 +207,9 @@ def test_a_direct_reload_leaves_them_with_vllm(engine, checkpoints, monkeypatch)
     monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     layer = engine.moe_layer(quant_config=checkpoints.Gptq().config())
     assert_left(engine, layer, "VLLM_RELOAD_MODE=direct is set")
+
+
+def test_a_model_without_them_still_reloads_directly(engine, checkpoints):
+    layer = engine.moe_layer()
+    engine.direct.record_checkpoint_layout(layer)
+    assert layer._ckpt_param_names, "vLLM reloads directly once it has recorded these"

@@ -37,6 +37,7 @@ from vllm.lora.utils import from_layer  # noqa: E402
 from vllm.model_executor.layers import linear  # noqa: E402
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory  # noqa: E402
 from vllm.model_executor.model_loader import reload  # noqa: E402
+from vllm.model_executor.model_loader.reload import direct  # noqa: E402
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 from vllm_checkpoints import CHECKPOINTS, GptOss, Gptq, as_on_hopper  # noqa: E402
 
@@ -243,6 +244,8 @@ def check_experts(
 
     reload.record_metadata_for_reloading(runner)
     (*ups, down), (*up_biases, down_bias) = load()
+    if reloads and direct.direct_reload_enabled():  # as vLLM's loader does
+        direct.record_checkpoint_layout(runner)
     held.quant_method.process_weights_after_loading(held)
     if lora:
         model = "GptOssForCausalLM" if isinstance(checkpoint, GptOss) else "AModel"
@@ -253,9 +256,9 @@ def check_experts(
     assert line.endswith(f"1 {kind}. It left to vLLM: nothing.")
     for _ in range(reloads):
         before = addresses(held)
-        reload.initialize_layerwise_reload(layer)
+        reload.start_reload(layer)
         (*ups, down), (*up_biases, down_bias) = load()
-        reload.finalize_layerwise_reload(layer, None)
+        reload.finish_reload(layer, None, torch.device("cpu"))
         assert addresses(held) == before
 
     merged = {None: (joined(ups), down)}

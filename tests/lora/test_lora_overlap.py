@@ -121,6 +121,18 @@ def test_a_thread_runs_only_a_block_that_it_opened_or_inherited(tenants):
     assert in_thread(contextvars.copy_context().run, tenants.step) is None
 
 
+def test_a_thread_that_reaches_the_model_after_the_block_that_started_it_is_refused(tenants):
+    go = threading.Event()
+    with ThreadPoolExecutor(1) as older, ThreadPoolExecutor(1) as thread:
+        older.submit(int).result()
+        with tenants.pool.use(["a"]):
+            late = thread.submit(lambda: go.wait(30) and tenants.step())
+        go.set()
+        with pytest.raises(RuntimeError, match="block that has ended"):
+            late.result()
+        assert [each.submit(tenants.step).result() for each in (older, thread)] == [None, None]
+
+
 def test_a_task_borrows_no_block_of_a_thread_or_of_a_suspended_generator(tenants):
     async def request():
         return tenants.step()

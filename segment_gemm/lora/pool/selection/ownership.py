@@ -24,7 +24,7 @@ _ADVICE = (
     "runs, with [None] for the base model"
 )
 _NO_BLOCK = f"this thread has no pool.use block while another has one open, {_ADVICE}"
-_ENDED = f"this thread or task was started in a pool.use block that has ended, {_ADVICE}"
+ENDED = f"this thread or task was started in a pool.use block that has ended, {_ADVICE}"
 _OF_A_GENERATOR = (
     f"this thread or task was started while a generator had a pool.use block open, {_ADVICE}"
 )
@@ -50,6 +50,7 @@ class Block:
     owner: Owner
     generator: Generator | None
     has_adapters: bool = False
+    older_threads: Sequence[threading.Thread] = ()  # while it is open, if it has adapters
     closed: bool = False
     left: bool = False  # its own context has dropped it, so any that still holds it is a copy
     token: "Token[tuple[Block, ...]] | None" = None
@@ -121,7 +122,7 @@ def current(pool: object, open_blocks: Sequence[Block]) -> Block | None:
     me = _caller()
     for block in reversed(in_context):
         if block.has_ended_under(me):
-            raise RuntimeError(_ENDED)
+            raise RuntimeError(ENDED)
         if block.closed:
             continue
         if block.generator is None:

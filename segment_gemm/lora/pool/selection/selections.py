@@ -1,6 +1,7 @@
 """The selections that open `use` blocks have made."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -66,15 +67,22 @@ class Selections:
         self.lock = threading.RLock()  # it guards the pool's adapters and slots too
         self._key = object()
         self._open: dict[ownership.Block, Selection] = {}  # oldest first
+        # True for a thread that began during a block, and has not come here since. It may have been
+        # started to work for that block, and be too late to be told that it has none.
+        self._is_late = weakref.WeakKeyDictionary[threading.Thread, bool]()
 
     def all_open(self) -> list[Selection]:
         return list(self._open.copy().values())
 
     def current(self) -> Selection:
         """The one that the calling code runs under."""
+        is_late = self._is_late.get(thread := threading.current_thread())
+        self._is_late[thread] = False
         while True:  # another thread may open or close a block in between
             selections = self._open.copy()
             block = ownership.current(self._key, list(selections))
+            if block is None and is_late:
+                raise RuntimeError(ownership.ENDED)
             if block is None or block in selections:
                 return BASE_MODEL if block is None else selections[block]
 
@@ -83,9 +91,14 @@ class Selections:
 
     def open(self, block: ownership.Block, selection: Selection) -> None:
         block.has_adapters = bool(selection.adapters)
+        block.older_threads = threading.enumerate() if block.has_adapters else ()
+        self._is_late[block.owner.thread] = False
         self._open[block] = selection
         ownership.enter(block)
 
     def close(self, block: ownership.Block) -> Selection | None:
-        block.closed = True
+        if block.older_threads:
+            for thread in set(threading.enumerate()).difference(block.older_threads):
+                self._is_late.setdefault(thread, True)
+        block.closed, block.older_threads = True, ()
         return self._open.pop(block, None)

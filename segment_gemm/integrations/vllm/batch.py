@@ -13,7 +13,7 @@ from .compat import LoRAConfig, PunicaWrapperGPU, layers
 
 class Batch(PunicaWrapperGPU, Steps):
     def __init__(self, max_tokens: int, max_batches: int, device: Any, **kwargs: Any) -> None:
-        super().__init__(max_tokens, max_batches, device, **kwargs)
+        PunicaWrapperGPU.__init__(self, max_tokens, max_batches, device, **kwargs)
         self._inherited = vars(self).keys() - {"max_loras"}
         self._put_away: dict[str, Any] = {}
         self._last_step: Callable[[], None] = lambda: None
@@ -27,7 +27,7 @@ class Batch(PunicaWrapperGPU, Steps):
         A model may still call any inherited method, or read any attribute. So the attributes are
         taken off the object, and the first that is asked for brings them all back for good.
         """
-        self._put_away |= {name: vars(self).pop(name) for name in self._inherited & {*vars(self)}}
+        self._put_away |= {n: self.__dict__.pop(n) for n in self._inherited & vars(self).keys()}
 
     def __getattr__(self, name: str) -> Any:
         if name == "_put_away" or not self._bring_back(name):
@@ -38,7 +38,7 @@ class Batch(PunicaWrapperGPU, Steps):
     def _bring_back(self, name: str) -> bool:
         if name not in self._put_away:
             return False
-        vars(self).update(self._put_away)
+        self.__dict__.update(self._put_away)
         self._put_away = {}
         self._last_step()
         return True

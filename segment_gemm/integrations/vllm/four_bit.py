@@ -34,6 +34,7 @@ def _why_not_settings(layer: Any) -> str:
         # These ask for another precision.
         "quantization_config": layer.quant_config.online_quantization_config,
         "VLLM_HUMMING_INPUT_QUANT_CONFIG": envs.VLLM_HUMMING_INPUT_QUANT_CONFIG,
+        "VLLM_STRICT_QUANT_SCHEME": getattr(envs, "VLLM_STRICT_QUANT_SCHEME", None),
         # These move the layer's parameters, or write into them in a layout of vLLM's.
         "enable_eplb": layer.moe_config.moe_parallel_config.enable_eplb,
         "cpu_offload_gb": offload.uva.cpu_offload_gb,
@@ -105,8 +106,9 @@ class _Method(compat.FusedMoEMethodBase):
         loaded = {}
         for projection, weights in zip(PROJECTIONS, packed, strict=True):
             # As the layer's own parameters, which vLLM puts back after a reload that skips it.
-            loaded[f"{projection}_weight"] = nn.Parameter(weights.words, False)
-            loaded[f"{projection}_packed_scales"] = nn.Parameter(weights.scales, False)
+            weights.words = loaded[f"{projection}_weight"] = nn.Parameter(weights.words, False)
+            weights.scales = nn.Parameter(weights.scales, False)
+            loaded[f"{projection}_packed_scales"] = weights.scales
             if (bias := getattr(layer, f"{projection}_bias", None)) is not None:
                 loaded[f"{projection}_bias"] = bias
         if self.moe_kernel is None:
@@ -122,10 +124,10 @@ class _Method(compat.FusedMoEMethodBase):
             setattr(layer, name, parameter)
 
 
-def _repack(layer: nn.Module, projection: str, row: VllmMethod) -> PackedWeights:
+def _repack(layer: Any, projection: str, row: VllmMethod) -> PackedWeights:
     """Leaves vLLM's parameters empty. A reload still looks them up for other ranks' experts."""
     names = [f"{projection}_{name}" for name in row.names]
-    packed = row.pack(*(getattr(layer, name, None) for name in names))
+    packed = row.pack(*(getattr(layer, name) for name in names if hasattr(layer, name)))
     for name in (*names, f"{projection}_qzeros"):  # GPTQ's are not read
         if (loaded := getattr(layer, name, None)) is not None:
             loaded.data = loaded.new_empty(0)
@@ -149,7 +151,11 @@ def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any
         or tried(_why_not_layout, moe_config, row, method)
     )
     if not why:
-        method.__class__, method.row, method.experts_cls = _ours(type(method)), row, PackedExperts
+        method.__class__, method.row, method.experts_cls = (
+            _ours(method.__class__),
+            row,
+            PackedExperts,
+        )
     return method
 
 

@@ -180,6 +180,13 @@ def test_a_reload_writes_where_captured_graphs_read(engine, checkpoints, name, o
     engine.check_4bit(name, reloads=2, **options)
 
 
+def test_the_kernels_follow_parameters_whose_memory_is_replaced(engine, checkpoints):
+    held = engine.check_4bit("awq")
+    for parameter in held.parameters():
+        parameter.data = parameter.data.clone()
+    assert set(engine.addresses(held)) == {each.data_ptr() for each in held.parameters()}
+
+
 def test_a_reload_that_skips_the_layer_leaves_it_whole(engine, checkpoints):
     from vllm.model_executor.model_loader import reload
 
@@ -203,10 +210,14 @@ def test_a_checkpoint_cannot_be_written_over_the_repacked_weights(engine, checkp
         checkpoint.load(layer, [checkpoint.draw(*shape)[0] for shape in shapes])
 
 
-def test_a_direct_reload_leaves_them_with_vllm(engine, checkpoints, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+@pytest.mark.parametrize(
+    "name,value,said",
+    [("VLLM_RELOAD_MODE", "direct", "=direct"), ("VLLM_STRICT_QUANT_SCHEME", "1", "")],
+)
+def test_variables_that_leave_them_with_vllm(engine, checkpoints, monkeypatch, name, value, said):
+    monkeypatch.setitem(vars(engine.vllm.envs), name, value)
     layer = engine.moe_layer(quant_config=checkpoints.Gptq().config())
-    assert_left(engine, layer, "VLLM_RELOAD_MODE=direct is set")
+    assert_left(engine, layer, f"{name}{said} is set")
 
 
 def test_a_model_without_them_still_reloads_directly(engine, checkpoints):

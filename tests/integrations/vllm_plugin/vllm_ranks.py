@@ -190,7 +190,7 @@ def load_plain(held, joined, ups, down, up_biases, down_bias):
 def addresses(held):
     """Of all that a graph of 4-bit experts reads."""
     kernel = held.quant_method.moe_kernel.fused_experts
-    packed = [tensor for each in kernel.packed for tensor in each.buffers()]
+    packed = [tensor for each in kernel.packed for tensor in (each.words, each.scales)]
     tensors = [*held.parameters(), *packed, kernel.w1_bias, kernel.w2_bias]
     return sorted(tensor.data_ptr() for tensor in tensors if tensor is not None)
 

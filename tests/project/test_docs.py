@@ -1,4 +1,4 @@
-"""Every Python snippet in the README and the docs runs, and every link leads to a file."""
+"""Every Python snippet in the README and the docs runs, and every link leads somewhere."""
 
 import ast
 import gc
@@ -16,9 +16,10 @@ import segment_gemm as sg
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 each_page = pytest.mark.parametrize("page", PAGES)
+MARKDOWN = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")]
 
 # These define every name that they use. The snippets of the others get `stand_ins.StandIns`.
-SELF_CONTAINED = {"api.md", "4bit.md", "explain.md", "porting.md"}
+SELF_CONTAINED = {"api.md", "porting.md"}
 # By a piece of a snippet's text: what it takes for granted, where the usual names will not do.
 SETTINGS = {
     "# a packed batch": stand_ins.packed_batch,
@@ -27,7 +28,7 @@ SETTINGS = {
     "gate_and_up = ": stand_ins.megatron_layers,
 }
 # By a piece of a statement. A snippet runs up to the first statement that cannot run here.
-NEEDS_A_GPU = ['to_empty(device="cuda")', "torch.cuda.graph(", '128, 8, device="cuda"']
+NEEDS_A_GPU = ['to_empty(device="cuda")', "torch.cuda.graph("]
 NEEDS_PROCESSES = ['"LOCAL_RANK"', "init_device_mesh(", "DistributedConfig"]
 # For the comment that stands for loading adapters.
 ELLIPSIS = 'for each in ("sql", "chat"): pool.load(each, f"adapters/{each}")'
@@ -67,7 +68,14 @@ def files(tmp_path_factory):
     return folder, stand_ins.write_files(folder)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(snippets(page))])
+@pytest.mark.parametrize("number", range(len(list(snippets("README.md")))))
+def test_each_snippet_of_the_readme_runs_as_it_stands(number, tmp_path, monkeypatch):
+    """Whole, in an empty folder, and with no name from another snippet or from here."""
+    monkeypatch.chdir(tmp_path)
+    exec(compile(list(snippets("README.md"))[number], "README.md", "exec"), {})
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p != "README.md" and any(snippets(p))])
 def test_snippets(page, files, monkeypatch):
     folder, base = files
     monkeypatch.chdir(folder)
@@ -100,11 +108,33 @@ def test_calls_fit_their_signatures(page):
 
 def test_explain_prints_what_its_page_shows(capsys):
     pytest.importorskip("triton")
-    run("explain.md", next(snippets("explain.md")), {})
-    assert f"```text\n{capsys.readouterr().out}```" in PAGES["explain.md"].read_text()
+    names, (imports, gemm, *rest) = {}, snippets("api.md")
+    for snippet in (imports, gemm, *(each for each in rest if "explain(" in each)):
+        run("api.md", snippet, names)
+    assert f"```text\n{capsys.readouterr().out}```" in PAGES["api.md"].read_text()
 
 
-@each_page
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[page].read_text())
-    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_that_contributors_are_sent_to_exist(page):
+    folders = ROOT, ROOT / "segment_gemm", ROOT / "segment_gemm/lora/pool"
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", prose(ROOT / page))
+    assert paths
+    assert [path for path in paths if not any((each / path).exists() for each in folders)] == []

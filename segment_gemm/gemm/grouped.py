@@ -37,7 +37,12 @@ def _check(call: calls.GroupedGemm[Tensor]) -> Tensor:
         checks.shape(f"ws[{i}]", w, (x.shape[1], w.shape[1]))
         for size in (*x.shape, w.shape[1]):
             checks.count(f"a size of problem {i}", size)
-    return first.new_empty(call.starts()[-1]) if call.out is None else call.out
+    if call.out is not None:
+        return call.out
+    # No kernel writes the gaps that align the results, and saving one result saves them too.
+    size = call.starts()[-1]
+    used = sum(x.shape[0] * w.shape[1] for x, w in zip(call.xs, call.ws, strict=True))
+    return first.new_empty(size) if size == used else first.new_zeros(size)
 
 
 _grouped = ops.Op(

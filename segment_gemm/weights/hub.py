@@ -53,12 +53,19 @@ class Folder:
 
     def fetch(self, *names: str) -> Path:
         """The folder on disk, with those of these files that exist."""
+        held = self._root / self._inner  # after the first download, a commit's, which never changes
+        names = tuple(name for name in names if not (self._asked and (held / name).is_file()))
         if self._repo and not self._asked.issuperset(names):
-            from huggingface_hub import snapshot_download
+            from huggingface_hub import constants, snapshot_download
 
             wanted = [glob.escape(str(self._inner / name)) for name in names]
             try:
-                root = snapshot_download(self._repo, revision=self._revision, allow_patterns=wanted)
+                root = snapshot_download(
+                    self._repo,
+                    revision=self._revision,
+                    allow_patterns=wanted,
+                    local_files_only=constants.HF_HUB_OFFLINE,  # or it lists a commit's files
+                )
             except Exception as error:  # the client's and its HTTP library's share no base class
                 raise ValueError(
                     f"there is no folder {self._repo}, and the Hub gave no {self._kind} "

@@ -180,7 +180,7 @@ def test_a_hub_id_fetches_only_its_settings(tmp_path, monkeypatch):
     (path := tmp_path / "config.json").write_text(json.dumps(DENSE))
     files = {("org/model", "config.json", "hf_quant_config.json"): str(tmp_path)}
 
-    def download(repo, revision, allow_patterns):
+    def download(repo, revision, allow_patterns, **_):
         return files[(repo, *allow_patterns)]
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)

@@ -22,7 +22,7 @@ from support import (
 )
 
 import segment_gemm as sg
-from segment_gemm.runtime import checks
+from segment_gemm.runtime import calls, checks
 
 DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * GPU
 
@@ -226,8 +226,11 @@ def test_grouped_mm(out_dtype):
 @each_kernel_backend
 def test_ends_as_offsets(backend):
     x, w = operands(30, 3, 128, 128)
-    options = "ends", 3, False, True, backend, False
-    got = sg.wrapper.segment_gemm(None, x, [w.mT], ints([4, 4, 25]), None, None, None, *options)
+    ends, weights = ints([4, 4, 25]), calls.Weights(w.mT)
+    call = calls.SegmentGemm(
+        None, x, weights, [], ends, None, None, "ends", 3, False, True, backend, False
+    )
+    got = sg.gemm.wrapper.segment_gemm.run(call)
     assert_rows(got, expected(x, w, [4, 0, 21]))
 
 

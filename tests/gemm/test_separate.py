@@ -157,3 +157,8 @@ def test_a_new_thread_with_an_allocator_of_its_own():
     assert kept and used < w[0].nbytes / 4
     for got in (out, grouped):
         assert_rows(got, expected(x, w, [1000, 3000]))
+
+
+def test_the_gaps_between_grouped_results_hold_no_earlier_data(poisoned_allocations):
+    first, _ = sg.grouped_gemm([randn(3, 8), randn(1, 8)], [randn(8, 3), randn(8, 5)])
+    assert first.new_zeros(0).set_(first.untyped_storage()).isfinite().all()

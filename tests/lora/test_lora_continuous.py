@@ -10,7 +10,12 @@ import pytest
 import torch
 from adapters import ATOL, VOCAB, Toy, build, load, logits, serving, tuned
 from support import DEVICE, GPU
-from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
+from transformers import (
+    CompileConfig,
+    ContinuousBatchingConfig,
+    ContinuousBatchingManager,
+    GenerationConfig,
+)
 from transformers.generation.continuous_batching import cache, offloading_manager, scheduler
 
 import segment_gemm as sg
@@ -217,8 +222,14 @@ def test_it_waits_a_while_for_a_slot_that_was_taken_meanwhile(released, monkeypa
             served.run(inputs, ["a", "b"])
 
 
-def test_a_request_that_loses_its_slot_resumes():
-    served = Served(slots=1)
+def test_a_request_that_loses_its_slot_resumes(monkeypatch):
+    served, added, kind = Served(slots=1), threading.Event(), ContinuousBatchingManager
+    add, loop = kind.add_requests, kind._run_generation_loop
+    # The steps below hold only if the first sees all the requests.
+    monkeypatch.setattr(kind, "add_requests", lambda *a, **k: (add(*a, **k), added.set())[0])
+    monkeypatch.setattr(
+        kind, "_run_generation_loop", lambda *a, **k: added.wait() and loop(*a, **k)
+    )
 
     def take_the_slot():
         served.pool.pin("c")

@@ -358,8 +358,10 @@ def test_a_replay_has_the_block_of_whoever_asks_for_it(tenants, monkeypatch):
 
 @pytest.mark.parametrize("rows", [4, 6])
 def test_in_a_replay_row_i_has_name_i(tenants, monkeypatch, rows):
-    x = tenants.x.repeat(rows, 1, 1)
-    replay = recorded(lambda: tenants.model(x), monkeypatch)
+    inputs = [tenants.x.repeat(rows, 1, 1)]
+    replay = recorded(lambda: tenants.model(inputs[0]), monkeypatch)
+    inputs[:] = [inputs.pop().shape]  # the graph keeps its input, so new tensors do not replace it
+    inputs += [torch.zeros(inputs[0], device=DEVICE) for _ in range(8)]
     for names in ("ab", "abc", "cbab"):
         with tenants.pool.use(list(names)):
             got = [tenants.whose(row[None]) for row in replay()]

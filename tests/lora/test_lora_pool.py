@@ -1,7 +1,6 @@
 """The pool: slots, selections, generation and captured graphs."""
 
 import copy
-import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -328,7 +327,7 @@ def test_a_repeated_step_follows_its_adapters_its_input_and_its_weights(monkeypa
 
     def on_kernels(*args):
         made.append(None)
-        return dataclasses.replace(fused_call(*args), backend="sm90")
+        return *fused_call(*args)[:-1], "sm90"
 
     monkeypatch.setattr(layers.Linear, "fused_call", on_kernels)
     base = nn.Sequential(nn.Linear(32, 48)).to(DEVICE)

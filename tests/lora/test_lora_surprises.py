@@ -182,7 +182,7 @@ def test_options_that_a_source_cannot_honour_are_refused(toy, tmp_path):
 
 
 def test_a_subfolder_may_end_in_a_slash(toy, monkeypatch):
-    def download(repo, revision, allow_patterns):
+    def download(repo, revision, allow_patterns, **_):
         raise OSError(f"asked for {allow_patterns[0]}")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)

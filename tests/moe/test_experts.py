@@ -29,7 +29,7 @@ from torch.nn import functional
 
 import segment_gemm as sg
 from segment_gemm.moe.experts import fused_experts, project
-from segment_gemm.runtime import ops
+from segment_gemm.runtime import calls, ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.menus import Regime
@@ -260,10 +260,11 @@ def test_fp8_weights(backend, force, size, form, inner):
     want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights)
     got = sg.moe.fused_experts(x, w13, w2, ids, weights, backend=backend, **given)
     assert_near(got, want)
-    if GPU:  # one projection quantises to the very same bits as its reference
-        args = x, w13, ids, None, None, None, given["w13_scale"], None, [], 0, 0
+    if GPU or backend == "torch":  # one projection quantises to the same bits as its reference
+        args = x, calls.Weights(w13, given["w13_scale"]), ids, None, None, None, None, None
         ours, theirs = (
-            project(poisoned(ids.numel(), 2 * inner), *args, b) for b in (backend, "torch")
+            project.run(calls.Project(poisoned(ids.numel(), 2 * inner), *args, b))
+            for b in (backend, "torch")
         )
         assert_rows(ours, theirs.float(), roundings=3)
     assert_near(

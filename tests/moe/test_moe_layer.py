@@ -88,7 +88,7 @@ def test_a_hub_id_fetches_only_the_layers_shards_of_one_commit(tmp_path, monkeyp
     hub, cache = saved("mixtral", tmp_path / "hub", max_shard_size="9KB"), tmp_path / "c0ffee"
     revisions = []
 
-    def download(repo, revision, allow_patterns):
+    def download(repo, revision, allow_patterns, **_):
         revisions.append(revision)
         cache.mkdir(exist_ok=True)
         for name in set(allow_patterns) & {path.name for path in hub.iterdir()}:

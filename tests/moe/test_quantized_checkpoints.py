@@ -125,7 +125,7 @@ def test_a_hub_id_fetches_modelopts_own_file(tmp_path, monkeypatch):
     (hub / "hf_quant_config.json").write_text(json.dumps(settings))
     (cache := tmp_path / "c0ffee").mkdir()
 
-    def download(repo, revision, allow_patterns):
+    def download(repo, revision, allow_patterns, **_):
         for path in hub.iterdir():
             if path.name in allow_patterns:
                 shutil.copy(path, cache)

@@ -184,7 +184,7 @@ def refusals(root):
     columns = {name: ColwiseParallel(input_layouts=Shard(0)) for name in ("gate_proj", "up_proj")}
     pool = sg.lora.attach(model := by_torch(plan(**columns)))
     pool.load("dense", root / "32" / "dense")
-    with pool.use(["dense", None]):
+    with pool.use(["dense", None] * (len(ids()) // 2)):
         seen["gathered rows"] = refusal(model, ids())
 
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES

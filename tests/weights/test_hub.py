@@ -12,7 +12,7 @@ from segment_gemm.weights.regexes import Regexes
 def test_a_hub_id_fetches_each_file_once_and_from_one_commit(tmp_path, monkeypatch):
     cache, revisions = tmp_path / "c0ffee", []
 
-    def download(repo, revision, allow_patterns):
+    def download(repo, revision, allow_patterns, **_):
         revisions.append(revision)
         for name in fnmatch.filter(["v[1]/b.json", "v[1]/c.json", "v1/a.json"], *allow_patterns):
             (cache / name).parent.mkdir(parents=True, exist_ok=True)

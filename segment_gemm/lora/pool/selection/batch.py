@@ -129,6 +129,8 @@ class Batch:
             forward.see(module, args, kwargs)
             if is_outermost:
                 self.start(forward)
+            if is_outermost and self.capturing():
+                self.replays.keep([*args, *kwargs.values()])
 
     def start(self, forward: Forward) -> None:
         selection = forward.selection

@@ -8,8 +8,9 @@ first attached on a GPU. They change nothing for a graph that holds no pool's la
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,8 +22,16 @@ from segment_gemm.scheduler.lora import MAX_NAMES
 
 from .selections import TABLE_COLUMNS, Selection, Selections
 
-_READS = "_segment_gemm_reads"  # of a graph: each pool's `Replays`, with the batches' sizes
+_READS = "_segment_gemm_reads"  # of a graph: each pool's `Replays`, with its `Captured`
 _capture = threading.local()  # `graph` is the one that this thread last began to capture
+
+
+@dataclass
+class Captured:
+    """What a graph holds of one pool's model."""
+
+    batches: set[int] = field(default_factory=set)  # the numbers of rows
+    inputs: list[Any] = field(default_factory=list)  # once freed, they could be another request's
 
 
 @functools.cache
@@ -38,8 +47,9 @@ def watch_graphs(kind: Any) -> None:
     @functools.wraps(replay)
     def replay_with_selections(graph: Any) -> None:
         with ExitStack() as stack:
-            for replays, batches in vars(graph).get(_READS, {}).items():
-                stack.enter_context(replays.shown(batches))
+            for replays, captured in vars(graph).get(_READS, {}).items():
+                stack.enter_context(replays.lock)
+                replays.show(captured.batches)
             replay(graph)
 
     kind.capture_begin, kind.replay = capture_begin, replay_with_selections
@@ -55,48 +65,56 @@ class Replays:
         self._device = order.device
         shape = 1 + MAX_NAMES, TABLE_COLUMNS
         self._table = torch.full(shape, -1, dtype=torch.int32, device=self._device)  # no names
-        self._header = self._table[0]
+        self._shown: tuple[weakref.ref[Selection], set[int]] | None = None
+        self.lock = selections.lock
         self.is_superseded: Callable[[], bool] = lambda: False
-        self._turns = SlotOrder(1, self._device)  # the table is one slot, which each replay writes
+        self._turns = SlotOrder(1, self._device)  # the table is read and written like a slot
         if self._device.type == "cuda":
             watch_graphs(torch.cuda.CUDAGraph)
 
+    def keep(self, inputs: Iterable[Any]) -> None:
+        """The model's own arguments, for as long as the graph that reads them."""
+        self._captured().inputs += [each.detach() for each in inputs if isinstance(each, Tensor)]
+
     def table_for_capture(self, rows: int) -> Tensor:
-        """For tokens in that many rows, in the graph that this thread is capturing."""
+        """For tokens in that many rows."""
+        self._captured().batches.add(rows)
+        return self._table
+
+    def _captured(self) -> Captured:
+        """Of the graph that this thread is capturing."""
         graph = _capture.graph() if hasattr(_capture, "graph") else None
         if graph is None:
             raise RuntimeError(
                 "a model with a pool can be captured only by torch.cuda.CUDAGraph, on the thread "
                 "that began the capture"
             )
-        vars(graph).setdefault(_READS, {}).setdefault(self, set()).add(rows)
-        return self._table
+        captured: Captured = vars(graph).setdefault(_READS, {}).setdefault(self, Captured())
+        return captured
 
-    @contextmanager
-    def shown(self, batches: set[int]) -> Iterator[None]:
-        """Around a replay on the current stream. Replays on other streams take turns with it."""
+    def show(self, batches: set[int]) -> None:
+        """Before a replay on the current stream. The caller holds the lock until that is queued."""
         if self.is_superseded():
             raise RuntimeError(
                 "this CUDA graph was captured with a pool that has been detached, so it cannot "
                 "run the adapters of the model's new pool; capture it again"
             )
-        with self._selections.lock:
-            selection = self._selections.current()
-            self._check(selection)
-            table = self._fitted(selection, batches) if selection.adapters else None
-            self._order.before_reading(selection.adapters)
+        selection = self._selections.current()
+        self._check(selection)
+        if self._shown != (wanted := (weakref.ref(selection), batches.copy())):
+            table, self._shown = self._fitted(selection, batches), None
             with self._turns.writing(0):
-                try:
-                    if table is not None:
-                        self._table[: len(table)].copy_(table, non_blocking=True)
-                    yield
-                finally:
-                    if table is not None:
-                        self._header.fill_(-1)
+                if table is None:
+                    self._table[0].fill_(-1)
+                else:
+                    self._table[: len(table)].copy_(table, non_blocking=True)
+            self._shown = wanted
+        self._turns.before_reading([0])
+        self._order.before_reading(selection.adapters)
 
     def _fitted(self, selection: Selection, batches: set[int]) -> Tensor | None:
         """The table that gives row i name i, and the rows past the names no adapter."""
-        table, names = selection.table, selection.names
+        table, names = selection.table if selection.adapters else None, selection.names
         if table is None or selection.tokens is not None or all(map(selection.fits, batches)):
             return table
         if names > max(batches):

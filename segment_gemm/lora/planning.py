@@ -27,6 +27,7 @@ def plan(
     token_slots: Tensor,
     num_slots: int,
     *,
+    indptr: Tensor | None = None,
     capacity: int | None = None,
     out: Plan | None = None,
     backend: str = "auto",
@@ -38,15 +39,22 @@ def plan(
     `out` is refilled at the same addresses, so that a captured graph sees the new batch;
     `token_slots` may then also be on the CPU. A plan of a meta tensor holds nothing, and is for
     `explain`.
+
+    With `indptr`, `token_slots` has one slot for each request, and request i owns the rows
+    indptr[i]:indptr[i + 1]. If that is on the GPU, `capacity` or `out` must give the most rows.
     """
     checks.tensor("token_slots", token_slots, 1, checks.INTEGERS)
-    num_slots, rows = checks.count("num_slots", num_slots, 1, MAX_SLOTS), token_slots.shape[0]
+    num_slots = checks.count("num_slots", num_slots, 1, MAX_SLOTS)
+    if not (out is None or isinstance(out, Plan)):
+        raise TypeError(f"out is a {type(out).__name__}; it should be a result of lora.plan")
+    if indptr is not None:
+        most = capacity if out is None else out.capacity
+        token_slots = _slots_of_rows(token_slots, num_slots, indptr, most)
+    rows = token_slots.shape[0]
     if out is None:
         capacity = checks.count("capacity", rows if capacity is None else capacity, 0, MAX_ROWS)
         size = plan_size(capacity, num_slots)
         out = Plan(capacity, num_slots, token_slots.new_empty(size, dtype=torch.int32))
-    elif not isinstance(out, Plan):
-        raise TypeError(f"out is a {type(out).__name__}; it should be a result of lora.plan")
     elif out.num_slots != num_slots or capacity not in (None, out.capacity):
         raise ValueError(
             f"out is a plan of {out.num_slots} slots and capacity {out.capacity}; num_slots and "
@@ -59,6 +67,31 @@ def plan(
             return out  # there is nothing to fill, and no device to run on
     plan_op(out._buffer, token_slots, out.capacity, num_slots, backend)
     return out
+
+
+def _slots_of_rows(slots: Tensor, num_slots: int, indptr: Tensor, capacity: int | None) -> Tensor:
+    """Each row's slot, from each request's. If `indptr` ever decreases, no row has an owner."""
+    requests = slots.shape[0]
+    checks.metadata("indptr", indptr, requests + 1, slots.device)
+    indptr = indptr[: requests + 1]
+    if capacity is not None:
+        capacity = checks.count("capacity", capacity, 0, MAX_ROWS)
+    if indptr.is_cpu and not torch.compiler.is_compiling():
+        checks.ids("token_slots", slots, num_slots, "adapter")
+        checks.offsets("indptr", indptr.numpy(), False, MAX_ROWS if capacity is None else capacity)
+        capacity = int(indptr[-1]) if capacity is None else capacity
+    elif capacity is None:
+        raise ValueError(
+            f"indptr is on {indptr.device} or being traced, so its last entry cannot be read; pass "
+            "capacity=, the most rows that a batch can have"
+        )
+    if indptr.device != slots.device:
+        checks.not_capturing("indptr on the CPU", slots)
+        indptr = checks.to_device(indptr, slots.device)
+    rows = torch.arange(capacity, dtype=indptr.dtype, device=slots.device)
+    # 0 for the rows before the first request, and requests + 1 for those after the last.
+    owners = torch.searchsorted(indptr.contiguous(), rows, right=True)
+    return torch.nn.functional.pad(slots, (1, 1), value=-1)[owners * (indptr.diff() >= 0).all()]
 
 
 def plan_with_strengths(choices: Tensor, num_slots: int) -> Plan:

@@ -88,6 +88,64 @@ def test_a_plan_equals_its_reference(backend, rows, slots, extra, unchecked_ids)
     assert torch.equal(plans[0]._buffer, plans[1]._buffer)
 
 
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    "slots,indptr,rows",
+    [
+        ([2, 0, -1, 1], [0, 3, 3, 4, 6], [2, 2, 2, -1, 1, 1, -1]),
+        ([1, 0], [2, 4, 7, 0], [-1, -1, 1, 1, 0, 0, 0]),
+        ([], [0], [-1] * 7),
+    ],
+)
+def test_a_plan_from_a_slot_for_each_request(slots, indptr, rows, dtype, on_host):
+    a, b = adapters(3, 8, 16, (24,))
+    slots, indptr = ints(slots, dtype), ints(indptr, dtype).to("cpu" if on_host else DEVICE)
+    make = sg.lora.plan if on_host else torch.compile(sg.lora.plan, fullgraph=True, backend="eager")
+    plan, x, y = make(slots, 3, indptr=indptr, capacity=7), randn(7, 16), randn(7, 24)
+    want = expected(y, x, a, b, rows)
+    assert isinstance(plan, sg.lora.Plan)
+    assert_rows(sg.lora.add_delta(y, x, a, b, plan), want, roundings=2)
+
+
+@pytest.mark.parametrize(
+    "indptr,capacity,message",
+    [
+        ([0, 2], None, "indptr has 2 entries; it should have at least 3"),
+        ([0, 3, 2], None, "it should never decrease"),
+        ([-1, 3, 4], None, r"indptr\[0\] is -1"),
+        ([0, 3, 9], 8, r"indptr\[2\] is 9"),
+    ],
+)
+def test_a_bad_indptr_on_the_host_is_refused(indptr, capacity, message):
+    with pytest.raises(ValueError, match=message):
+        sg.lora.plan(ints([0, 1]), 2, indptr=torch.tensor(indptr), capacity=capacity)
+    assert sg.lora.plan(ints([0, 1]), 2, indptr=torch.tensor([0, 3, 9])).capacity == 9
+
+
+@pytest.mark.gpu
+def test_a_captured_plan_follows_its_indptr():
+    (a, b), x, slots, indptr = (
+        adapters(2, 8, 16, (24,)),
+        randn(4, 16),
+        ints([1, 0]),
+        ints([0, 1, 4]),
+    )
+    with pytest.raises(ValueError, match="pass capacity="):
+        sg.lora.plan(slots, 2, indptr=indptr)
+    zeros = x.new_zeros(4, 24)
+
+    def step():
+        plan = sg.lora.plan(slots, 2, indptr=indptr, capacity=4)
+        return sg.lora.add_delta(zeros.clone(), x, a, b, plan)
+
+    graph, y = captured(step)
+    for offsets, rows in (([0, 2, 3], [1, 1, 0, -1]), ([0, 3, 2], [-1] * 4)):
+        indptr.copy_(ints(offsets))
+        graph.replay()
+        assert_rows(y, expected(zeros, x, a, b, rows), roundings=2)
+
+
 @each_backend
 @pytest.mark.parametrize(
     "rank,d_in,widths,dtype",

@@ -81,8 +81,16 @@ def weights(w: Operand, n: int, k: int, gluon: bool = False, count: int = 1) -> 
 
 
 def factors(b: Operand, n: int, r: int) -> Descriptor:
-    """For Gluon: tiles of n by r from LoRA's `b` [slot, expert, N, R]."""
-    return _descriptor(b, b.shape, b.strides, (1, 1, n, r), gluon=True)
+    """For Gluon: tiles of n by r from LoRA's `b` [slot, expert, N, R], described in memory order."""
+    stored, box = b.as_stored(), (1, 1, n, r) if b.is_row_major() else (1, 1, r, n)
+    return _descriptor(stored, stored.shape, stored.strides, box, gluon=True)
+
+
+def takes_factors(b: Sequence[Operand]) -> bool:
+    """Whether one kernel can read all of LoRA's `b` that way, and the rows of h too."""
+    if len({each.is_row_major() for each in b}) > 1 or b[0].shape[-1] * b[0].dtype.itemsize % CHUNK:
+        return False
+    return not any(why_not("b", each.as_stored()) for each in b)
 
 
 class _Rows:

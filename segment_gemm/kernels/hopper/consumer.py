@@ -163,7 +163,7 @@ def consume(
     K_MAJOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
-    RANK_STEP: gl.constexpr,
+    B_BOX: gl.constexpr,
 ) -> None:
     """WHO is 0 for a tile's upper rows, and 1 for its lower rows."""
     DTYPE: gl.constexpr = out_desc.dtype
@@ -186,15 +186,15 @@ def consume(
         if end > 0:
             row, count = row + WHO * ROWS, 2 + 2 * wide if LAYOUT == "plain" else 2
             tile, after = (row, end, col, weight), step + steps
-            if RANK_STEP:
+            if B_BOX is not None:
                 own = lora_steps.Own(row, end, columns_of(work, col, LAYOUT))
             if idle:  # a short tile: this consumer only frees the stages
                 for i in range(steps):
                     slot = pipeline.when_full(shared.stages, step + i)
                     barrier()  # a warp that missed this phase would wait for the next but one
                     mbarrier.arrive(shared.stages.empty.index(slot))
-                if RANK_STEP:
-                    _, after = lora_steps.add(work.lora, shared, (), own, after, WHO, RANK_STEP)
+                if B_BOX is not None:
+                    _, after = lora_steps.add(work.lora, shared, (), own, after, WHO, B_BOX)
                 parts, count = epilogue.filled(0.0, DTYPE, PARTS), 0
             elif ACTIVATION == "none" and weight < 0:
                 parts = epilogue.filled(filler(weight), DTYPE, PARTS)
@@ -206,20 +206,16 @@ def consume(
                 else:
                     sums = _multiply_fp8(work, shared, step, steps, WHO, 1)
                     one = _last_half(shared, sums, step + steps)
-                if RANK_STEP:
-                    one, after = lora_steps.added_to(
-                        one, work.lora, shared, own, after, WHO, RANK_STEP
-                    )
+                if B_BOX is not None:
+                    one, after = lora_steps.added_to(one, work.lora, shared, own, after, WHO, B_BOX)
                 two = epilogue.finished(work, (one,), tile, DTYPE, ACTIVATION, LAYOUT)
                 parts = two + two
             elif work.loads.scales is None:
                 acc = _multiply(
                     out_desc, work, shared, held, step, steps, WHO, HOLDS, 2 * HALF, K_MAJOR
                 )
-                if RANK_STEP:
-                    acc, after = lora_steps.added_to(
-                        acc, work.lora, shared, own, after, WHO, RANK_STEP
-                    )
+                if B_BOX is not None:
+                    acc, after = lora_steps.added_to(acc, work.lora, shared, own, after, WHO, B_BOX)
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
                 parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
             else:

@@ -26,7 +26,7 @@ from segment_gemm.scheduler.tiles import Tile, power_of_two
 
 from . import pipeline
 from .consumer import consume
-from .lora_steps import LoraStages
+from .lora_steps import FactorBox, LoraStages
 from .producer import produce
 from .scales import follow
 from .work import (
@@ -61,7 +61,7 @@ def gluon_gemm(
     K_MAJOR: gl.constexpr,
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
-    RANK_STEP: gl.constexpr,
+    B_BOX: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     GATHER: gl.constexpr = work.loads.gather is not None
@@ -80,8 +80,8 @@ def gluon_gemm(
     if COPIERS == 32:
         gl.warp_specialize(
             [
-                (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
-                (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
+                (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, B_BOX)),
+                (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, B_BOX)),
                 (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
                 (follow, (work, shared)),
             ],
@@ -91,8 +91,8 @@ def gluon_gemm(
     else:
         gl.warp_specialize(
             [
-                (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
-                (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, RANK_STEP)),
+                (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, B_BOX)),
+                (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, B_BOX)),
                 (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
             ],
             [4, 4 if GATHER else 1],
@@ -111,6 +111,10 @@ class LoraOperands(NamedTuple):
     def rank_step(self) -> int:
         """How much of the rank one stage holds."""
         return power_of_two(16, self.h.shape[1], 32)
+
+    @property
+    def box(self) -> FactorBox:
+        return FactorBox(self.rank_step, rank_first=not self.b[0].is_row_major())
 
     def described(self) -> LoraStages:
         widths = [weights.shape[2] for weights in self.b]
@@ -190,6 +194,6 @@ def launch(
         K_MAJOR=w.is_row_major(),
         ACTIVATION=output.activation,
         LAYOUT=output.layout,
-        RANK_STEP=lora.rank_step if lora else 0,
+        B_BOX=lora.box if lora else None,
         registers=REGISTERS.value,
     )

@@ -6,6 +6,7 @@ their own, and adds the scaled product only to the rows of that slot. So no row 
 weights, not even as zero times NaN. Each stage carries a note, and a tile has at least one.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from segment_gemm.kernels.common import tma
@@ -44,6 +45,14 @@ class LoraStages(NamedTuple):
     experts: Any  # and the length of its B's expert axis
 
 
+@dataclass(frozen=True)
+class FactorBox:
+    """What a stage holds of B."""
+
+    depth: int  # of the rank
+    rank_first: bool  # in memory
+
+
 class Own(NamedTuple):
     """A consumer's part of a tile."""
 
@@ -54,7 +63,7 @@ class Own(NamedTuple):
 
 @gluon.constexpr_function
 def _layout(depth: Any, axes: Any) -> Any:
-    return gl.NVMMASharedLayout(2 * depth, 16, rank=axes)
+    return gl.NVMMASharedLayout(min(2 * depth, 128), 16, rank=axes)
 
 
 @gluon.jit
@@ -112,7 +121,9 @@ def _load_stage(
     PER_STAGE: gl.constexpr = BYTES // 2 // DEPTH  # boxes in a stage's x; its w has twice as many
     STAGES: gl.constexpr = shared.stages.full.shape[0]
     hs = _boxes(shared.x, [1, 1, 2 * ROWS, DEPTH], STAGES * PER_STAGE)
-    bs = _boxes(shared.w, [1, 1, HALF, DEPTH], STAGES * 2 * PER_STAGE)
+    RANK_FIRST: gl.constexpr = descs.b[0].block_type.shape[3] == HALF
+    B_SHAPE: gl.constexpr = [1, 1, DEPTH, HALF] if RANK_FIRST else [1, 1, HALF, DEPTH]
+    bs = _boxes(shared.w, B_SHAPE, STAGES * 2 * PER_STAGE)
     full, two = shared.stages.full.index(stage), boxes.wide & (slices[0] != slices[1])
     count = 2 + boxes.wide.to(gl.int32) + two.to(gl.int32)  # of boxes, which are all of one size
     for size in gl.static_range(2, 5):
@@ -121,7 +132,8 @@ def _load_stage(
         for i in gl.static_range(len(lora.starts)):
             if (boxes.wide | (half == 0)) & (slices[half] == i):
                 expert = gl.minimum(boxes.weight, lora.experts[i] - 1)
-                at = [slot, expert, boxes.columns[half] - lora.starts[i], start]
+                column = boxes.columns[half] - lora.starts[i]
+                at = [slot, expert, start, column] if RANK_FIRST else [slot, expert, column, start]
                 tma_load(descs.b[i], at, full, bs.index(stage * 2 * PER_STAGE + half))
         if two | (half == 0):
             skipped = slices[half] * lora.rows
@@ -164,11 +176,14 @@ def load(
 
 
 @gluon.jit
-def _trim(box: gl.shared_memory_descriptor, depth: gl.tensor) -> None:
+def _trim(box: gl.shared_memory_descriptor, depth: gl.tensor, RANK_FIRST: gl.constexpr) -> None:
     """Zeroes what lies past the rank. Both consumers may do so at once, with the same result."""
-    DEPTH: gl.constexpr = box.shape[1]
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DEPTH, DEPTH // 8], [4, 1], [1, 0])
-    r = gl.arange(0, DEPTH, gl.SliceLayout(0, layout))[None, :]
+    WIDTH: gl.constexpr = box.shape[1]
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [4, 1], [1, 0])
+    if RANK_FIRST:
+        r = gl.arange(0, box.shape[0], gl.SliceLayout(1, layout))[:, None]
+    else:
+        r = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     values = box.load(layout)
     box.store(gl.where(r < depth, values, gl.zeros_like(values)))
 
@@ -187,17 +202,19 @@ def add(
     own: Own,
     step: gl.tensor,
     WHO: gl.constexpr,
-    DEPTH: gl.constexpr,
+    BOX: gl.constexpr,
 ) -> Any:
     """A consumer's sums with the adapters' products added, and the pipeline's next step.
 
     `parts` has an entry for each PART of the tile's columns, and none for an idle consumer. The
     product of one PART is all that fits in the registers beside them.
     """
+    DEPTH: gl.constexpr = BOX.depth
+    RANK_FIRST: gl.constexpr = BOX.rank_first
     PER_STAGE: gl.constexpr = BYTES // 2 // DEPTH
     STAGES: gl.constexpr = shared.stages.full.shape[0]
     hs = _boxes(shared.x, [ROWS, DEPTH], STAGES * 2 * PER_STAGE)
-    bs = _boxes(shared.w, [PART, DEPTH], STAGES * 4 * PER_STAGE)
+    bs = _boxes(shared.w, [DEPTH, PART] if RANK_FIRST else [PART, DEPTH], STAGES * 4 * PER_STAGE)
     zero, more = gl.zeros([ROWS, PART], gl.float32, HELD), step >= 0
     m = own.row + gl.arange(0, ROWS, gl.SliceLayout(1, HELD))
     slots = gl.load(lora.slots_ptr + m, m < own.end, -1)  # the producer has brought them into L1
@@ -219,17 +236,17 @@ def add(
                 first = bs.index(2 * (stage * 2 * PER_STAGE + half))
                 second = bs.index(2 * (stage * 2 * PER_STAGE + half) + 1)
                 if depth < DEPTH:
-                    _trim(h, depth)
-                    _trim(first, depth)
-                    _trim(second, depth)
+                    _trim(h, depth, False)
+                    _trim(first, depth, RANK_FIRST)
+                    _trim(second, depth, RANK_FIRST)
                     hopper.fence_async_shared()
                     barrier()
-                product = hopper.warpgroup_mma(h, first.permute((1, 0)), zero, use_acc=False)
+                right_of_first = first if RANK_FIRST else first.permute((1, 0))
+                right_of_second = second if RANK_FIRST else second.permute((1, 0))
+                product = hopper.warpgroup_mma(h, right_of_first, zero, use_acc=False)
                 left = _masked_sum(product, scales[half], left, mine)
                 # Never true, but ptxas cannot know, so both products take the same registers.
-                product = hopper.warpgroup_mma(
-                    h, second.permute((1, 0)), product, use_acc=lora.R < 0
-                )
+                product = hopper.warpgroup_mma(h, right_of_second, product, use_acc=lora.R < 0)
                 right = _masked_sum(product, scales[half], right, mine)
             added += (left, right)
         barrier()  # every warp has read the note before one thread frees the stage
@@ -265,8 +282,8 @@ def added_to(
     own: Own,
     step: gl.tensor,
     WHO: gl.constexpr,
-    DEPTH: gl.constexpr,
+    BOX: gl.constexpr,
 ) -> Any:
     """`add`, for a consumer's sums as one tile."""
-    parts, step = add(lora, shared, _split(acc), own, step, WHO, DEPTH)
+    parts, step = add(lora, shared, _split(acc), own, step, WHO, BOX)
     return gl.convert_layout(_joined(parts), acc.type.layout, True), step

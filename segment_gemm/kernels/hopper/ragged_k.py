@@ -19,7 +19,7 @@ from .consumer import consume
 from .kernel import LOWER, REGISTERS, UPPER
 from .work import BYTES, HALF, ROWS, TALL, WIDE, Finish, Loads, Schedule, Work, depth_of
 
-K_MAJOR, NO_RANK = gl.constexpr(False), gl.constexpr(0)
+K_MAJOR, NO_LORA = gl.constexpr(False), gl.constexpr(None)
 NO_ACTIVATION, PLAIN = gl.constexpr("none"), gl.constexpr("plain")
 
 
@@ -76,8 +76,8 @@ def gluon_ragged_k(
     pdl_wait_and_launch(PDL)
     gl.warp_specialize(
         [
-            (consume, (out_desc, work, shared, UPPER, K_MAJOR, NO_ACTIVATION, PLAIN, NO_RANK)),
-            (consume, (out_desc, work, shared, LOWER, K_MAJOR, NO_ACTIVATION, PLAIN, NO_RANK)),
+            (consume, (out_desc, work, shared, UPPER, K_MAJOR, NO_ACTIVATION, PLAIN, NO_LORA)),
+            (consume, (out_desc, work, shared, LOWER, K_MAJOR, NO_ACTIVATION, PLAIN, NO_LORA)),
             (_produce, (a_desc, b_desc, groups, shared)),
         ],
         [4, 1],

@@ -59,7 +59,7 @@ class ProjectionLora(NamedTuple):
 
     def suits_gluon(self, layout: str) -> bool:
         b = self.adapters.b
-        if any(tma.why_not("b", each, whole_chunks=True) for each in b):
+        if not tma.takes_factors(b):
             return False
         widths = [each.shape[2] for each in b]
         return (len(b) == 1 or layout != "interleaved") and folds_slices(widths, self.rank)

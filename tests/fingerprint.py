@@ -134,9 +134,10 @@ def gemm_calls(dtypes):
         yield partial(sg.quantize_fp8, meta(3, 300, 4096), block)
 
 
-def lora(rows, slots, k, widths, rank, dtype=BF16, ranked=False, affine=False):
+def lora(rows, slots, k, widths, rank, dtype=BF16, ranked=False, affine=False, rank_first=False):
     a = [meta(slots, rank, k, dtype=dtype) for _ in widths]
     b = [meta(slots, width, rank, dtype=dtype) for width in widths]
+    b = [each.mT.contiguous().mT for each in b] if rank_first else b
     x, y = meta(rows, k, dtype=dtype), meta(rows, sum(widths), dtype=dtype)
     options = {"ranks": ints(slots), "scales": meta(slots, dtype=FP32)} if ranked else {}
     if affine:
@@ -156,6 +157,7 @@ def lora_calls():
         yield partial(lora, rows, 64, load.d_in, load.d_outs, load.rank)
     for rows in (1, 33, 64, 65, 300, 2048, 8192):
         yield partial(lora, rows, 8, 4096, (4096, 1024, 1024), 16, ranked=True)
+        yield partial(lora, rows, 32, 4096, (14336, 14336), 64, ranked=True, rank_first=True)
         yield partial(lora, rows, 8, 14336, (4096,), 16, ranked=True, affine=True)
     yield partial(lora, 8192, 8, 4096, (14336, 14336), 16, ranked=True, affine=True)  # folded
     for rows in (5, 8192):

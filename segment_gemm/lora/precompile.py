@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segment_gemm.runtime import calls, checks, warming
+from segment_gemm.runtime import calls, checks, devices, warming
 from segment_gemm.runtime.rehearsal import Explanation, Rehearsal, meta
+from segment_gemm.scheduler.lora import keeps_rank_first
 
 from . import delta, fused_linear, planning
 from .delta import Slices
@@ -72,6 +73,7 @@ def warmup(
     affine: bool = False,
     linear: bool = False,
     bias: bool = False,
+    rank_first: bool = False,
     out_dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> None:
@@ -79,7 +81,7 @@ def warmup(
 
     `ranks`, `scales` and `affine` say whether the calls will pass them, the scales in fp32.
     `linear` also compiles that call, with a `bias` or without. `out_dtype` is that of `y`, if it is
-    not `dtype`.
+    not `dtype`. `rank_first` says that each `b` will be the `.mT` of [slots, R, out].
     """
     checks.floating("dtype", dtype)
     for name, size in (("d_in", d_in), ("max_rank", max_rank), *(("d_outs", n) for n in d_outs)):
@@ -92,7 +94,10 @@ def warmup(
     if linear and out_dtype != dtype:
         raise ValueError(f"out_dtype is {out_dtype}, but lora.linear gives {dtype}; leave one out")
     a = [meta(dtype, num_slots, max_rank, d_in) for _ in d_outs]
-    b = [meta(dtype, num_slots, width, max_rank) for width in d_outs]
+    by_rank = [meta(dtype, num_slots, max_rank, width).mT for width in d_outs]
+    by_output = [meta(dtype, num_slots, width, max_rank) for width in d_outs]
+    b, facts = by_rank if rank_first else by_output, devices.facts(devices.resolve(device))
+    of_a_pool = by_rank if keeps_rank_first(max_rank, checks.format_of(dtype), facts) else by_output
     weight, biases = meta(dtype, sum(d_outs), d_in), meta(dtype, sum(d_outs)) if bias else None
     tables: dict[str, Any] = {
         "ranks": meta(torch.int32, num_slots) if ranks else None,
@@ -108,7 +113,7 @@ def warmup(
         if linear:
             fused_linear.linear(x, weight, a, b, plan, bias=biases, **tables)
         if affine:
-            lora = calls.LinearAdapters(*delta.lora_fields(plan, a, b, **tables))
+            lora = calls.LinearAdapters(*delta.lora_fields(plan, a, of_a_pool, **tables))
             call = calls.LoraLinear(y, x, calls.Weights(weight), biases, None, lora, "auto")
             _calls_of_a_pool(call, linear)
 

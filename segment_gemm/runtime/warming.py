@@ -41,6 +41,6 @@ def _distinct(
 
 
 def load(todo: Iterable[Program]) -> None:
-    """Compile programs, with a progress bar once it takes more than two seconds."""
-    for program in tqdm(list(todo), "segment_gemm: compiling", delay=2, leave=False):
+    """Compile programs, with a progress bar on a terminal once it takes more than two seconds."""
+    for program in tqdm(list(todo), "segment_gemm: compiling", delay=2, leave=False, disable=None):
         program.load()

@@ -150,6 +150,9 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     problem = problem._replace(rows=rounded_rows(problem.rows))
     tuning, rows, width = device.tuning, problem.rows, lora.usual_width(problem, device.tuning)
     low, tall = shrink_tiles(problem, gemm, device)
+    if problem.rank_first and rows <= tuning.lora_prefill_rows:
+        splits = tuning.padded_splits if rows > 16 else lora.MAX_SPLITS
+        return shrink_on(problem, low, max(min(splits, problem.k // low.k), 1), gemm, device)
     most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
     tile = tall if rows > most_low else low
     # A CTA for each SM, and more as A grows beside the base weight.

@@ -53,7 +53,8 @@ def choose(
     us = {Form.UNFUSED: _unfused_us(problem, tuning)}
     if problem.rows <= tuning.most_concurrent_rows:
         us[Form.CONCURRENT] = _concurrent_us(problem, device)
-    if not (no_fold := _why_not_folded(problem, widths, operands, device)):
+    crowded = problem.rank_first and problem.slots >= tuning.crowded_slots and Form.CONCURRENT in us
+    if not ((no_fold := _why_not_folded(problem, widths, operands, device)) or crowded):
         us[Form.FOLDED] = _folded_us(problem, device)
     fastest = min(us, key=us.__getitem__)
     return FormChoice(fastest, (fastest is Form.UNFUSED and no_fold) or fastest.value)

@@ -57,6 +57,8 @@ class LoraProblem(NamedTuple):
     k: int  # the width of x; 0 if the call has no shrink
     n: int  # the width of y; 0 if the call has no expand
     format: Format
+    rank_first: bool = False  # B is stored so, as `keeps_rank_first` advises for padded slots
+    only_ranks: bool = False  # expand has ranks, and no scales, gains or biases
 
 
 class ShrinkChoice(NamedTuple):
@@ -84,8 +86,11 @@ class ExpandChoice(NamedTuple):
     tile: Tile  # k runs over the rank
     unrolled_splits: int  # partial sums that it loads together; 0 adds them in a loop
     registers: int
+    by_rank: bool = False  # a CTA for each tile, whose time follows its adapter's own rank
 
     def reason(self) -> str:
+        if self.by_rank:
+            return "B is stored with the rank first, so a tile reads only its adapter's own ranks"
         if self.tile.m < HEIGHTS[-1]:
             return "an adapter may have few rows, on which a taller tile would be wasted"
         return "many rows for each adapter, whose B a tall tile reads less often"
@@ -103,6 +108,15 @@ _EXPAND_CTAS = {
     128: {(8, 64): 3, (16, 64): 2, (64, 64): 2},
 }
 _LOOPED_EXPAND_CTAS = {(8, 64): 3, (16, 64): 2, (64, 64): 2}  # for more, taken 64 at a time
+
+
+def keeps_rank_first(rank: int, format: Format, device: Device) -> bool:
+    """Whether slots of this rank, which may hold adapters of lower ones, should store B that way.
+
+    With the rank last, 16 of 64 ranks are a quarter of each line that memory delivers.
+    """
+    is_hopper = device.capability == 90 or device.interpreted
+    return is_hopper and format == HALF and rank > device.tuning.unpadded_rank
 
 
 def usual_width(problem: LoraProblem, tuning: Tuning) -> int:
@@ -214,8 +228,23 @@ def _expand_shape(problem: LoraProblem, tuning: Tuning) -> tuple[int, int]:
     return 16, 128 if outputs > tuning.small_expand else 64
 
 
+def _expand_by_rank(problem: LoraProblem, tuning: Tuning) -> ExpandChoice:
+    """A wide layer has many waves of tiles, where more CTAs on an SM beat fewer steps in each."""
+    if problem.rows > max(HEIGHTS[0] * problem.slots, HEIGHTS[-1]):
+        height, depth, ctas = 16, 32, 4
+    else:
+        height, (depth, ctas) = 8, (16, 7) if problem.n >= tuning.wide_expand else (32, 5)
+    tile = Tile("pointer", height, 256, depth, stages=1, swap_ab=True)
+    ctas -= not problem.only_ranks  # or it would spill
+    return expand_on(replace(tile, per_sm=ctas))._replace(tile=tile, by_rank=True)
+
+
 def expand(problem: LoraProblem, device: Device) -> ExpandChoice:
+    if problem.rank_first and problem.rows <= device.tuning.most_concurrent_rows:
+        return _expand_by_rank(problem, device.tuning)
     menu, (m, n) = expand_menu(problem.rank), _expand_shape(problem, device.tuning)
+    if problem.rank_first and not problem.only_ranks:  # a wider tile would spill
+        n = 64
     tile = menu.get((m, n)) or menu[m, 64]
     if problem.format == FP32:
         tile = Tile("pointer", max(m, 16), 64, 16, stages=1, per_sm=2)

@@ -74,6 +74,11 @@ class Tuning:
     small_expand: int = 400_000  # elements of y, up to which narrow tiles fill more SMs
     large_expand: int = 12_000_000  # and from which several waves of wide tiles win
     huge_expand: int = 80_000_000  # and twice as many
+    # Padded slots. These come from an H200, with ranks of 8 to 64 in 32 slots, on four models.
+    unpadded_rank: int = 16  # slots up to this rank have too little padding to matter
+    wide_expand: int = 12_288  # columns of y
+    padded_splits: int = 4  # of a concurrent shrink, many of whose CTAs then find no ranks
+    crowded_slots: int = 16  # from here a short step's tiles have too many adapters to fold
 
     # A linear layer with LoRA.
     concurrent_rows: int = 128  # up to here the base GEMM always runs beside shrink

@@ -228,6 +228,26 @@ def test_linear_compiles():
     assert machine_code.in_compiler(compile_linear) == str(kernels)
 
 
+def compile_rank_first(every_option):
+    options = {"ranks": True, "scales": every_option, "affine": every_option}
+    options |= {"num_slots": 32, "linear": True, "rank_first": True}
+    names = set()
+    widths = (14336,) if every_option else (4096, 1024, 1024)
+    for program in warmed(H100, sg.lora.warmup, 4096, widths, 64, **options):
+        for launch in program.launches:
+            if launch.kernel.__name__ in ("expand_by_rank", "expand", "gluon_gemm"):
+                names.add(launch.kernel.__name__)
+                ptx = machine_code.check(program, f"rank first, {widths}")[-1]
+                assert "expand" not in ptx or not re.search(r"(ld|st)\.global\.b16", ptx)
+    return sorted(names)
+
+
+@pytest.mark.parametrize("every_option", [False, True])
+def test_slots_with_the_rank_first_compile(every_option):
+    kernels = ["expand", "expand_by_rank", "gluon_gemm"]
+    assert machine_code.in_compiler(compile_rank_first, every_option) == str(kernels)
+
+
 def compile_experts(capability):
     gpu, bf16, count = GPUS[capability], torch.bfloat16, 0
     cases = [(tokens, bf16, 0) for tokens in (1, 64, 256, 8192)]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from segment_gemm import lora
+
 from ..engine.steps import Steps
 from .compat import LoRAConfig, PunicaWrapperGPU, layers
 
@@ -51,6 +53,23 @@ class Batch(PunicaWrapperGPU, Steps):
         if not self._put_away:
             self._last_step()
         self.begin(mapping.index_mapping, lora_index_to_id)
+
+    def add_expand(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_b_stacked: tuple[Tensor, ...],
+        output_slices: tuple[int, ...],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        **options: Any,
+    ) -> None:
+        """A model may call this with the B of a layer of ours, which vLLM's kernel cannot read if
+        we store it with the rank first."""
+        if (b := lora_b_stacked)[0].is_contiguous():
+            return super().add_expand(y, x, b, output_slices, offset_start, add_inputs, **options)
+        columns = y.view(-1, y.shape[-1]).narrow(1, offset_start, sum(output_slices))
+        lora.expand(columns, x, b, self.plan, accumulate=add_inputs)
 
 
 def why_not() -> str:

@@ -40,6 +40,7 @@ HOOKS = {
     "lora moe moe4": (
         Hook("vllm.envs:compile_factors"),
         Hook(f"{_WRAPPER}:PunicaWrapperGPU.update_metadata", 5),
+        Hook(f"{_WRAPPER}:PunicaWrapperGPU.add_expand", 7),
         Hook(f"{_LORA}:BaseLayerWithLoRA.set_lora", 4, replaced=True),
         Hook(f"{_LORA}:BaseLayerWithLoRA.reset_lora", 2, replaced=True),
     ),

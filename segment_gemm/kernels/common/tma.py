@@ -81,7 +81,7 @@ def weights(w: Operand, n: int, k: int, gluon: bool = False, count: int = 1) -> 
 
 
 def factors(b: Operand, n: int, r: int) -> Descriptor:
-    """For Gluon: tiles of n by r from LoRA's `b` [slot, expert, N, R], described in memory order."""
+    """For Gluon: tiles of n by r from LoRA's `b` [slot, expert, N, R], in memory order."""
     stored, box = b.as_stored(), (1, 1, n, r) if b.is_row_major() else (1, 1, r, n)
     return _descriptor(stored, stored.shape, stored.strides, box, gluon=True)
 

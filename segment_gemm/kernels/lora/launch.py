@@ -16,6 +16,7 @@ from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
 
 from .expand import LoraH
 from .expand import expand as expand_kernel
+from .expand_by_rank import expand_by_rank
 from .shrink import ShrinkWork, sum_splits
 from .shrink import shrink as shrink_kernel
 
@@ -86,11 +87,19 @@ def stack(weights: Operand) -> Operand:
     return replace(weights, shape=(shape[0], *shape[-2:]), strides=(strides[0], *strides[-2:]))
 
 
-def problem_of(call: ShrinkCall) -> scheduler.LoraProblem:
+def _is_rank_first(program: Program, b: list[Operand]) -> bool:
+    """Whether B is stored as a server's padded slots should be."""
+    if not b or any(each.strides[-2] != 1 for each in b):
+        return False
+    return scheduler.keeps_rank_first(b[0].shape[-1], format_of(b[0].dtype), program.device)
+
+
+def problem_of(program: Program, call: ShrinkCall) -> scheduler.LoraProblem:
     rows, k = call.x.shape
     n = call.y.shape[1] if isinstance(call, calls.LoraAddDelta) else 0
-    a, slots = call.lora.a, call.lora.slots
-    return scheduler.LoraProblem(rows, slots, a[0].shape[-2], len(a), k, n, format_of(call.x.dtype))
+    a, slots, rank_first = call.lora.a, call.lora.slots, _is_rank_first(program, call.lora.b)
+    format = format_of(call.x.dtype)
+    return scheduler.LoraProblem(rows, slots, a[0].shape[-2], len(a), k, n, format, rank_first)
 
 
 def shrink_groups(a: list[Operand]) -> list[range]:
@@ -160,7 +169,7 @@ def launch_shrink(
 
 
 def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
-    h, problem = call.out, problem_of(call)
+    h, problem = call.out, problem_of(program, call)
     choice = scheduler.shrink(problem, program.device)
     partial = launch_shrink(program, call, choice, h if call.split else None)
     if not call.split:
@@ -185,14 +194,21 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
 def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
     (rows, n), rank, lora, dtype = call.y.shape, call.h.shape[-1], call.lora, call.lora.b[0].dtype
     problem = scheduler.LoraProblem(rows, lora.slots, rank, len(lora.b), 0, n, format_of(dtype))
+    only_ranks = bool(lora.ranks and not (lora.scales or lora.affine))
+    problem = problem._replace(rank_first=_is_rank_first(program, lora.b), only_ranks=only_ranks)
     choice = scheduler.expand(problem, program.device)
     tile, view = choice.tile, PlanView.of(call.lora, rows)
     widths = [weights.shape[-2] for weights in call.lora.b]
-    tiles = view.row_ctas(tile.m) * sum(ceil_div(width, tile.n) for width in widths)
+    grid: tuple[int, ...] = sum(ceil_div(width, tile.n) for width in widths), view.row_ctas(tile.m)
+    kernel, constants = expand_by_rank, dict[str, Any]()
+    if not choice.by_rank:
+        kernel, grid = expand_kernel, (min(grid[1] * grid[0], tile.per_sm * program.device.sms),)
+        precision = program.precision(dtype)
+        constants = {"SWAP_AB": tile.swap_ab, "DEEP": rank > tile.k, "PRECISION": precision}
     program.announce("expand", choice.reason, tile)
     program.launch(
-        expand_kernel,
-        (min(tiles, tile.per_sm * program.device.sms),),
+        kernel,
+        grid,
         matrix(call.y),
         lora_h_of(call.h),
         tuple(bank(stack(weights)) for weights in call.lora.b),
@@ -207,12 +223,10 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_R=tile.k,
-        SWAP_AB=tile.swap_ab,
-        DEEP=rank > tile.k,
         SPLITS=min(choice.unrolled_splits, scheduler.MAX_SPLITS if call.h.ndim == 4 else 1),
         ACCUMULATE=call.accumulate,
         WAIT_FIRST=not program.launches,
-        PRECISION=program.precision(dtype),
+        **constants,
         warps=tile.warps,
         registers=choice.registers,
     )
@@ -220,5 +234,5 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
 
 def add_delta(program: Program, call: calls.LoraAddDelta[Operand]) -> None:
     program.form = program.form or Note("delta", "the base layer's product is already in y")
-    choice = scheduler.shrink(problem_of(call), program.device)
+    choice = scheduler.shrink(problem_of(program, call), program.device)
     expand(program, call.expand(launch_shrink(program, call, choice)))

@@ -32,7 +32,7 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
         tma_reads_b=tma.takes_factors([launch.stack(b) for b in call.lora.b]),
         tma_writes_y=not tma.why_not_stored("out", call.out),
     )
-    problem, widths = launch.problem_of(call.delta()), [each.shape[1] for each in b]
+    problem, widths = launch.problem_of(program, call.delta()), [each.shape[1] for each in b]
     form, reason = scheduler.choose(problem, widths, operands, program.device, program.path)
     program.form = Note(form.name.lower(), reason)
     if form is scheduler.Form.CONCURRENT:
@@ -63,7 +63,7 @@ def _unfused(program: Program, call: calls.LoraLinear[Operand]) -> None:
 def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     """It has no use for a caller's `h`: its own shrink costs little time."""
     delta = call.delta()
-    problem = launch.problem_of(delta)
+    problem = launch.problem_of(program, delta)
     choice = concurrent_scheduler.base(problem, program.device)
     tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
     is_split = choice.splits > 1
@@ -110,7 +110,7 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
     from segment_gemm.kernels.hopper import kernel, work
 
     delta, own, late = call.delta(), call.lora, 0
-    problem = launch.problem_of(delta)
+    problem = launch.problem_of(program, delta)
     rows, rank = problem.rows, problem.rank
     view = launch.PlanView.of(call.lora, rows)
     lora_h = program.scratch(call.x.dtype, 1, problem.slices, rows, rank)

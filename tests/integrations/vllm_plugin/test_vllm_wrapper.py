@@ -79,6 +79,16 @@ def test_a_model_calls_the_wrapper_itself(engine, stock_kernels, add):
         case.check(tokens)
 
 
+@pytest.mark.parametrize("add", [add_lora_linear, shrink_and_expand, its_own_product])
+def test_slots_that_keep_the_rank_first(engine, stock_kernels, monkeypatch, add):
+    monkeypatch.setattr("segment_gemm.integrations.vllm.linear.keeps_rank_first", lambda *_: True)
+    for kind in engine.Linear.KINDS:
+        engine.select((case := engine.Linear(kind)).layer, engine.TOKENS)
+        case.check(engine.TOKENS)
+        assert all(b.mT.is_contiguous() for b in case.layer.lora_b_stacked)
+    check(engine, case, engine.TOKENS, add)
+
+
 def test_a_compiled_model_calls_the_wrapper_itself(engine, stock_kernels):
     case = engine.Linear("row")
     compiled = torch.compile(add_lora_linear, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -18,9 +18,10 @@ from segment_gemm.lora.pool.selection.batch import Batch
 from segment_gemm.lora.pool.selection.forward import Forward, TokenAdapters, is_swapped
 from segment_gemm.lora.pool.slots.memory import Cell, Memory
 from segment_gemm.runtime import devices, torch_compat
+from segment_gemm.runtime.checks import format_of
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler.formats import HALF
-from segment_gemm.scheduler.lora import LoraProblem
+from segment_gemm.scheduler.lora import LoraProblem, keeps_rank_first
 
 from . import compiled
 
@@ -173,7 +174,8 @@ class Linear(Layer):
     ) -> None:
         super().__init__(target, dtype, memory, batch)
         self.a_cell = memory.reserve((rank, target.inputs), dtype)
-        self.b_cell = memory.reserve((target.outputs, rank), dtype)
+        self.rank_first = keeps_rank_first(rank, format_of(dtype), devices.facts(memory.device))
+        self.b_cell = memory.reserve((target.outputs, rank), dtype, transposed=self.rank_first)
         self.affine_cell = memory.reserve_affine(target.outputs)
         self.shared_shrink: SharedShrink | None = None
 
@@ -181,6 +183,8 @@ class Linear(Layer):
         super().bind(memory)
         self.a, self.b = [self.a_cell.tensor], [self.b_cell.tensor]
         self.affine = [self.affine_cell.tensor]
+        (slots, outputs, rank), inputs = self.b[0].shape, self.target.inputs
+        self._problem = LoraProblem(0, slots, rank, 1, inputs, outputs, HALF, self.rank_first)
 
     def factors(self) -> list[Factors]:
         return [Factors(self.row, self.a_cell, self.b_cell, affine=self.affine_cell)]
@@ -215,7 +219,7 @@ class Linear(Layer):
         return fused_linear.arguments(rows, weight, bias, h, fields)
 
     def takes_h(self, rows: int) -> bool:
-        return _takes_h(rows, self.b[0].shape, self.target.inputs, self.batch.device)
+        return _takes_h(rows, self._problem, self.batch.device)
 
     def affine_in_use(self) -> list[Tensor]:
         """A graph must be ready for adapters with gains or biases."""
@@ -313,7 +317,5 @@ def families(targets: Sequence[Target], dtypes: dict[str, torch.dtype]) -> list[
 
 
 @lru_cache(maxsize=4096)
-def _takes_h(rows: int, b_shape: torch.Size, inputs: int, device: torch.device) -> bool:
-    slots, outputs, rank = b_shape
-    problem = LoraProblem(rows, slots, rank, 1, inputs, outputs, HALF)
-    return scheduler.shares_shrink(problem, devices.facts(device))
+def _takes_h(rows: int, layer: LoraProblem, device: torch.device) -> bool:
+    return scheduler.shares_shrink(layer._replace(rows=rows), devices.facts(device))

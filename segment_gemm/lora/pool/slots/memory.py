@@ -17,6 +17,7 @@ class _Bank:
     shape: tuple[int, ...]  # with an axis of experts first, where the layers have them
     dtype: torch.dtype
     affine: bool
+    transposed: bool  # in memory
     count: int = 0
     data: Tensor = field(init=False)  # [count, slots, *shape]
 
@@ -107,12 +108,19 @@ class Memory:
     def __init__(self, slots: int, device: torch.device) -> None:
         self.slots = slots
         self.device = device
-        self._banks: dict[tuple[tuple[int, ...], torch.dtype, bool], _Bank] = {}
+        self._banks: dict[tuple[Any, ...], _Bank] = {}
         self._rows = 0
         self._to_host = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype, affine: bool = False) -> Cell:
-        bank = self._banks.setdefault((shape, dtype, affine), _Bank(shape, dtype, affine))
+    def reserve(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        affine: bool = False,
+        transposed: bool = False,
+    ) -> Cell:
+        kind = shape, dtype, affine, transposed
+        bank = self._banks.setdefault(kind, _Bank(*kind))
         bank.count += 1
         return Cell(bank, bank.count - 1)
 
@@ -126,8 +134,9 @@ class Memory:
 
     def allocate(self) -> None:
         for bank in self._banks.values():
-            shape = (bank.count, self.slots, *bank.shape)
-            bank.data = torch.zeros(shape, dtype=bank.dtype, device=self.device)
+            shape = bank.count, self.slots, *(bank.shape[::-1] if bank.transposed else bank.shape)
+            data = torch.zeros(shape, dtype=bank.dtype, device=self.device)
+            bank.data = data.mT if bank.transposed else data
         # Rows start 16 bytes apart, so that all layers share one specialisation of a kernel.
         shape2 = (self._rows, -(-self.slots // 4) * 4)
         self.ranks = torch.zeros(shape2, dtype=torch.int32, device=self.device)[:, : self.slots]

@@ -3,16 +3,16 @@ import os
 
 import pytest
 import torch
-from interpreter import fix_boolean_masks
+from interpreter import repair_interpreter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 
 @pytest.fixture(autouse=True, scope="session")
-def boolean_masks():
+def repaired_interpreter():
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
-        fix_boolean_masks()
+        repair_interpreter()
 
 
 def pytest_collection_modifyitems(items):

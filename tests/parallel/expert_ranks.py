@@ -16,7 +16,7 @@ import pytest
 import quantized_files
 import torch
 import torch.distributed as dist
-from interpreter import fix_boolean_masks
+from interpreter import repair_interpreter
 from support import DEVICE, GPU, assert_rows, scratch_of
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -190,7 +190,7 @@ def adapters_that_disagree():
 
 def interpreted_kernels():
     """The kernels read rows, ids and weights in place, as strided views of the packets."""
-    fix_boolean_masks()
+    repair_interpreter()
     compare(whole(2, num_experts=3, backend="sm80", dtype=torch.float16), [3, 0])
 
 

@@ -220,9 +220,10 @@ def test_linear_compiles():
     kernels = [
         "add_splits",
         "base_product",
+        "expand_by_rank",
+        "gluon_gemm",
         "rescale",
         "select_slots",
-        "gluon_gemm",
         "sum_base",
     ]
     assert machine_code.in_compiler(compile_linear) == str(kernels)

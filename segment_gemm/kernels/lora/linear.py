@@ -29,7 +29,7 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
     weight, b = call.weight.values, [launch.stack(each) for each in call.lora.b]
     operands = scheduler.Operands(
         tma_reads_base=not (tma.why_not("x", call.x) or tma.why_not("weight", weight)),
-        tma_reads_b=tma.takes_factors([launch.stack(b) for b in call.lora.b]),
+        tma_reads_b=tma.takes_factors(b),
         tma_writes_y=not tma.why_not_stored("out", call.out),
     )
     problem, widths = launch.problem_of(program, call.delta()), [each.shape[1] for each in b]

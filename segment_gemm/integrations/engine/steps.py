@@ -23,13 +23,17 @@ class Steps:
 
     def begin(self, token_ids: Sequence[int], slot_ids: list[int | None]) -> None:
         """From the id of each token's adapter, with 0 or less for none, and of each slot's."""
-        tokens = len(token_ids)
-        present, places = np.unique(np.fromiter(token_ids, np.int64, tokens), return_inverse=True)
+        ids = np.fromiter(token_ids, np.int64, len(token_ids))
+        present, places = np.unique(ids, return_inverse=True)
         slots = [slot_ids.index(each) if each > 0 else -1 for each in present.tolist()]
         self.idle = all(slot < 0 for slot in slots)
+        self.fill(np.array(slots, np.int32)[places])
+
+    def fill(self, token_slots: np.ndarray) -> None:
+        """From each token's slot, with -1 for none."""
         # A graph pads the batch, and its further rows must not keep an earlier step's adapters.
-        held = self.token_slots
+        held, tokens = self.token_slots, len(token_slots)
         padded = torch.full(held.shape, -1, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
-        padded.numpy()[:tokens] = np.array(slots, np.int32)[places]
+        padded.numpy()[:tokens] = token_slots
         held.copy_(padded, non_blocking=True)
         lora.plan(held[:tokens], self.plan.num_slots, out=self.plan)

@@ -17,11 +17,9 @@ from torch import Tensor
 from vllm import envs
 
 from segment_gemm import lora
-from segment_gemm.runtime import devices
-from segment_gemm.runtime.checks import format_of
-from segment_gemm.scheduler.lora import keeps_rank_first
 
 from ..engine.hooks import tried
+from ..engine.slots import store_rank_first
 from .batch import track_ranks
 from .compat import (
     BaseLinearLayerWithLoRA,
@@ -89,9 +87,7 @@ def take_over(layer: Any) -> None:
     layer._segment_gemm_fused = fused = is_fused(layer)
     _by_address[ranks.data_ptr()] = layer
     (slots, _, rank, inputs), dtype = layer.lora_a_stacked[0].shape, layer.lora_a_stacked[0].dtype
-    if rank_first := keeps_rank_first(rank, format_of(dtype), devices.facts(ranks.device)):
-        for b in layer.lora_b_stacked:  # its slots are still empty, so only the strides change
-            b.as_strided_(b.shape, (*b.stride()[:-2], 1, b.shape[-2]))
+    rank_first = store_rank_first(layer.lora_b_stacked)
     base = layer.base_layer
     # Only the first rank of a row-parallel layer adds the bias.
     adds_bias = layer.tp_rank == 0 or type(layer) is not layers.RowParallelLinearWithLoRA

@@ -81,7 +81,7 @@ def test_a_model_calls_the_wrapper_itself(engine, stock_kernels, add):
 
 @pytest.mark.parametrize("add", [add_lora_linear, shrink_and_expand, its_own_product])
 def test_slots_that_keep_the_rank_first(engine, stock_kernels, monkeypatch, add):
-    monkeypatch.setattr("segment_gemm.integrations.vllm.linear.keeps_rank_first", lambda *_: True)
+    monkeypatch.setattr("segment_gemm.integrations.engine.slots.keeps_rank_first", lambda *_: True)
     for kind in engine.Linear.KINDS:
         engine.select((case := engine.Linear(kind)).layer, engine.TOKENS)
         case.check(engine.TOKENS)

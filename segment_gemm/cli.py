@@ -90,7 +90,8 @@ def _demo(args: argparse.Namespace) -> int:
 
 
 def _model_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in model_jobs.LIMITS if (value := getattr(args, name)) is not None}
+    names = *model_jobs.LIMITS, "experts"
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _saved_results(args: argparse.Namespace, path: Path) -> tuple[dict[str, Any], Suite]:
@@ -133,8 +134,11 @@ def _new_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
     selected = runner.select(jobs, device, args.backend, args.only)
     jobs = [job for job in jobs if any(case.job is job for case in selected)]
     if setup:
-        if (args.rank or args.adapters) and not any(job.name in model_jobs.ADAPTED for job in jobs):
-            raise ValueError("--rank and --adapters are for the lora and linear jobs; neither runs")
+        adapted = {job.name for job in jobs} & {*model_jobs.ADAPTED, "moe-lora"}
+        if (args.rank or args.adapters) and not adapted:
+            raise ValueError("--rank and --adapters are for the jobs with adapters; none runs")
+        if args.experts and len(adapted) == len(jobs):
+            raise ValueError("--experts is for the moe job, which does not run")
         for case in selected:
             model_jobs.check_fits(case.name.rpartition("/")[0], case.workload, device)
     results = {
@@ -212,9 +216,8 @@ def _parser() -> argparse.ArgumentParser:
     saved = "report saved results, with a section for each file; run nothing"
     add("--from", dest="saved", type=Path, nargs="+", metavar="FILE", help=saved)
 
-    about = (
-        f"Times a model's own shapes, from its config.json. Jobs: {', '.join(model_jobs.PARTS)}."
-    )
+    parts = f"{', '.join(model_jobs.PARTS)}, and on request moe-lora"
+    about = f"Times a model's own shapes, from its config.json. Jobs: {parts}."
     add = bench.add_argument_group("your model", about).add_argument
     add("--model", metavar="FOLDER_OR_HUB_ID", help="a folder, its config.json, or a Hub id")
     tokens = f"batch sizes; default: {model_jobs.TOKENS}, or on a CPU {model_jobs.CPU_TOKENS}"
@@ -222,6 +225,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tp", type=_whole, metavar="N", help="time one of N tensor-parallel ranks; default: 1")
     add("--rank", type=_whole, metavar="R", help=f"of each adapter; default: {Setup.rank}")
     add("--adapters", type=_whole, metavar="N", help=f"in the batch; default: {Setup.adapters}")
+    add("--experts", choices=model_jobs.FORMATS, help="the moe job's format; default: the model's")
     return parser
 
 

@@ -9,10 +9,10 @@ import torch
 
 from segment_gemm.bench import model_config
 from segment_gemm.bench.job import Job, Workload
-from segment_gemm.bench.jobs import linear, lora, moe, moe4
+from segment_gemm.bench.jobs import linear, lora, moe, moe4, moe_lora
 from segment_gemm.bench.measure import MAX_COPIES, MAX_EXPERT_COPIES, ROTATED_BYTES, weight_copies
 from segment_gemm.bench.model_config import ExpertShape, Model, Widths
-from segment_gemm.bench.workloads import AdaptedLinear, Lora, Moe, Moe4, Step
+from segment_gemm.bench.workloads import AdaptedLinear, Lora, Moe, Moe4, MoeLora, Step
 from segment_gemm.moe.loading import refusals
 from segment_gemm.weights import stored
 from segment_gemm.weights.hub import Config
@@ -22,6 +22,13 @@ ADAPTED = ("lora", "linear")
 PARTS = ("moe", *ADAPTED)
 TOKENS, CPU_TOKENS = (1, 64, 4096), (1, 16)
 LIMITS = {"tokens": 2**16, "tp": 1024, "rank": 512, "adapters": 4096}
+FORMATS = {  # what --experts may ask for
+    "bf16": None,
+    "fp8": Scheme(stored.FP8_BLOCKS, 128, 128),
+    "int4": Scheme(stored.CT_INT4, 128),
+    "mxfp4": Scheme(stored.CT_MXFP4, 32),
+    "nvfp4": Scheme(stored.CT_NVFP4, 16),
+}
 MAX_DECODE = 256  # tokens; a larger batch is of prompts
 PROMPT_TOKENS = 512
 
@@ -51,8 +58,11 @@ class Setup:
     tp: int = 1
     rank: int = 16
     adapters: int = 8
+    experts: str | None = None  # a format for them, in place of the model's own
 
     def __post_init__(self) -> None:
+        if self.experts not in (None, *FORMATS):
+            raise ValueError(f"--experts is {self.experts!r}; it should be one of {[*FORMATS]}")
         if not isinstance(self.config, dict) or not isinstance(self.parts, list | tuple):
             raise TypeError("config should be an object, and parts a list")
         for name, most in LIMITS.items():
@@ -67,19 +77,30 @@ class Suite(NamedTuple):
 
 
 def suite(setup: Setup, on_cpu: bool, names: Sequence[str] | None = None) -> Suite:
-    """The jobs of those `names`, or else the setup's. "moe" is in the model's own format."""
+    """The jobs of those `names`, or else the setup's. "moe-lora" runs only if it is named."""
     model, names = Model(setup.config, setup.tp), names or setup.parts
     tokens = sorted(set(setup.tokens)) or (CPU_TOKENS if on_cpu else TOKENS)
     own = PARTS if model.has_experts else ADAPTED
-    if foreign := [name for name in names if name not in own]:
-        raise ValueError(f"--job {foreign[0]} is not one of this model's: {', '.join(own)}")
+    known = (*own, "moe-lora") if model.has_experts else own
+    if foreign := [name for name in names if name not in known]:
+        advice = "; for another format, pass --job moe and --experts" * model.has_experts
+        raise ValueError(
+            f"--job {foreign[0]} is not one of this model's: {', '.join(known)}{advice}"
+        )
     parts, jobs = names or own, []
     ranks = f", on one of {setup.tp} ranks, with no communication" if setup.tp > 1 else ""
     notes = [f"Model {setup.source} ({model.type}){ranks}. Weights and routing are random."]
     if model.type not in model_config.FAMILIES:
         notes.append("This model_type is not known, so its layers are read as Llama's would be.")
     if "moe" in parts:
-        jobs.append(_expert_job(model, tokens, on_cpu, notes))
+        scheme = FORMATS[setup.experts] if setup.experts else model.expert_scheme()
+        jobs.append(_expert_job(_experts(model, scheme, on_cpu, notes), scheme, tokens, notes))
+    if "moe-lora" in parts:
+        layer = _experts(model, None, on_cpu, notes)._asdict()
+        notes.append(f"Adapters on the bf16 experts: {setup.adapters} of rank {setup.rank}.")
+        steps = [_step(setup, count) for count in tokens]
+        loads = [MoeLora(each.name, each.regime, each.tokens, **layer, step=each) for each in steps]
+        jobs.append(_on(moe_lora.JOB, loads))
     if set(ADAPTED) & set(parts):
         projections = _projections(model, on_cpu, notes)
         notes.append(f"Adapters: {setup.adapters} of rank {setup.rank}. Projections are in bf16.")
@@ -90,7 +111,7 @@ def suite(setup: Setup, on_cpu: bool, names: Sequence[str] | None = None) -> Sui
                 f"The {job.name} job's weights are so small that they may stay in the GPU's cache, "
                 f"on {', '.join(small)}."
             )
-    return Suite(jobs, notes)
+    return Suite(jobs, list(dict.fromkeys(notes)))
 
 
 def _on(job: Job, loads: Sequence[Workload]) -> Job:
@@ -102,8 +123,13 @@ def _regime(tokens: int) -> str:
     return "decode" if tokens <= MAX_DECODE else "prefill"
 
 
-def _expert_job(model: Model, tokens: Sequence[int], on_cpu: bool, notes: list[str]) -> Job:
-    layer, scheme = model.experts(), model.expert_scheme()
+def _step(setup: Setup, tokens: int) -> Step:
+    singles = tokens if _regime(tokens) == "decode" else 0
+    return Step(f"t{tokens}", singles, tokens - singles, setup.adapters, setup.adapters, setup.rank)
+
+
+def _experts(model: Model, scheme: Scheme | None, on_cpu: bool, notes: list[str]) -> ExpertShape:
+    layer = model.experts()
     gate = f"{layer.activation}, {'gated' if layer.gated else 'with no gate'}"
     notes.append(f"Experts: {_sizes(layer)}, {gate}, in {scheme or 'bf16'}.")
     try:
@@ -114,7 +140,12 @@ def _expert_job(model: Model, tokens: Sequence[int], on_cpu: bool, notes: list[s
     if on_cpu and (small := _reduced_experts(layer)) != layer:
         layer = small
         notes.append(f"Reduced for the CPU to {_sizes(layer)}.")
+    return layer
 
+
+def _expert_job(
+    layer: ExpertShape, scheme: Scheme | None, tokens: Sequence[int], notes: list[str]
+) -> Job:
     job, load = moe.JOB, Moe("", "", 0, **layer._asdict())
     if scheme and scheme.format.kind == stored.FP8:
         job, load = moe.FP8_JOB, replace(load, itemsize=1, block=(scheme.height, scheme.group))
@@ -166,10 +197,9 @@ def _adapter_jobs(setup: Setup, projections: Sequence[Widths], batches: Sequence
     deltas, layers = [], []
     for tokens in batches:
         regime, slots, rank = _regime(tokens), setup.adapters, setup.rank
-        singles = tokens if regime == "decode" else 0
-        step = Step(f"t{tokens}", singles, tokens - singles, slots, slots, rank)
+        step = _step(setup, tokens)
         # The LoRA job's requests have equal lengths.
-        most = singles or -(-tokens // PROMPT_TOKENS)
+        most = step.singles or -(-tokens // PROMPT_TOKENS)
         requests = max(count for count in range(1, most + 1) if tokens % count == 0)
         for name, d_in, d_outs in projections:
             layers.append(layer := AdaptedLinear(step, name, d_in, d_outs))
@@ -221,6 +251,8 @@ def check_fits(name: str, load: Any, device: torch.device) -> None:
 
 def _rotation(load: Any) -> tuple[int, int]:
     """About how many bytes of weights a call reads, and the most copies of them that are made."""
+    if isinstance(load, MoeLora):
+        return load.weight_bytes(), MAX_COPIES
     if isinstance(load, Moe):
         experts = load.top_k * min(load.tokens, load.experts // load.top_k)
         return experts * load.expert_bytes(), MAX_EXPERT_COPIES
@@ -238,7 +270,8 @@ def _bytes_held(load: Moe | Lora | AdaptedLinear, device: torch.device) -> int:
     copies = weight_copies(read, device, most)
     if isinstance(load, Moe):
         rows = load.tokens * load.top_k * (load.hidden + load.up_rows)
-        return copies * load.experts * load.expert_bytes() + 6 * rows
+        adapters = 2 * load.step.slots * load.adapter_size if isinstance(load, MoeLora) else 0
+        return copies * load.experts * (load.expert_bytes() + adapters) + 6 * rows
     if isinstance(load, Lora):
         tokens, weights = load.tokens, 2 * load.adapters * load.adapter_size
     else:

@@ -240,7 +240,10 @@ def test_tiny_weights_get_a_bounded_number_of_copies_and_a_note(monkeypatch):
         (MOE, "--tokens 65536", "GFLOP a call"),
         (DENSE, "--rank 512 --adapters 4096", "GiB"),
         (DENSE, "--job moe", "not one of this model's: lora, linear"),
-        (MOE, "--only ^moe --rank 8", "neither runs"),
+        (MOE, "--only ^moe --rank 8", "none runs"),
+        (MOE, "--job lora moe-lora --experts int4", "the moe job, which does not run"),
+        (MOE, "--job moe4", "pass --job moe and --experts"),
+        (DENSE, "--job moe-lora", "not one of this model's: lora, linear"),
         (DENSE, "--backend torch", "no choice of backend"),
         (DENSE, "--from config.json", "--from runs nothing"),
     ],
@@ -258,3 +261,22 @@ def test_bad_input_names_its_cause(config, options, cause, tmp_path, monkeypatch
 def test_a_models_options_need_a_model(option, capsys):
     assert main(["bench", option, "1"]) == 2
     assert f"{option} is an option of --model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "format", "job"),
+    [
+        (MOE, "int4", "moe4"),
+        (MOE | {"model_type": "gpt_oss"} | quantised("mxfp4"), "bf16", "moe"),
+        (MOE | {"model_type": "nemotron_h", "hybrid_override_pattern": "E"}, "fp8", "moe-fp8"),
+    ],
+)
+def test_another_format_and_adapters_on_the_experts(config, format, job, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    results = tmp_path / "results.json"
+    options = f"--job moe moe-lora --experts {format} --rank 8 --tokens 3 --passes 0 --device cpu"
+    assert main(["bench", "--model", str(tmp_path), "--json", str(results), *options.split()]) == 0
+    printed, cases = capsys.readouterr().out, json.loads(results.read_text())["cases"]
+    assert {name.partition("/")[0] for name in cases} == {job, "moe-lora"}
+    assert main(["bench", "--from", str(results)]) == 0
+    assert capsys.readouterr().out == printed and "8 of rank 8" in printed

@@ -4,6 +4,7 @@ A contender takes the MoE job's arguments, each token's slot, and the four facto
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from segment_gemm.bench.job import BASE, OURS, Inputs, Job, Ready
 from segment_gemm.bench.jobs import moe
 from segment_gemm.bench.jobs.lora import served
 from segment_gemm.bench.measure import seeded_normal, weight_copies
+from segment_gemm.bench.peers.moe import activate
 from segment_gemm.bench.workloads import MOE_LORA, MOE_LORA_CPU, MoeLora
 from segment_gemm.moe import ExpertLora
 
@@ -36,19 +38,23 @@ def inputs(load: MoeLora, device: torch.device) -> Inputs:
         return (b @ (a @ rows[:, :, None]))[:, :, 0]
 
     copies = [(x, *own, ids, weights, slots, *adapters) for own, adapters in banks]
-    return Inputs(copies, moe.layer_in_fp32(x, layer[0], layer[1], ids, weights, delta))
+    gate = partial(activate, activation=load.activation, gated=load.gated)
+    expected = moe.layer_in_fp32(x, layer[0], layer[1], ids, weights, delta, gate)
+    return Inputs(copies, expected, options=moe.gate_options(load))
 
 
-def ours(*operands: Tensor, backend: str) -> Ready:
+def ours(*operands: Tensor, **options: Any) -> Ready:
     layer, adapters = operands[:5], operands[5:]
-    return moe.ours(*layer, lora=ExpertLora(*adapters, **served(adapters[1])), backend=backend)
+    return moe.ours(*layer, lora=ExpertLora(*adapters, **served(adapters[1])), **options)
 
 
 def base(
-    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *_: Tensor, backend: str
+    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *_: Tensor, **options: Any
 ) -> Ready:
-    layer = x, w13, w2, ids, weights
-    return moe.ours(*layer, backend=backend)._replace(reference=partial(moe.layer_in_fp32, *layer))
+    layer, gated = (x, w13, w2, ids, weights), w13.shape[1] != w2.shape[2]
+    gate = partial(activate, activation=options.get("activation", "silu"), gated=gated)
+    expected = partial(moe.layer_in_fp32, *layer, gate=gate)
+    return moe.ours(*layer, **options)._replace(reference=expected)
 
 
 JOB = Job(

@@ -11,7 +11,6 @@ from segment_gemm.lora.planning import MAX_ROWS
 from segment_gemm.runtime import checks
 from segment_gemm.scheduler.lora import MAX_NAMES
 
-MAX_MIXED = 4
 MAX_STRENGTH = 1000.0  # it multiplies x @ A.T, which may then be rounded to fp16
 
 Entry = str | Mapping[str, float] | None
@@ -36,7 +35,6 @@ def _strengths(entry: Any) -> dict[str, float]:
         raise TypeError(
             f"an adapter's name is {entry!r:.80}; it should be a string, None or {{name: strength}}"
         )
-    checks.count("the number of adapters in a mix", len(entry), 0, MAX_MIXED)
     for name, strength in entry.items():
         if not isinstance(strength, Real) or isinstance(strength, bool):
             raise TypeError(

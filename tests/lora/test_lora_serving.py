@@ -92,7 +92,6 @@ def test_a_flat_batch():
         ([{"a": "1"}], None, (1, 8), TypeError, "the strength of 'a' is '1'"),
         ([{"a": float("nan")}], None, (1, 8), ValueError, "the strength of 'a' is nan"),
         ([{"aa": 0}], None, (1, 8), ValueError, "no adapter 'aa'"),
-        ([dict.fromkeys("abcde", 1)], None, (1, 8), ValueError, "in a mix is 5"),
         ([{"a": 1, "wide": 1}], None, (1, 8), ValueError, "add up to 20.* max_rank=20"),
         ([{"dora": 0.5}], None, (1, 8), ValueError, "'dora' uses DoRA or replaces"),
         ([{"a": 1, "head": 1}], None, (1, 8), ValueError, "'head' uses DoRA or replaces"),
@@ -139,6 +138,15 @@ def test_one_name_takes_one_slot_at_any_strengths_and_a_mix_one_without_its_part
                 pool.unload("b")
         assert_entries(got, base, adapters, entries, ids)
     assert set(places(pool).values()) == {"host"}
+
+
+def test_a_mix_is_limited_only_by_its_ranks():
+    base, mix = Toy(), {f"a{i}": (i - 3.5) / 4 for i in range(8)}
+    adapters = {name: tuned(base, r=2) for name in mix}
+    model, pool = serving(base, adapters, slots=1)
+    with pool.use([mix, None]):
+        got = logits(model, ids := tokens(2))
+    assert_entries(got, base, adapters, [mix, None], ids)
 
 
 def test_a_lora_bias_is_part_of_the_delta():

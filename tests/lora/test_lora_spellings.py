@@ -49,6 +49,7 @@ def llama():
         (PREFIX, f"{PREFIX}language_model."),
         (PREFIX, f"{PREFIX}thinker."),
         ("lm_head", "model.unembed_tokens"),
+        (".self_attn", ".attn"),
     ],
 )
 def test_keys_through_wrappers_and_from_a_multimodal_model(llama, old, new):
@@ -153,6 +154,25 @@ def test_fused_projections_that_do_not_fit(twins):
         serving(fused, {"a": tuned(apart)}, max_rank=4)
     with pytest.raises(ValueError, match=r"\(32, 4\); it should be \(16, 4\)"):
         serving(fused, {"a": tuned(build(num_key_value_heads=2))})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("parts", ["qkv", "v"])
+def test_tinkers_separate_projections_of_linear_attention(parts):
+    sizes = {"linear_key_head_dim": 8, "linear_num_key_heads": 2, "linear_value_head_dim": 8}
+    sizes |= {"linear_num_value_heads": 4, "hidden_size": 8}
+    config = tf.AutoConfig.for_model("qwen3_5_text", **sizes)
+    model = tf.models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet(config, 0).to(DEVICE)
+    merged, weights = copy.deepcopy(model), {}
+    for name, rows in zip("qkv", merged.in_proj_qkv.weight.split([16, 16, 32]), strict=True):
+        if name in parts:
+            a, b = torch.randn(4, 8), torch.randn(len(rows), 4) / 10
+            weights |= {f"in_proj_{name}.lora_A.weight": a, f"in_proj_{name}.lora_B.weight": b}
+            rows += 3 * (b @ a).to(DEVICE)
+    pool, x = sg.lora.attach(model), torch.randn(1, 5, 8, device=DEVICE)
+    pool.load("a", weights, config=CONFIG)
+    with pool.use(["a"]):
+        torch.testing.assert_close(model(x), merged(x), atol=1e-3, rtol=0)
 
 
 def holding(kind, name, outputs):

@@ -10,8 +10,9 @@ from segment_gemm.lora.model.targets import Target
 from .config import MERGE
 
 _QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_LINEAR_QKV = ("in_proj_q", "in_proj_k", "in_proj_v")  # of linear attention, as Tinker trains it
 # The projections of a fused layer, in the order of its outputs.
-_PARTS = {"qkv_proj": _QKV, "Wqkv": _QKV, "gate_up_proj": _GATE_UP}
+_PARTS = {"qkv_proj": _QKV, "Wqkv": _QKV, "gate_up_proj": _GATE_UP, "in_proj_qkv": _LINEAR_QKV}
 # These hold q, k and v too, in an order that differs from one model to the next.
 _UNORDERED = ("query_key_value", "c_attn", "wqkv", "qkv")
 # The layers that depart from _PARTS, by the class of their parent. None is for interleaved outputs.
@@ -43,6 +44,8 @@ def outputs_of(target: Target, widths: Mapping[str, int]) -> dict[str, range]:
     if target.shard is not None:
         raise ValueError(f"{what}, and that layer is sharded; {sharding.MERGE_FIRST}")
     sizes = _qkv_sizes(target, widths) if parts is _QKV else [target.outputs // 2] * 2
+    if parts is _LINEAR_QKV:
+        sizes = [getattr(target.parent, f"{name}_dim", 0) for name in ("key", "key", "value")]
     if sum(sizes) != target.outputs or min(sizes) < 1:
         raise ValueError(
             f"{what}, but widths of {dict(widths)} do not fit its {target.outputs} outputs; "

@@ -26,7 +26,8 @@ _TRAINING_WRAPPER = re.compile(
 )
 # What stands before a language model's own modules, alone or as a part of a larger model.
 _CONTAINERS = frozenset(["base_model", "model", "language_model", "llm", "thinker"])
-_OTHER_NAMES = {"unembed_tokens": "lm_head"}  # Tinker's
+# Tinker's names for parts of a path.
+_OTHER_NAMES = {"unembed_tokens": "lm_head", "attn": "self_attn"}
 _CACHED_KEYS = 2**12  # a training loop brings the same ones at every step
 
 
@@ -118,8 +119,8 @@ class Modules:
     def _inner(self, path: str) -> str:
         """The part of a path that a text model shares with a model that holds it."""
         parts = (part for part in unwrapped(path).split(".") if part != "module")  # DDP's wrapper
-        inner = ".".join(dropwhile(self._containers.__contains__, parts))
-        return _OTHER_NAMES.get(inner, inner)
+        inner = dropwhile(self._containers.__contains__, parts)
+        return ".".join(_OTHER_NAMES.get(part, part) for part in inner)
 
     @functools.cached_property
     def _by_inner_path(self) -> dict[str, set[nn.Module]]:

@@ -11,10 +11,12 @@ With --sass it also compiles each distinct kernel, on every core, and hashes its
 """
 
 import argparse
+import contextlib
 import dataclasses
 import gc
 import hashlib
 import importlib
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -315,12 +317,17 @@ def lines_for(gpu):
 
 
 def every_kernel():
-    """Whatever a launcher passes to `program.launch`."""
+    """Each jit function with a `PDL` that is named by a function that calls `program.launch`."""
     root = Path(sg.__file__).parent
     for path in (root / "kernels").rglob("*.py"):
-        for name in re.findall(r"program\.launch\(\s*([\w.]+)", path.read_text()):
-            module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
-            yield operator.attrgetter(name)(importlib.import_module(module)).fn
+        name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        launchers = [text for text in path.read_text().split("\n\n\n") if "program.launch(" in text]
+        code = re.sub(r'""".*?"""|".*?"|#[^\n]*', "", "\n".join(launchers), flags=re.DOTALL)
+        for word in re.findall(r"[\w.]+", code):
+            with contextlib.suppress(AttributeError):
+                found = operator.attrgetter(word)(importlib.import_module(name)).fn
+                if "PDL" in inspect.signature(found).parameters:
+                    yield found
 
 
 def fingerprint():

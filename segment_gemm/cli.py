@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import os
 import platform
 import re
 import sys
@@ -18,6 +19,8 @@ from segment_gemm.bench import JOBS, measure, model_config, model_jobs, report, 
 from segment_gemm.bench.jobs import gemm
 from segment_gemm.bench.model_jobs import Setup, Suite
 from segment_gemm.bench.workloads import Gemm
+from segment_gemm.check import runner as checker
+from segment_gemm.check.cases import cases_for
 from segment_gemm.runtime import devices
 
 BACKENDS = ("auto", "sm90", "sm80", "torch")
@@ -60,6 +63,28 @@ def _info(args: argparse.Namespace) -> int:
         print(f"{device!s:<13} {', '.join(parts)}")
         print(f"{'  paths':<13} {', '.join(scheduler.usable_paths(facts))}")
     return 0
+
+
+def _check_folder(path: Path | None) -> None:
+    if path and not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+def _check(args: argparse.Namespace) -> int:
+    _check_folder(args.json)
+    device, workers = _device(args.device), min(os.cpu_count() or 1, 16)
+    facts = devices.facts(device)
+    scheduler.path_for("auto", facts)  # raises for a GPU that has no kernels
+    if facts.cuda:  # each worker has a CUDA context
+        workers = min(workers, torch.cuda.get_device_properties(device).total_memory // 2**32 + 1)
+    results = checker.run(cases_for(facts), str(device), args.workers or workers)
+    print(checker.report(results), end="\n\n")
+    _info(args)
+    if args.json:
+        saved = {"device": facts.name, "versions": _versions()}
+        cases = [result._asdict() for result in results]
+        args.json.write_text(json.dumps({**saved, "cases": cases}, indent=1) + "\n")
+    return int(any(result.fault for result in results))
 
 
 def _demo(args: argparse.Namespace) -> int:
@@ -157,9 +182,8 @@ def _new_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    for path in (args.json, args.plot):
-        if path and not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    _check_folder(args.json)
+    _check_folder(args.plot)
     if args.plot:
         # Imported before the run, so that a missing matplotlib does not cost a whole benchmark.
         from segment_gemm.bench import plot
@@ -197,12 +221,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="run a ragged batch, check it and time it")
     info = commands.add_parser("info", help="print versions, devices and usable paths")
+    check = commands.add_parser("check", help="compare every kernel and format with fp32")
     bench = commands.add_parser("bench", help="time the kernels beside the installed peers")
-    for command, handler in ((demo, _demo), (info, _info), (bench, _bench)):
+    for command, handler in ((demo, _demo), (info, _info), (check, _check), (bench, _bench)):
         command.set_defaults(handler=handler)
-    for command in (demo, bench):
+    for command in (demo, check, bench):
         command.add_argument("--device", choices=("cuda", "cpu"), help="default: the best present")
+    for command in (demo, bench):
         command.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
+    check.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    check.add_argument("--workers", type=_whole, metavar="N", help="processes at once")
 
     add = bench.add_argument
     jobs = f"any of {', '.join(JOBS)}; default: gemm, or with --from every job in the file"

@@ -22,6 +22,7 @@ from segment_gemm.bench.workloads import Gemm
 from segment_gemm.check import runner as checker
 from segment_gemm.check.cases import cases_for
 from segment_gemm.runtime import devices
+from segment_gemm.scheduler.gpus import has_run_tests
 
 BACKENDS = ("auto", "sm90", "sm80", "torch")
 
@@ -62,6 +63,9 @@ def _info(args: argparse.Namespace) -> int:
             parts.append(f"Gluon kernel {'usable' if facts.gluon else 'not usable'}")
         print(f"{device!s:<13} {', '.join(parts)}")
         print(f"{'  paths':<13} {', '.join(scheduler.usable_paths(facts))}")
+        if facts.cuda:
+            has = "has" if has_run_tests(facts.name) else "has never"
+            print(f"{'  tested':<13} this kind of card {has} run the project's tests")
     return 0
 
 

@@ -16,8 +16,8 @@ from segment_gemm.runtime import calls, devices
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
 from segment_gemm.runtime.rehearsal import Rehearsal, meta
-from segment_gemm.scheduler import Device, gpus, usable_paths
 from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.scheduler import gpus, usable_paths
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
@@ -26,7 +26,7 @@ HALF = torch.bfloat16 if GPU else torch.float16
 POISON = 12288.0  # exact in every dtype
 H100 = gpus.named("H100")
 GPUS = {gpu.capability: gpu for gpu in map(gpus.named, ["A100", "A10", "L40", "H100", "RTX 5090"])}
-TENSOR_MEMORY_GPUS = {100: gpus.named("B200"), 103: Device("B300", 103, 160, 227 * 1024, cuda=True)}
+TENSOR_MEMORY_GPUS = {100: gpus.named("B200"), 103: gpus.named("B300")}
 
 KERNEL_PATHS = [
     p for p in usable_paths(FACTS) if p != "torch" and importlib.util.find_spec("triton")

@@ -29,13 +29,16 @@ def facts(device: torch.device) -> Device:
     if torch.version.hip:
         return Device("a ROCm GPU")
     gpu = torch.cuda.get_device_properties(device)
+    capability, sms = 10 * gpu.major + gpu.minor, gpu.multi_processor_count
+    gb_per_s = gpu.memory_clock_rate * 2e-6 * gpu.memory_bus_width / 8  # kHz, twice a clock; bits
     return Device(
         name=gpu.name,
-        capability=10 * gpu.major + gpu.minor,
-        sms=gpu.multi_processor_count,
+        capability=capability,
+        sms=sms,
         shared_memory=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         gluon=gpu.major == 9 and _triton_is_known(),
         cuda=True,
+        tuning=gpus.tuning_for(gpu.name, capability, sms, gb_per_s, gpu.L2_cache_size / 2**20),
     )
 
 

@@ -1,8 +1,9 @@
 """The scheduler's thresholds, by name. Every rule reads them from `Device.tuning`.
 
-The defaults were measured on an H100, and every GPU gets them. The GEMM's were fitted to about
-1,470 random shapes with `benchmarks/tuning/sweep.py`. On the 200 held-out shapes in
-`benchmarks/results/sweep.json`, the pick is 1.4% behind the best tile on average.
+The defaults were measured on an H100. For another GPU, `gpus.py` scales those that follow from its
+memory's speed, its arithmetic and its L2. The GEMM's were fitted to about 1,470 random shapes with
+`benchmarks/tuning/sweep.py`. On the 200 held-out shapes in `benchmarks/results/sweep.json`, the
+pick is 1.4% behind the best tile on average.
 
 A wave is one CTA on every SM, so "waves of 16x64" is the number of such tiles over the number of
 SMs. "Mean rows" is the mean length of a segment.

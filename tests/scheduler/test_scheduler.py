@@ -146,6 +146,7 @@ def test_explain(backend):
 def test_only_hopper_has_the_gluon_kernel(monkeypatch, major, gluon):
     pytest.importorskip("triton")
     sizes = {"multi_processor_count": 100, "shared_memory_per_block_optin": 2**17}
+    sizes |= {"memory_clock_rate": 10**6, "memory_bus_width": 4096, "L2_cache_size": 2**25}
     gpu = SimpleNamespace(name="a GPU", major=major, minor=0, **sizes)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     assert devices.facts.__wrapped__(torch.device("cuda", 0)).gluon == gluon

@@ -1,6 +1,7 @@
 """Compiles a kernel for given stand-in arguments, once. Needs neither tensors nor a GPU."""
 
 import hashlib
+import threading
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ SOURCE_FOLDERS = ("kernels", "runtime", "scheduler")
 
 # By kernel, device, options and every assumption that the code makes about its arguments.
 compiled: dict[tuple[Any, ...], Any] = {}
+# One for each kernel. Triton compiles and loads lazily with no lock, so a second thread would
+# otherwise compile it again, or launch it when the first has only half loaded it.
+_locks: dict[Any, threading.Lock] = {}
 
 
 class Address:
@@ -85,20 +89,24 @@ def specialization(launch: Launch) -> tuple[Any, ...]:
 
 def load(code: Any) -> None:
     """Load a kernel on the current GPU. One that fails is forgotten, so that it can be retried."""
+    triton_compat.start_driver()
     try:
-        code[1, 1, 1]
+        with _locks.setdefault(id(code), threading.Lock()):
+            code[1, 1, 1]
     except BaseException:
-        for key in [key for key, each in compiled.items() if each is code]:
-            del compiled[key]
+        for key in [key for key, each in compiled.copy().items() if each is code]:
+            compiled.pop(key, None)
         raise
 
 
 def compile_kernel(launch: Launch, capability: int, device_index: int | None) -> Any:
-    kernel, constants, options = launch.kernel, launch.constants, launch.options
     leaves, *_ = key = (*specialization(launch), capability, device_index)
-    if key in compiled:
-        return compiled[key]
+    with _locks.setdefault(key, threading.Lock()):
+        return compiled.get(key) or compiled.setdefault(key, _compile(launch, leaves, capability))
 
+
+def _compile(launch: Launch, leaves: tuple[Any, ...], capability: int) -> Any:
+    kernel, constants, options = launch.kernel, launch.constants, launch.options
     constexprs: dict[Any, Any] = dict(constants)
     attributes = {}
 
@@ -116,4 +124,4 @@ def compile_kernel(launch: Launch, capability: int, device_index: int | None) ->
     digest = f"{_sources()} {ptxas} {kernel.fn.__module__}.{kernel.fn.__name__}"
     source = triton_compat.source_of(kernel, digest, types, constexprs, attributes)
     code = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    return compiled.setdefault(key, l2_hints.assemble(code, options))
+    return l2_hints.assemble(code, options)

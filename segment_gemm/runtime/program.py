@@ -25,9 +25,7 @@ from .torch_compat import current_device, empty_strided_cuda, raw_stream
 
 SCRATCH = -1  # the slot of the one allocation that holds all of a call's scratch
 
-# Held while a program is recorded and loaded. Triton compiles and loads lazily with no lock, and a
-# second thread could otherwise launch a kernel that the first has only half loaded.
-build_lock = threading.RLock()
+build_lock = threading.RLock()  # held while a program is recorded, and added to its family
 _thread = threading.local()
 
 
@@ -132,9 +130,8 @@ class Program:
         return self.map_sizes(lambda size: values[size.trace.output(size)])
 
     def compile(self) -> list[Any]:
-        with build_lock:
-            target = self.device.capability, self.index
-            return [runtime.compiler.compile_kernel(launch, *target) for launch in self.launches]
+        target = self.device.capability, self.index
+        return [runtime.compiler.compile_kernel(launch, *target) for launch in self.launches]
 
     def load(self) -> None:
         """Compile, and load the code on the GPU. The launches are then no longer kept."""
@@ -142,7 +139,7 @@ class Program:
         if self.device.interpreted:
             self.map_sizes(lambda size: size.trace.output(size))
             return
-        with build_lock, torch.cuda.device(self.index):
+        with torch.cuda.device(self.index):
             writer = runtime.launcher.Writer()
             for launch, code in zip(self.launches, self.compile(), strict=True):
                 runtime.compiler.load(code)

@@ -5,6 +5,7 @@ it is. That costs host time and a little speed, and changes no result.
 """
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,13 @@ from triton.runtime.jit import mangle_type
 from .devices import KNOWN_TRITON_RELEASES
 
 KNOWN_RELEASE = ".".join(triton.__version__.split(".")[:2]) in KNOWN_TRITON_RELEASES
+_one_at_a_time = threading.Lock()
+
+
+def start_driver() -> None:
+    """Triton does so on first use, which two threads must not both reach."""
+    with _one_at_a_time:
+        triton.runtime.driver.active  # noqa: B018
 
 
 def type_name(arg: Any) -> str:
@@ -33,7 +41,16 @@ def source_of(
     # Triton 3.6's own digest depends on what was compiled earlier, so its disk cache would miss.
     kernel.hash = digest
     signature = dict(zip(kernel.arg_names, types, strict=True))
-    return source_type(kernel, signature, constexprs, attributes)
+    source = source_type(kernel, signature, constexprs, attributes)
+    make_ir = source.make_ir
+
+    def make_ir_alone(*args: Any, **kwargs: Any) -> Any:
+        """This stage is Python, and parsing is not safe across threads before Python 3.11.8."""
+        with _one_at_a_time:
+            return make_ir(*args, **kwargs)
+
+    source.make_ir = make_ir_alone
+    return source
 
 
 def ptxas_release(capability: int) -> str:

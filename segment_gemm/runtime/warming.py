@@ -1,6 +1,7 @@
 """Compiles the kernels of a public call ahead of time, by rehearsing it at every size."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -41,6 +42,11 @@ def _distinct(
 
 
 def load(todo: Iterable[Program]) -> None:
-    """Compile programs, with a progress bar on a terminal once it takes more than two seconds."""
-    for program in tqdm(list(todo), "segment_gemm: compiling", delay=2, leave=False, disable=None):
-        program.load()
+    """Compile programs, with a progress bar on a terminal once it takes more than two seconds.
+
+    Threads suffice, since most of the time is spent outside Python, in MLIR, LLVM and ptxas.
+    """
+    programs = list(todo)
+    with ThreadPoolExecutor() as threads:
+        loaded, title = threads.map(Program.load, programs), "segment_gemm: compiling"
+        list(tqdm(loaded, title, len(programs), delay=2, leave=False, disable=None))

@@ -165,6 +165,15 @@ def lora_calls():
     for rows in (5, 8192):
         yield partial(lora, rows, 8, 1024, (4096,), 128)
         yield partial(lora, rows, 8, 1024, (512,), 16, FP32)
+    yield write_slots
+
+
+def write_slots():
+    from segment_gemm.kernels.lora import slots
+
+    table = meta(6, len(slots.Write._fields), dtype=torch.int64)
+    slots.write(program := Program(devices.facts(table.device)), len(table))
+    program.run([table], [0])
 
 
 def experts(tokens, count, hidden, inner, top_k, dtype=BF16, gated=True, extras=(), **options):

@@ -18,7 +18,7 @@ from .delta import Slices
 
 # The form of a linear layer can change with every 64 rows.
 _WHOLE_TILES = range(64, 2048, 64)
-_ROW_COUNTS = sorted({*warming.ROW_COUNTS, *_WHOLE_TILES, *(rows + 1 for rows in _WHOLE_TILES)})
+ROW_COUNTS = sorted({*warming.ROW_COUNTS, *_WHOLE_TILES, *(rows + 1 for rows in _WHOLE_TILES)})
 
 
 def explain(
@@ -117,7 +117,7 @@ def warmup(
             call = calls.LoraLinear(y, x, calls.Weights(weight), biases, None, lora, "auto")
             _calls_of_a_pool(call, linear)
 
-    warming.compile_calls(each_call, device, _ROW_COUNTS)
+    warming.compile_calls(each_call, device, ROW_COUNTS)
 
 
 def _calls_of_a_pool(call: calls.LoraLinear[Tensor], linear: bool) -> None:

@@ -83,7 +83,7 @@ class Op(Generic[Record]):
     def bind(
         self,
         call: Sequence[Any],
-        shape: Sequence[int],
+        shape: Sequence[int] | None,
         guarded: dict[str, Any],
         trusted: Sequence[str],
     ) -> Bound | None:
@@ -91,15 +91,17 @@ class Op(Generic[Record]):
 
         Each repeat has a new output of `shape`, and new tensors for the fields that are `guarded`
         or `trusted`. A guarded one must be laid out as its example here, which like `shape` may
-        split the field's rows over several axes. The call's other tensors are kept.
+        split the field's rows over several axes. The call's other tensors are kept. With no
+        `shape`, the first guarded tensor is the output.
         """
         if TensorGuards is None or may_be_intercepted():
             return None
         replay = programs.get((*keys.describe(call, self._tensors, [], []), self._name))
-        # A prologue hands the tensors to torch, which sees their shapes. TF32 can be switched.
-        if not replay or (program := replay.variant.program).prologue or program.tf32 is not None:
+        if not replay or (program := replay.variant.program).tf32 is not None:  # it can be switched
             return None
-        bound = Bound(replay, shape, guarded, trusted, [*_named(self._names, call)])
+        if program.prologue and shape != replay.shape:  # torch would see the other shapes
+            return None
+        bound = Bound(replay, shape and (*shape,), guarded, trusted, [*_named(self._names, call)])
         return bound if bound.accepts(*guarded.values()) else None
 
     def operands(self, call: Record) -> Any:

@@ -20,7 +20,9 @@ NAMES = {
     "vllm.lora": "layers",
     f"{_LORA}.base_linear": "BaseLinearLayerWithLoRA",
     _WRAPPER: "PunicaWrapperGPU",
-    "vllm.model_executor.layers.linear": "UnquantizedLinearMethod",
+    "vllm.model_executor.layers.linear": (
+        "ColumnParallelLinear RowParallelLinear UnquantizedLinearMethod"
+    ),
     _MOE: "FusedMoEMethodBase RoutedExperts unquantized_fused_moe_method",
     f"{_MOE}.config": "biased_moe_quant_config",
     f"{_MOE}.experts.triton_moe": "TritonExperts",

@@ -16,13 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm import envs
 
-from segment_gemm import lora
-
 from ..engine.hooks import tried
+from ..engine.linear import Adapters, Use
 from ..engine.slots import store_rank_first
 from .batch import track_ranks
 from .compat import (
     BaseLinearLayerWithLoRA,
+    ColumnParallelLinear,
+    RowParallelLinear,
     UnquantizedLinearMethod,
     direct_register_custom_op,
     layers,
@@ -76,51 +77,35 @@ def _why_not_plain(layer: Any) -> str:
 
 def is_fused(layer: Any) -> bool:
     """Whether its base product is known to be a plain one, which `lora.linear` may then compute."""
-    return (
-        type(layer.base_layer.quant_method) is UnquantizedLinearMethod
-        and type(layer) is not layers.ReplicatedLinearWithLoRA  # it calls the base layer's forward
-    )
+    base, plain = layer.base_layer, (ColumnParallelLinear.forward, RowParallelLinear.forward)
+    # vLLM calls the forward of any other base layer, such as a replicated one.
+    return type(base.quant_method) is UnquantizedLinearMethod and type(base).forward in plain
 
 
-def take_over(layer: Any) -> None:
+def take_over(layer: Any) -> Use:
     layer._segment_gemm_ranks = ranks = track_ranks(layer)
-    layer._segment_gemm_fused = fused = is_fused(layer)
+    layer._segment_gemm_fused = is_fused(layer)
     _by_address[ranks.data_ptr()] = layer
-    (slots, _, rank, inputs), dtype = layer.lora_a_stacked[0].shape, layer.lora_a_stacked[0].dtype
-    rank_first = store_rank_first(layer.lora_b_stacked)
-    base = layer.base_layer
+    base, a, b = layer.base_layer, layer.lora_a_stacked, layer.lora_b_stacked
+    store_rank_first(b)
+    layer._segment_gemm_adapters = adapters = Adapters(layer.punica_wrapper, a, b, ranks)
+    if not layer._segment_gemm_fused:
+        return Use(adapters, out_dtype=getattr(base, "out_dtype", None))  # a router's may be fp32
     # Only the first rank of a row-parallel layer adds the bias.
     adds_bias = layer.tp_rank == 0 or type(layer) is not layers.RowParallelLinearWithLoRA
-    _warmup(
-        inputs,
-        tuple(layer.output_slices),
-        rank,
-        dtype,
-        num_slots=slots,
-        ranks=True,
-        rank_first=rank_first,
-        linear=fused,
-        bias=fused and base.bias is not None and adds_bias and not base.skip_bias_add,
-        out_dtype=None if fused else getattr(base, "out_dtype", None),  # a router's may be fp32
-        device=ranks.device,
-    )
-
-
-_warmup = cache(lora.warmup)
+    return Use(adapters, base.weight, base.bias if adds_bias and not base.skip_bias_add else None)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, ranks: Tensor) -> Tensor:
     layer = _by_address[ranks.data_ptr()]
-    batch, a, b = layer.punica_wrapper, layer.lora_a_stacked, layer.lora_b_stacked
-    if batch.idle:
+    if layer.punica_wrapper.idle:
         return layer.base_layer.quant_method.apply(layer.base_layer, x, bias)
-    return lora.linear(x, weight, a, b, batch.plan, bias=bias, ranks=ranks)
+    return layer._segment_gemm_adapters.linear(x, weight, bias)
 
 
 def _add_delta(y: Tensor, x: Tensor, ranks: Tensor) -> None:
-    layer = _by_address[ranks.data_ptr()]
-    if not (batch := layer.punica_wrapper).idle:
-        lora.add_delta(y, x, layer.lora_a_stacked, layer.lora_b_stacked, batch.plan, ranks=ranks)
+    if not (layer := _by_address[ranks.data_ptr()]).punica_wrapper.idle:
+        layer._segment_gemm_adapters.add_delta(y, x)
 
 
 def _apply_sync(self: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

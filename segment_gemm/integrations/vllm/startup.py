@@ -43,8 +43,10 @@ def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kw
         logger.warning("segment_gemm leaves %s to vLLM, as %s.", part, why)
     install(parts)
     result = load(*args, **kwargs)
+    from .swaps import keep_residents
     from .takeover import take_over
 
+    keep_residents(worker)
     models = [each for each in (worker.get_model(), worker.get_draft_model()) if each is not None]
     logger.info_once("%s", take_over(models, parts, changed))
     return result

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import nn
 
+from ..engine.linear import Use, warm_up
 from ..engine.report import report
 from .compat import BaseLinearLayerWithLoRA, RoutedExperts
 from .compat import layers as lora
 from .formats import method_of
+from .swaps import Swaps
 from .switch import SWITCH
 
 
@@ -35,7 +37,7 @@ def take_over(
         for each in lora_layers
         if isinstance(each, lora.FusedMoEWithLoRA)
     }
-    ours, warmed, verdicts = set[object](), set[object](), []
+    ours, warmed, uses, verdicts = set[object](), set[object](), dict[Any, Use](), []
     for layer in modules:
         if isinstance(layer, RoutedExperts):
             kind = "expert layers" + " with LoRA" * (layer in around)
@@ -48,7 +50,7 @@ def take_over(
             kind = "linear layers with LoRA"
             if not (why := why_not_part("lora") or linear.why_not(layer)):
                 kind += "" if linear.is_fused(layer) else " (the adapters only)"
-                linear.take_over(layer)
+                uses[layer] = linear.take_over(layer)
                 ours.add(layer)
         elif layer in lora_layers and layer not in around.values():
             kind, why = type(layer).__name__, "it has no kernels for these"
@@ -58,4 +60,9 @@ def take_over(
     shared_with_stock = {layer.punica_wrapper for layer in lora_layers if layer not in ours}
     for batch in {layer.punica_wrapper for layer in lora_layers} - shared_with_stock:
         batch.put_away_metadata()
+    if uses:
+        warm_up([*uses.values()])
+    for model in models:
+        if hasattr(manager := getattr(model, "lora_manager", None), "activate_adapter"):
+            Swaps(manager, [layer for layer in model.modules() if layer in uses])
     return report("vLLM", verdicts)

@@ -28,21 +28,19 @@ class Family(NamedTuple):
     formats: Sequence[str] = ("bf16",)
     rows: Sequence[int] = ROWS
     takes_backend: bool = True
-    requantizes: bool = False  # in FP8, between two products
 
 
-_experts = partial(Family, requantizes=True)
 _linear = partial(calls.adapters, call="linear")
 _wide_linear = partial(_linear, k=1040, widths=(4096, 4112))
 _LINEAR_ROWS, _PADDED, _DORA = (5, 40, 150, 700, 2100), ["rank first"], ["scales", "affine"]
 # Those that compile longest are first.
 FAMILIES = (
-    _experts("experts with LoRA", partial(calls.experts, rank=16), ("bf16", "fp8", FOUR_BIT[2])),
+    Family("experts with LoRA", partial(calls.experts, rank=16), ("bf16", "fp8", FOUR_BIT[2])),
     Family("lora.linear", _linear, ("bf16", "fp16"), _LINEAR_ROWS),
     Family("lora.linear, padded", partial(_linear, rank=64, extras=_PADDED), rows=_LINEAR_ROWS),
     Family("lora.linear, DoRA", partial(_wide_linear, extras=_DORA), rows=(5, 1400, 1500)),
-    _experts("experts", calls.experts, EVERY_FORMAT),
-    _experts("experts, GPT-OSS", partial(calls.experts, activation="gpt_oss"), ["mxfp4"]),
+    Family("experts", calls.experts, EVERY_FORMAT),
+    Family("experts, GPT-OSS", partial(calls.experts, activation="gpt_oss"), ["mxfp4"]),
     Family("GEMM", calls.gemm, (*EVERY_FORMAT, "fp8-ue8m0")),
     Family("GEMM, row-major", partial(calls.gemm, layout="by row"), ["fp16"]),
     Family("GEMM, listed weights", partial(calls.gemm, layout="listed")),
@@ -77,8 +75,8 @@ class Case(NamedTuple):
     @torch.no_grad()
     def fault(self, device: str, source: str = "cpu", graph: bool = False) -> str:
         """What is wrong, if anything. The reference runs on `source`."""
-        requantized = self.family.requantizes and self.format == "fp8"
-        roundings = FP8_EXPERT_ROUNDINGS if requantized else ROUNDINGS
+        requantizes = self.family.name.startswith("experts") and self.format == "fp8"
+        roundings = FP8_EXPERT_ROUNDINGS if requantizes else ROUNDINGS
         for rows in self.family.rows:
             own = Draw(self.format, rows, source, device, self.path)
             call = self.family.draw(own, rows)

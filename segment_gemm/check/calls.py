@@ -83,7 +83,7 @@ def adapters(
     b = [normal(slots, rank, n).mT if by_rank else normal(slots, n, rank) for n in widths]
     plan = partial(lora.plan, d.integers(-1, slots - 1, rows), slots, backend=d.backend)
     ranks: dict[str, Any] = {"ranks": d.integers(1, rank, slots), "backend": d.backend}
-    tables = ranks | {"scales": d.scales(slots) if "scales" in extras else None}
+    tables: dict[str, Any] = ranks | {"scales": d.scales(slots) if "scales" in extras else None}
     tables["affine"] = [d.scales(slots, 2, n) for n in widths if "affine" in extras]
     y = d.output(rows, sum(widths), random=call != "linear")
     if call == "linear":

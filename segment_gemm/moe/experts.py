@@ -7,6 +7,7 @@ from torch import Tensor
 
 from segment_gemm import kernels
 from segment_gemm.reference import moe as reference
+from segment_gemm.reference.moe import CLAMPED_GATES
 from segment_gemm.reference.sorting import buckets_of
 from segment_gemm.runtime import calls, checks, ops
 from segment_gemm.scheduler.moe import chunks
@@ -17,7 +18,7 @@ from .expert_lora import ExpertLora
 
 MAX_EXPERTS = 4096
 MAX_TOP_K = 128
-ACTIVATIONS = (*reference.ACTIVATIONS, "gpt_oss")
+ACTIVATIONS = (*reference.ACTIVATIONS, *CLAMPED_GATES)
 DEFAULT_ALPHA, DEFAULT_LIMIT = 1.702, 7.0  # GPT-OSS's own
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -40,7 +41,7 @@ def fused_experts(
     out: Tensor | None = None,
     interleaved: bool = False,
     alpha: float = DEFAULT_ALPHA,
-    limit: float = DEFAULT_LIMIT,
+    limit: float | None = None,
     lora: ExpertLora | None = None,
     after_down: Callable[[Tensor, Tensor], Tensor] | None = None,
     backend: str = "auto",
@@ -55,22 +56,24 @@ def fused_experts(
         w13: [E, 2I, H] with the gate's rows first, or [E, I, H] with no gate. Any strides.
         w2: [E, H, I]. Both may be 4-bit weights from `pack_4bit`, each in any format.
         topk_ids, topk_weights: [T, top_k], on x's device.
-        activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "gpt_oss", or a function from
-            rows of the up projection to [rows, I], which runs between the two GEMMs.
+        activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", one of the clamped gates below, or
+            a function from rows of the up projection to [rows, I], which runs between the GEMMs.
         w13_scale, w2_scale: fp32 multipliers that FP8 weights need: [E], [E, N, 1], or one for each
             128x128 or 1x128 block. The input of each GEMM is then quantised in 1x128 blocks.
         expert_map: from the ids in `topk_ids` to indices of the weights, or -1.
         weight_on_input: multiply x by the routing weight, instead of the expert's result.
         out: [T, H], overwritten and returned.
         interleaved: the gate is w13's even rows.
-        alpha, limit: of "gpt_oss", (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g) with
-            g = min(gate, limit). Other activations refuse any but the defaults.
+        alpha, limit: of the clamped gates. With g = min(gate, limit) and u = clamp(up, -limit,
+            limit), "gpt_oss" is (u + 1) * g * sigmoid(alpha * g), and its limit is 7 by default.
+            "clamped_silu" is silu(g) * u, and "silu_then_clamp" is min(silu(gate), limit) * u.
         lora: each token's adapter, which is added to both projections of its experts.
         after_down: a function of (each pair's result [pairs, H], its expert), such as a norm, which
             runs before the routing weights multiply the results.
     """
     if callable(activation) and interleaved:
         raise ValueError("interleaved is for named activations; a function splits the rows itself")
+    name = "silu" if callable(activation) else activation
     args = (
         x,
         *fields_of(w13, w13_scale, "w13_scale"),
@@ -81,10 +84,10 @@ def fused_experts(
         w2_bias,
         expert_map,
         *expert_lora.fields_of(lora),
-        "silu" if callable(activation) else activation,
+        name,
         bool(interleaved),
         float(alpha),
-        float(limit),
+        limit_of(name, limit),
         bool(weight_on_input),
         backend,
     )
@@ -128,13 +131,25 @@ def _run_unfused(
         out.copy_(reference.combine(rows, chosen, weights, top_k))
 
 
-def check_gate_options(activation: Activation, alpha: float, limit: float) -> None:
-    for name, value, default in (("alpha", alpha, DEFAULT_ALPHA), ("limit", limit, DEFAULT_LIMIT)):
-        if activation != "gpt_oss" and value != default:
-            raise ValueError(
-                f"{name} is {value}, but only activation='gpt_oss' uses it; leave it out, or pass "
-                "a function as activation to compute another gate"
-            )
+def limit_of(activation: str, limit: float | None) -> float:
+    if limit is None and activation in ("clamped_silu", "silu_then_clamp"):
+        raise ValueError(f"limit is None; with activation={activation!r} it should be the model's")
+    return DEFAULT_LIMIT if limit is None else float(limit)
+
+
+def check_gate_options(activation: str, alpha: float, limit: float) -> None:
+    if activation != "gpt_oss" and alpha != DEFAULT_ALPHA:
+        raise ValueError(
+            f"alpha is {alpha}, but only activation='gpt_oss' uses it; leave it out, or pass a "
+            "function as activation to compute another gate"
+        )
+    if activation not in CLAMPED_GATES and limit != DEFAULT_LIMIT:
+        raise ValueError(
+            f"limit is {limit}, but only the activations {(*CLAMPED_GATES,)} use it; leave it out, "
+            "or pass one of those"
+        )
+    if not limit > 0:
+        raise ValueError(f"limit is {limit}; it should be above 0")
 
 
 def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
@@ -156,7 +171,7 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
         raise ValueError(
             f"activation is {call.activation!r}; it should be a function or one of {ACTIVATIONS}"
         )
-    gated = w13.shape[1] != inner or call.activation == "gpt_oss"
+    gated = w13.shape[1] != inner or call.activation in CLAMPED_GATES
     checks.shape("w13", w13, (experts, 2 * inner if gated else inner, hidden))
     check_gate_options(call.activation, call.alpha, call.limit)
     if call.interleaved and not gated:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.reference.moe import activate
+from segment_gemm.reference.moe import CLAMPED_GATES, activate
 from segment_gemm.runtime import autograd, checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
 from segment_gemm.weights import fp8
@@ -16,10 +16,10 @@ from .expert_lora import ExpertLora
 from .experts import (
     ACTIVATIONS,
     DEFAULT_ALPHA,
-    DEFAULT_LIMIT,
     MAX_TOP_K,
     check_gate_options,
     fused_experts,
+    limit_of,
 )
 from .loading.reader import StoredLayer
 from .routing import Router, Rule
@@ -114,7 +114,7 @@ class MoE(nn.Module):
         fp32_router: bool = False,
         activation: str = "silu",
         alpha: float = DEFAULT_ALPHA,
-        limit: float = DEFAULT_LIMIT,
+        limit: float | None = None,
         gated: bool = True,
         expert_bias: bool = False,
         shared_intermediate_size: int = 0,
@@ -133,11 +133,11 @@ class MoE(nn.Module):
         checks.floating("dtype", dtype or torch.get_default_dtype())
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation is {activation!r}; it should be one of {ACTIVATIONS}")
-        check_gate_options(activation, alpha, limit)
+        check_gate_options(activation, alpha, limit := limit_of(activation, limit))
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}; it should be one of {BACKENDS}")
-        if activation == "gpt_oss" and not gated:
-            raise ValueError("activation 'gpt_oss' is a gate; it needs gated=True")
+        if activation in CLAMPED_GATES and not gated:
+            raise ValueError(f"activation {activation!r} is a gate; it needs gated=True")
         if shared_gate and not shared:
             raise ValueError("shared_gate scales a shared expert; pass shared_intermediate_size")
 
@@ -146,7 +146,7 @@ class MoE(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, **like))
 
-        self.activation, self.alpha, self.limit = activation, float(alpha), float(limit)
+        self.activation, self.alpha, self.limit = activation, float(alpha), limit
         self.weight_on_input, self.backend = bool(weight_on_input), backend
         self.router = Router(
             hidden, rule, bias=router_bias, corrected=correction_bias, fp32=fp32_router, **like

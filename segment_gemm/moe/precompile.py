@@ -83,6 +83,7 @@ def warmup(
                 topk_weights=meta(routing_dtype, tokens, top_k),
                 activation=activation,
                 interleaved=interleaved,
+                limit=experts.DEFAULT_LIMIT,  # any other runs the same code
                 weight_on_input=weight_on_input,
                 backend=backend,
                 **layer,

@@ -22,6 +22,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
+# From the gate, the up projection once it is clamped, alpha and the limit.
+CLAMPED_GATES: dict[str, Callable[[Tensor, Tensor, float, float], Tensor]] = {
+    "gpt_oss": lambda gate, up, alpha, limit: (
+        (up + 1) * (clamped := gate.clamp(max=limit)) * torch.sigmoid(alpha * clamped)
+    ),
+    "clamped_silu": lambda gate, up, _, limit: functional.silu(gate.clamp(max=limit)) * up,
+    "silu_then_clamp": lambda gate, up, _, limit: functional.silu(gate).clamp(max=limit) * up,
+}
 
 
 def activate(y: Tensor, name: str, layout: str, alpha: float, limit: float) -> Tensor:
@@ -29,9 +37,8 @@ def activate(y: Tensor, name: str, layout: str, alpha: float, limit: float) -> T
     if layout == "plain":
         return ACTIVATIONS[name](y)
     gate, up = y.chunk(2, 1) if layout == "halves" else (y[:, ::2], y[:, 1::2])
-    if name == "gpt_oss":
-        gate = gate.clamp(max=limit)
-        return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(alpha * gate)
+    if name in CLAMPED_GATES:
+        return CLAMPED_GATES[name](gate, up.clamp(-limit, limit), alpha, limit)
     return ACTIVATIONS[name](gate) * up
 
 

@@ -123,22 +123,43 @@ def test_a_gate_that_only_looks_known_runs_as_it_is(change):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"),
-    [("openai_privacy_filter", "OpenAIPrivacyFilter"), ("minimax_m3_vl", "MiniMaxM3VL")],
+    ("family", "name", "changes", "how"),
+    [
+        ("openai_privacy_filter", "OpenAIPrivacyFilter", {}, "fused gpt_oss"),
+        ("minimax_m3_vl", "MiniMaxM3VL", {}, "fused gpt_oss"),
+        ("deepseek_v4", "DeepseekV4", {}, "fused clamped_silu"),
+        ("deepseek_v4", "DeepseekV4", {"act_fn": nn.ReLU()}, "own gate"),
+        ("glm5_next", "Glm5NextText", {}, "fused clamped_silu"),
+        ("hy_v4", "HYV4", {}, "fused clamped_silu"),
+        ("hy_v4", "HYV4", {"swiglu_limit": -1.0}, "own gate"),
+        ("hy_v4_vl", "HYV4VL", {}, "fused clamped_silu"),
+        ("step3p7", "Step3p7", {"limit": 0.7}, "fused silu_then_clamp"),
+        ("step3p7", "Step3p7", {"limit": None}, "fused silu"),
+        ("bailing_hybrid", "BailingHybrid", {"limit": 0.7}, "fused silu_then_clamp"),
+    ],
 )
 @torch.no_grad()
-def test_the_other_clamped_gates_are_fused(family, name):
+def test_the_other_clamped_gates_are_fused(family, name, changes, how):
     sg.register_transformers()
-    source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    config = SimpleNamespace(hidden_size=32, intermediate_size=24, num_local_experts=4)
+    source = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    config = SimpleNamespace(hidden_size=32, intermediate_size=24, moe_intermediate_size=24)
+    config.num_local_experts, config.n_routed_experts, config.hidden_act = 4, 4, "silu"
     config.swiglu_alpha, config.swiglu_limit, config._experts_implementation = 1.3, 0.7, "eager"
-    experts, inputs = getattr(source, f"{name}Experts")(config).to(DEVICE), routed()
+    config.swiglu_limits, config.limit_after_act = None, True
+    layer = [0] * ("limit" in changes)  # these families have a limit for each
+    experts, inputs = getattr(source, f"{name}Experts")(config, *layer).to(DEVICE), routed()
+    if not hasattr(experts, "has_gate"):
+        pytest.skip("in this Transformers they take no back end")
     for parameter in experts.parameters():
         parameter.normal_(std=0.2)
+    for attribute, value in changes.items():
+        setattr(experts, attribute, value)
     want = experts(*inputs)
     config._experts_implementation = "segment_gemm"
-    assert sg.transformers_layers(experts) == {"": "fused gpt_oss"}
+    assert sg.transformers_layers(experts) == {"": how}
     assert_close(experts(*inputs), want)
+    if family == "deepseek_v4":
+        assert_close(torch.compile(experts, fullgraph=True, backend="aot_eager")(*inputs), want)
 
 
 @use_experts_implementation(has_gate=False, has_bias=True, is_transposed=True)

@@ -99,7 +99,7 @@ def assert_rows(got, want, tolerance=0.06):
         ({"inner": 64}, True, "fused silu"),
         ({"hidden": 384, "inner": 256, "block": (256, 256)}, False, "fused silu"),
         ({"block": (48, 256)}, False, "fused silu"),
-        ({"settings": {"swiglu_limit": 0.5}}, False, "own gate"),
+        ({"settings": {"swiglu_limit": 0.5}}, False, "fused clamped_silu"),
         ({"settings": {"swiglu_limit": 0.5, "swiglu_alpha": 1.7}}, False, "fused gpt_oss"),
     ],
     ids=str,
@@ -111,8 +111,15 @@ def test_each_layout_matches_its_dequantised_weights(options, apart, how):
     assert_rows(got, expected(module, *inputs, apart))
 
 
-def test_a_gate_that_only_some_releases_have_is_followed():
-    module = experts(settings={"mlp_gate_softcap": 0.5, "mlp_up_softcap": 0.5})
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mlp_gate_softcap": 0.5, "mlp_up_softcap": 0.5},
+        {"swiglu_limit": 0.5, "limit_after_act": True},
+    ],
+)
+def test_a_gate_that_only_some_releases_have_is_followed(settings):
+    module = experts(settings=settings)
     assert_rows(module(*(inputs := routed(module))), expected(module, *inputs))
 
 

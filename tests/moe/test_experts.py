@@ -43,6 +43,8 @@ GATES = {
     "gpt_oss": lambda g, u: (
         (u.clamp(-1, 1) + 1) * g.clamp(max=1) * (1.5 * g.clamp(max=1)).sigmoid()
     ),
+    "clamped_silu": lambda g, u: g.clamp(max=1) * g.clamp(max=1).sigmoid() * u.clamp(-1, 1),
+    "silu_then_clamp": lambda g, u: (g * g.sigmoid()).clamp(max=1) * u.clamp(-1, 1),
 }
 SIZES = ["unsorted", "16", "32", "64", "large"]
 REGIMES = {"16": Regime.ROWS_16, "32": Regime.ROWS_32, "64": Regime.ROWS_64, "large": Regime.LARGE}
@@ -118,7 +120,9 @@ def force(monkeypatch):
 
 @each_kernel_backend
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("kind", ["default", "gpt_oss", "no gate"] + ["transposed"] * GPU)
+@pytest.mark.parametrize(
+    "kind", ["default", "gpt_oss", "no gate"] + ["transposed", "clamped"] * GPU
+)
 def test_every_tile(backend, force, size, kind):
     x, w13, w2, ids, weights = layer(force(size), gated=kind != "no gate")
     options = {}
@@ -128,6 +132,8 @@ def test_every_tile(backend, force, size, kind):
         options = {"activation": "gpt_oss", "alpha": 1.5, "limit": 1, "interleaved": True}
     if kind in ("gpt_oss", "transposed"):
         options |= {"w13_bias": randn(*w13.shape[:2]), "w2_bias": randn(*w2.shape[:2])}
+    if kind == "clamped":
+        options = {"activation": "clamped_silu", "limit": 1}
     if kind == "no gate":
         options = {
             "activation": "relu2",
@@ -143,6 +149,7 @@ def test_every_tile(backend, force, size, kind):
 def test_activations(backend, activation, dtype):
     args = layer(3, hidden=40, inner=20, dtype=dtype)
     clamps = {"alpha": 1.5, "limit": 1} if activation == "gpt_oss" else {}
+    clamps |= {"limit": 1} if "clamp" in activation else {}
     check(backend, *args, activation=activation, w13_bias=randn(3, 40), **clamps)
 
 
@@ -275,6 +282,17 @@ def test_fp8_weights(backend, force, size, form, inner):
     )
 
 
+@needs_fp8
+@pytest.mark.parametrize("backend", ["torch", *KERNEL_PATHS[:1]])
+@pytest.mark.parametrize("tokens", [2] + [40, 3000] * GPU)
+def test_fp8_weights_with_a_clamped_silu(backend, tokens):
+    x, _, _, ids, weights = layer(tokens, hidden=128)
+    w13, w2, gate = fp8(3, 256, 128), fp8(3, 128, 128), {"activation": "clamped_silu", "limit": 1}
+    given = {"w13_scale": scales(3, 2, 1, size=0.3), "w2_scale": scales(3, 1, 1, size=0.1)}
+    want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights, **gate)
+    assert_near(fused_experts(x, w13, w2, ids, weights, backend=backend, **given, **gate), want)
+
+
 ERRORS = [
     (lambda: {"x": randn(2, 2, 16)}, ValueError, "x has shape .* 2-D"),
     (
@@ -377,7 +395,11 @@ def test_forty_thousand_tokens_stay_under_the_cap():
 @pytest.mark.parametrize(
     ("options", "gated", "message"),
     [
-        ({"limit": 10.0}, True, "limit is 10.0, but only activation='gpt_oss' uses it"),
+        ({"limit": 10.0}, True, "limit is 10.0, but only the activations .*'clamped_silu'"),
+        ({"activation": "clamped_silu"}, True, "limit is None"),
+        ({"activation": "clamped_silu", "limit": 0}, True, "limit is 0.0; it should be above 0"),
+        ({"activation": "clamped_silu", "limit": 9, "alpha": 1}, True, "alpha is 1.0"),
+        ({"activation": "silu_then_clamp", "limit": 9}, False, "w13 has shape"),
         ({"alpha": 1.0, "activation": "gelu"}, True, "alpha is 1.0"),
         ({"limit": 10.0, "activation": lambda h: h[:, :I]}, True, "limit is 10.0"),
         ({"interleaved": True, "activation": lambda h: h[:, :I]}, True, "for named activations"),

@@ -27,6 +27,7 @@ from test_experts import GATES, expected, layer
 from torch.nn import functional
 
 import segment_gemm as sg
+from segment_gemm.reference.moe import CLAMPED_GATES
 from segment_gemm.runtime import devices, ops
 from segment_gemm.scheduler import gemm as gemm_scheduler
 from segment_gemm.scheduler import menus
@@ -65,6 +66,12 @@ def test_every_format(backend, kind, dtype, tokens):
     check(backend, *packed_layer(tokens, kind, dtype=dtype))
 
 
+@both_backends
+@pytest.mark.parametrize("tokens", [FEW] + [MANY, 3000] * GPU)
+def test_a_clamped_silu(backend, tokens):
+    check(backend, *packed_layer(tokens, "mxfp4"), activation="clamped_silu", limit=1)
+
+
 @each_kernel_backend
 @pytest.mark.parametrize("regime", ["NARROW", "ROWS_8", "ROWS_16", "ROWS_32", "ROWS_64", "LARGE"])
 def test_every_tile_with_gpt_oss(backend, monkeypatch, regime):
@@ -96,7 +103,7 @@ def test_warps_that_share_k(monkeypatch, regime, tokens, interleaved):
 
 
 @both_backends
-@pytest.mark.parametrize("activation", [name for name in GATES if name != "gpt_oss"])
+@pytest.mark.parametrize("activation", [name for name in GATES if name not in CLAMPED_GATES])
 @pytest.mark.parametrize("tokens", [FEW, MANY][: 1 + GPU])
 def test_activations_with_and_without_a_gate(backend, activation, tokens):
     gated = "gelu" in activation

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +24,27 @@ _ACTIVATIONS = (
     (nn.ReLU, "relu"),
     (activations.ReLUSquaredActivation, "relu2"),
 )
-# The family, its class, whether the gate is interleaved, and where it keeps alpha and the limit.
-_CLAMPED_FAMILIES = (
-    ("gpt_oss", "GptOssExperts", True, "alpha", "limit"),
-    ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", False, "alpha", "limit"),
-    ("minimax_m3_vl", "MiniMaxM3VLExperts", False, "swiglu_alpha", "swiglu_limit"),
+# The experts that have an `_apply_gate` of their own, by family.
+_OWN_GATES = {
+    "bailing_hybrid": "BailingHybridExperts",
+    "deepseek_v4": "DeepseekV4Experts",
+    "glm5_next": "Glm5NextTextExperts",
+    "gpt_oss": "GptOssExperts",
+    "hy_v4": "HYV4Experts",
+    "hy_v4_vl": "HYV4VLExperts",
+    "minimax_m3_vl": "MiniMaxM3VLExperts",
+    "openai_privacy_filter": "OpenAIPrivacyFilterExperts",
+    "step3p7": "Step3p7Experts",
+}
+_ALPHAS, _LIMITS = {"alpha": 1.25, "swiglu_alpha": 1.25}, {"limit": 3.0, "swiglu_limit": 3.0}
+_SILU = {"act_fn": nn.functional.silu, **_LIMITS}
+# Each is tried on them: a gate of the kernels, whether it is interleaved, and a module's settings.
+_TRIALS: tuple[tuple[str, bool, dict[str, object]], ...] = (
+    ("gelu", False, {"act_fn": nn.functional.gelu}),  # which stands for any `act_fn`
+    ("gpt_oss", False, _ALPHAS | _LIMITS),
+    ("gpt_oss", True, _ALPHAS | _LIMITS),
+    ("clamped_silu", False, _SILU),
+    ("silu_then_clamp", False, _SILU | {"limit_after_act": True}),
 )
 
 
@@ -54,69 +69,69 @@ class _Settings:
         return self.given.get(name)
 
 
-def _agrees(function: Any, module: object, activation: str, interleaved: bool = False) -> bool:
-    """Whether an `_apply_gate` computes the kernels' gate, with alpha 1.25 and limit 3."""
-    rows = torch.linspace(-9, 9, 64, dtype=torch.float32, device="cpu").view(4, 16).T
-    try:
-        theirs = function(module, rows)
-    except (AttributeError, TypeError):
-        return False
-    ours = activate(rows, activation, "interleaved" if interleaved else "halves", 1.25, 3.0)
-    return theirs.shape == ours.shape and torch.allclose(theirs, ours, atol=1e-5)
+class _Branch(NamedTuple):
+    """A way through an `_apply_gate`. That of `FP8Experts` gains some from release to release."""
+
+    function: object
+    activation: str
+    interleaved: bool
+    is_set: dict[str, bool]  # for each attribute that it reads on the way
+    alpha: str | None  # the attributes that hold these
+    limit: str | None
 
 
-def _fp8_branch(activation: str, **given: object) -> dict[str, bool] | None:
-    """The attributes that `FP8Experts` reads on its way to that gate, and which of them are set.
+def _branches(function: Any) -> Iterator[_Branch]:
+    """Those that, in the installed release, agree with a gate of the kernels."""
+    # In no order, so that the gate and the up projection each pass both limits in either layout.
+    rows = 9 * torch.arange(256, dtype=torch.float32, device="cpu").sin().view(16, 16)
+    for activation, interleaved, given in _TRIALS:
+        try:
+            theirs = function(settings := _Settings(**given), rows)
+        except (AttributeError, RuntimeError, TypeError):
+            continue
+        ours = activate(rows, activation, "interleaved" if interleaved else "halves", 1.25, 3.0)
+        if theirs.shape == ours.shape and torch.allclose(theirs, ours, atol=1e-5):
+            is_set = {name: name in given for name in settings.read}
+            found = [[name for name in names if is_set.get(name)] for names in (_ALPHAS, _LIMITS)]
+            if all(len(names) < 2 for names in found):
+                alpha, limit = (next(iter(names), None) for names in found)
+                yield _Branch(function, activation, interleaved, is_set, alpha, limit)
 
-    Its one `_apply_gate` serves every family, and gains branches from release to release.
-    """
-    settings = _Settings(**given)
-    if not _agrees(FP8Experts._apply_gate, settings, activation):
-        return None
-    return {name: name in given for name in settings.read}
 
-
-def _clamped_gates() -> Iterator[tuple[object, bool, str, str]]:
-    """The overrides that, in the installed release, agree with the kernels' clamped gate."""
-    for family, name, interleaved, alpha, limit in _CLAMPED_FAMILIES:
+def _known_branches() -> Iterator[_Branch]:
+    yield from _branches(FP8Experts._apply_gate)
+    for family, name in _OWN_GATES.items():
         try:
             source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-            function = getattr(source, name)._apply_gate
+            yield from _branches(getattr(source, name)._apply_gate)
         except (ImportError, AttributeError):
             continue
-        if _agrees(function, SimpleNamespace(**{alpha: 1.25, limit: 3.0}), "gpt_oss", interleaved):
-            yield function, interleaved, alpha, limit
 
 
-_CLAMPED = tuple(_clamped_gates())
-_FP8_GATE = FP8Experts._apply_gate
-_FP8_PLAIN = _fp8_branch("gelu", act_fn=nn.functional.gelu)
-_FP8_CLAMPED = _fp8_branch("gpt_oss", swiglu_alpha=1.25, swiglu_limit=3.0, limit=3.0)
+_KNOWN = tuple(_known_branches())
 
 
 def gate_of(module: Any) -> GateOptions:
     if not module.has_gate:
         return GateOptions(_name_of(module.act_fn) or module.act_fn)
-    if "_apply_gate" not in module.__dict__:
-        function = type(module)._apply_gate
-        fp8 = function is _FP8_GATE
-        if function is _default_apply_gate or (fp8 and _takes(module, _FP8_PLAIN)):
+    function = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
+    if function is _default_apply_gate:
+        return GateOptions(_name_of(module.act_fn) or module._apply_gate)
+    for known in _KNOWN:
+        if function is not known.function or not _takes(module, known):
+            continue
+        if known.limit is None:
             return GateOptions(_name_of(module.act_fn) or module._apply_gate)
-        if fp8 and _FP8_CLAMPED and _takes(module, _FP8_CLAMPED):
-            limit = "swiglu_limit" if "swiglu_limit" in _FP8_CLAMPED else "limit"
-            return GateOptions("gpt_oss", False, module.swiglu_alpha, getattr(module, limit))
-        for known, interleaved, alpha, limit in _CLAMPED:
-            if function is known and getattr(module, limit) is not None:
-                return GateOptions(
-                    "gpt_oss", interleaved, getattr(module, alpha), getattr(module, limit)
-                )
+        alpha = DEFAULT_ALPHA if known.alpha is None else getattr(module, known.alpha)
+        limit = getattr(module, known.limit)
+        if limit > 0 and ("act_fn" not in known.is_set or _name_of(module.act_fn) == "silu"):
+            return GateOptions(known.activation, known.interleaved, alpha, limit)
     return GateOptions(module._apply_gate)
 
 
-def _takes(module: Any, branch: dict[str, bool] | None) -> bool:
-    return branch is not None and all(
-        (getattr(module, name, None) is not None) == is_set for name, is_set in branch.items()
-    )
+def _takes(module: Any, branch: _Branch) -> bool:
+    values = ((getattr(module, name, None), is_set) for name, is_set in branch.is_set.items())
+    return all((value is not None and value is not False) == is_set for value, is_set in values)
 
 
 def _name_of(activation: object) -> str | None:

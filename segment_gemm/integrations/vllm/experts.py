@@ -7,6 +7,7 @@ import torch
 from vllm import platforms
 
 from segment_gemm import moe
+from segment_gemm.moe.experts import DEFAULT_ALPHA, DEFAULT_LIMIT
 from segment_gemm.weights.packed import PackedWeights
 
 from . import compat
@@ -21,6 +22,8 @@ _is_requantized = compat.maybe_skip_for_requantization_source
 class Gate(NamedTuple):
     activation: str
     interleaved: bool = False
+    alpha: float = DEFAULT_ALPHA
+    limit: float = DEFAULT_LIMIT
 
 
 # By vLLM's name. Whether there is a gate at all shows in the weights' shapes.
@@ -29,17 +32,31 @@ GATES = {
     **{f"{name}_no_mul": Gate(name) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
     "swigluoai": Gate("gpt_oss", interleaved=True),
     "swigluoai_uninterleave": Gate("gpt_oss"),
+    "swiglustep": Gate("silu_then_clamp"),
 }
 
 
-def why_not_gate(activation: str, limit: float | None, beta: float | None) -> str:
+def gate_of(activation: str, settings: Any) -> Gate:
+    """vLLM's other gates read nothing of their `ApplyMoEActivationConfig`."""
+    gate, limit = GATES[activation], settings.clamp_limit
+    if activation == "swigluoai_uninterleave":
+        return gate._replace(alpha=settings.alpha, limit=limit)
+    if limit is None or activation not in ("silu", "swiglustep"):
+        return gate
+    return Gate("clamped_silu" if activation == "silu" else gate.activation, limit=limit)
+
+
+def why_not_gate(activation: str, alpha: Any, beta: Any, limit: float | None) -> str:
     if activation not in GATES:
         return f"it has no {activation} activation"
-    if activation == "silu" and limit is not None:
-        return "it has no clamped silu activation"
-    if activation == "swigluoai_uninterleave" and (limit is None or beta != 1):
-        return f"it has no {activation} activation with a beta of {beta} and a limit of {limit}"
-    return ""
+    if activation == "swigluoai_uninterleave":
+        known = beta == 1 and (limit or 0) > 0
+    elif activation in ("silu", "swiglustep") and limit is not None:
+        known = alpha in (None, 1) and not beta and limit > 0  # vLLM's kernels differ on the rest
+    else:
+        return ""
+    numbers = f"an alpha of {alpha}, a beta of {beta} and a limit of {limit}"
+    return "" if known else f"it has no {activation} activation with {numbers}"
 
 
 def why_not_config(config: Any, quantization: tuple[Any, Any] = (None, None)) -> str:
@@ -53,7 +70,8 @@ def why_not_config(config: Any, quantization: tuple[Any, Any] = (None, None)) ->
         return "they are quantised, and not in FP8 blocks of 128x128"
     if quantization == BLOCK_FP8 and config.intermediate_size_per_partition % BLOCK:
         return f"their intermediate size is not a multiple of {BLOCK}"
-    return why_not_gate(config.activation.value, config.swiglu_limit, config.swiglu_beta)
+    numbers = config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit
+    return why_not_gate(config.activation.value, *numbers)
 
 
 class Experts(TritonExperts):
@@ -93,7 +111,9 @@ class Experts(TritonExperts):
             return f"the model sets {self.unread[0]}"
         if scale is not None and scale.dtype != torch.float32:
             return f"their scales are {scale.dtype}"
-        return why_not_gate(self.moe_config.activation.value, gate.clamp_limit, gate.beta)
+        return why_not_gate(
+            self.moe_config.activation.value, gate.alpha, gate.beta, gate.clamp_limit
+        )
 
     @property
     def expects_unquantized_inputs(self) -> bool:
@@ -107,11 +127,7 @@ class Experts(TritonExperts):
     def apply(self, **call: Any) -> None:
         if self.why_not():
             return super().apply(**call)
-        name, weights, context = call["activation"].value, call["topk_weights"], self._lora_context
-        clamp = {}
-        if name == "swigluoai_uninterleave":  # vLLM's other gates have no parameters
-            clamp = {"alpha": self.activation_config.alpha}
-            clamp["limit"] = self.activation_config.clamp_limit
+        weights, context = call["topk_weights"], self._lora_context
         if call["apply_router_weight_on_input"]:  # vLLM has already multiplied the rows
             weights = torch.ones_like(weights)
         # Tokens from other ranks may have adapters when ours have none.
@@ -125,8 +141,7 @@ class Experts(TritonExperts):
             w2,
             call["topk_ids"],
             weights,
-            activation=GATES[name].activation,
-            interleaved=GATES[name].interleaved,
+            **gate_of(call["activation"].value, self.activation_config)._asdict(),
             w13_bias=self.w1_bias,
             w2_bias=self.w2_bias,
             w13_scale=self.w1_scale,
@@ -134,7 +149,6 @@ class Experts(TritonExperts):
             expert_map=call["expert_map"],
             lora=None if idle else _adapters(context),
             out=call["output"],
-            **clamp,
         )
 
 
@@ -174,10 +188,12 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
         adapted.punica_wrapper.expert_ranks[id(kernel._lora_context)] = track_ranks(adapted)
         choices.append(_adapters(kernel._lora_context))
     held = kernel.packed or (layer.w13_weight, layer.w2_weight)
-    (count, hidden, inner), gate = held[1].shape, GATES[config.activation.value]
+    count, hidden, inner = held[1].shape
+    gate = gate_of(config.activation.value, kernel.activation_config)
     sizes = count, hidden, inner, config.experts_per_token, config.in_dtype
     options: dict[str, Any] = {
-        **gate._asdict(),
+        "activation": gate.activation,
+        "interleaved": gate.interleaved,
         "gated": config.activation.is_gated,
         "bias": kernel.w1_bias is not None,
         "expert_map": layer.expert_map is not None,

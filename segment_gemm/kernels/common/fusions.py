@@ -52,6 +52,13 @@ def _activation(x: tl.tensor, NAME: tl.constexpr, FAST: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> Any:
+    """Comparisons, unlike min and max, let a NaN through."""
+    gate = tl.where(gate > limit, limit, gate)
+    return gate, tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+
+
+@triton.jit
 def halves(tile: tl.tensor) -> Any:
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
@@ -101,11 +108,16 @@ def finish(
         gate, up = gate * scale, up * scale
     if epilogue.bias is not None:
         gate, up = gate + biases[0][None, :], up + biases[1][None, :]
-    if ACTIVATION == "gpt_oss":  # comparisons, unlike min and max, let a NaN through
-        limit = epilogue.limit
-        gate = tl.where(gate > limit, limit, gate)
-        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    limit = epilogue.limit
+    if ACTIVATION == "gpt_oss":
+        gate, up = _clamped(gate, up, limit)
         return (up + 1.0) * gate * _sigmoid(epilogue.alpha * gate, FAST)
+    elif ACTIVATION == "clamped_silu":
+        gate, up = _clamped(gate, up, limit)
+        return _activation(gate, "silu", FAST) * up
+    elif ACTIVATION == "silu_then_clamp":
+        gate, up = _clamped(_activation(gate, "silu", FAST), up, limit)
+        return gate * up
     elif LAYOUT == "plain":
         return _activation(gate, ACTIVATION, FAST)
     else:

@@ -94,13 +94,26 @@ def test_without_its_part_they_stay_with_vllm(engine, checkpoints, monkeypatch):
     assert_left(engine, layer, "SEGMENT_GEMM_VLLM leaves out moe4", engine.BOTH)
 
 
+def test_a_clamped_gate(engine):
+    engine.check_4bit(
+        "awq",
+        activation="clamped silu",
+        lora="2d",
+    )
+
+
 @pytest.mark.parametrize(
     "kind,stored,options,reason",
     [
         ("Gptq", {"bits": 8}, {}, "they have 8 bits"),
         ("CompressedInt4", {"bits": 8}, {}, "they have 8 bits"),
         ("Awq", {}, {}, "they have no zero points"),
-        ("Gptq", {}, {"swiglu_limit": 10.0}, "it has no clamped silu activation"),
+        (
+            "Gptq",
+            {},
+            {"swiglu_limit": 0.0},
+            "it has no silu activation with an alpha of None, a beta of None and a limit of 0.0",
+        ),
         (
             "CompressedMxfp4",
             {},

@@ -10,7 +10,8 @@ import torch
 import segment_gemm as sg
 
 LINEAR = ["merged qkv", "qkv", "gate and up", "three slices", "column", "row", "replicated"]
-GATED = ["silu", "gelu", "gelu_tanh", "swigluoai", "swigluoai_uninterleave"]
+GATED = ["silu", "gelu", "gelu_tanh", "swigluoai", "swigluoai_uninterleave", "swiglustep"]
+GATED += ["clamped silu"]
 UNGATED = ["silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul"]
 
 
@@ -151,8 +152,8 @@ def test_block_fp8_experts(engine):
 @pytest.mark.parametrize(
     "options,reason",
     [
-        ({"swiglu_limit": 10.0}, "it has no clamped silu activation"),
-        ({"activation": "swiglustep"}, "it has no swiglustep activation"),
+        ({"swiglu_limit": 10.0, "swiglu_alpha": 1.5}, "no silu activation with an alpha of 1.5"),
+        ({"activation": "situ"}, "it has no situ activation"),
         ({"activation": "swigluoai_uninterleave", "swiglu_limit": 7.0}, "a beta of None"),
     ],
 )

@@ -159,6 +159,8 @@ GATES = {
     "gelu_tanh": lambda h: F.gelu(h.chunk(2)[0], approximate="tanh") * h.chunk(2)[1],
     "swigluoai": lambda h: _gpt_oss(h[::2], h[1::2]),
     "swigluoai_uninterleave": lambda h: _gpt_oss(*h.chunk(2), alpha=1.2, limit=0.5),
+    "clamped silu": lambda h: F.silu(h.chunk(2)[0].clamp(max=0.5)) * h.chunk(2)[1].clamp(-0.5, 0.5),
+    "swiglustep": lambda h: F.silu(h.chunk(2)[0]).clamp(max=0.5) * h.chunk(2)[1].clamp(-0.5, 0.5),
     "silu_no_mul": F.silu,
     "gelu_no_mul": F.gelu,
     "gelu_tanh_no_mul": lambda h: F.gelu(h, approximate="tanh"),
@@ -214,6 +216,8 @@ def check_experts(
     options = {"activation": activation, "has_bias": bias, "apply_router_weight_on_input": on_input}
     if activation == "swigluoai_uninterleave":
         options |= {"swiglu_alpha": 1.2, "swiglu_limit": 0.5, "swiglu_beta": 1.0}
+    if activation in ("clamped silu", "swiglustep"):
+        options |= {"activation": activation.removeprefix("clamped "), "swiglu_limit": 0.5}
     count = 1 if activation.endswith("no_mul") else 2  # projections in w13
     options["ckpt_names"] = "w1", "w2", "w3" if count == 2 else None
     if checkpoint:

@@ -1,4 +1,4 @@
-"""DeepGEMM's contiguous layout: each row names its expert, and an expert's rows are adjacent."""
+"""DeepGEMM's contiguous layout: each row names its expert, and equal indices come in runs."""
 
 from dataclasses import replace
 
@@ -22,9 +22,9 @@ def contiguous_gemm(
 ) -> Tensor:
     """y[row] = x[row] @ weights[m_indices[row]].T
 
-    `x` is [M, K], `weights` [E, N, K] and `m_indices` [M]. Each expert's rows are adjacent, in any
-    order of experts and with any padding or none. Padding has the index -1: it is not read, and its
-    result is zero. FP8 operands need both scales, in the wrapper's forms.
+    `x` is [M, K], `weights` [E, N, K] and `m_indices` [M]. Equal indices come in runs, in any order
+    and at most 2 * max(E, ceil(M / 128)) + 1 of them. Padding has the index -1: it is not read, and
+    its result is zero. FP8 operands need both scales, in the wrapper's forms.
     """
     return _contiguous(out, x, weights, w_scale, "", 0, m_indices, x_scale, backend)
 
@@ -50,11 +50,10 @@ def _stage(call: calls.ContiguousGemm[Tensor]) -> calls.ContiguousGemm[Tensor]:
     checks.not_capturing("m_indices on the CPU", call.x)
     indices = call.m_indices[: len(call.x)].numpy()
     checks.in_range("m_indices", indices, -1, call.weights.shape[0] - 1, "-1 for padding")
-    runs = indices[np.diff(indices, prepend=-1) != 0]
-    experts, counts = np.unique(runs[runs >= 0], return_counts=True)
-    if len(split := experts[counts > 1]):
+    if (runs := np.count_nonzero(np.diff(indices)) + 1) > call.max_runs:
         raise ValueError(
-            f"m_indices has expert {split[0]} in several runs; an expert's rows should be adjacent"
+            f"m_indices has {runs} runs of equal indices; it should have at most {call.max_runs}, "
+            "so sort the rows by expert"
         )
     return replace(call, m_indices=checks.to_device(call.m_indices, call.x.device))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from segment_gemm import kernels
 from segment_gemm.reference import gemm as reference
-from segment_gemm.runtime import calls, checks, ops
+from segment_gemm.runtime import calls, checks, ops, torch_compat
 from segment_gemm.weights.packed import fields_of
 
 from .wrapper import segment_gemm, staged_offsets, weight_fields
@@ -110,24 +110,38 @@ def _add_bias(
 
 
 def _differentiable(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if (
-        torch.is_grad_enabled()
-        and (a.requires_grad or b.requires_grad)
-        and a.dtype in checks.FLOATS
-    ):
+    needs_grad = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if a.dtype in checks.FLOATS and (needs_grad or _is_transformed(a, b, offs)):
         # torch.compile cannot trace a function that is given the same tensor twice.
         result: Tensor = _GroupedMm.apply(a, b.view_as(b) if b is a else b, offs, dtype)  # type: ignore[no-untyped-call]
         return result
     return _product(a, b, offs, dtype)
 
 
+def _is_transformed(*tensors: Tensor | None) -> bool:
+    """By torch.func, whose wrappers have no memory. Forward mode is left for `ops` to refuse."""
+    if torch.compiler.is_compiling() or torch_compat.dual_level() != -1:
+        return False
+    return any(each is not None and torch.func.debug_unwrap(each) is not each for each in tensors)
+
+
 class _GroupedMm(torch.autograd.Function):
     """In every form the gradients are grad @ b.T and a.T @ grad, each in another of the forms."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(a, b, offs)
+    def forward(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
         return _product(a, b, offs, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:3])
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        """A call for each entry of the batch."""
+        count, pairs = info.batch_size, zip(inputs, axes, strict=True)
+        each = ([value] * count if axis is None else value.unbind(axis) for value, axis in pairs)
+        return torch.stack([*map(_differentiable, *each)]), 0
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -25,12 +25,14 @@ from support import (
 
 import segment_gemm as sg
 from segment_gemm import kernels
-from segment_gemm.runtime import calls
+from segment_gemm.gemm import contiguous
+from segment_gemm.runtime import calls, ops
 
 LONG = 3000 if GPU else 9
 RUNS = {  # (index, rows)
     "no padding": [(2, LONG), (0, 1), (1, 3)],
     "padding everywhere": [(-1, 2), (0, LONG), (-1, 1), (2, LONG), (-1, 4), (1, 1), (-1, 3)],
+    "repeated runs": [(0, LONG), (2, 3), (0, 1), (-1, 2), (0, 2), (2, LONG)],
     "only padding": [(-1, 5)],
     "no rows": [],
 }
@@ -79,6 +81,18 @@ def test_padding_is_zero_even_beside_a_nan_weight(backend, experts, most, n, k):
     assert_rows(out, expected(x, w, indices))
 
 
+@pytest.mark.parametrize("backend", ["torch", *KERNEL_PATHS[: 2 if GPU else 1]])
+def test_each_block_may_name_any_expert(backend, monkeypatch):
+    """The indices go unread, as on a GPU, so that a later call may replay an earlier one."""
+    monkeypatch.setattr(contiguous._contiguous, "_stage", lambda call: call)
+    for blocks, padding in [(2, 0), (3, 0), (5, 7)] + [(100, 0), (300, 7)] * GPU:
+        runs = [each for i in range(blocks) for each in ((i % 2, 128 - padding), (-1, padding))]
+        indices, (x, w) = indices_of(runs), operands(128 * blocks, 2, 256 if GPU else 16, 64)
+        out = sg.contiguous_gemm(x, w, indices, out=poisoned(len(x), w.shape[1]), backend=backend)
+        assert_rows(out, expected(x, w, indices))
+    ops.programs.clear()
+
+
 @pytest.mark.kernels
 @pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
 def test_bad_indices_on_the_device_give_nan():
@@ -103,16 +117,15 @@ def test_bad_indices_on_the_device_give_nan():
 @pytest.mark.parametrize(
     "indices,message",
     [
-        ([0, 1, 0], "expert 0 in several runs"),
-        ([1, -1, 1], "expert 1 in several runs"),
-        ([0, 0, 2], r"m_indices\[2\] is 2"),
+        ([0, 1, 0, -1, 0, 1], "has 6 runs of equal indices; it should have at most 5"),
+        ([0, 0, 2, 2, 2, 2], r"m_indices\[2\] is 2"),
         ([0, 0], "m_indices has 2 entries"),
     ],
 )
 def test_bad_indices_on_the_host_raise(indices, message):
-    out = poisoned(3, 8)
+    out = poisoned(6, 8)
     with pytest.raises(ValueError, match=message):
-        sg.contiguous_gemm(*operands(3, 2, 8, 8), torch.tensor(indices), out=out)
+        sg.contiguous_gemm(*operands(6, 2, 8, 8), torch.tensor(indices), out=out)
     assert (out == POISON).all()
 
 

@@ -224,3 +224,49 @@ def test_bad_arguments(a, b, offs, bias, message):
     offs = None if offs is None else torch.tensor(offs)
     with pytest.raises(ValueError, match=message):
         sg.grouped_mm(randn(*a), randn(*b), offs, bias and torch.ones(bias, device=DEVICE))
+
+
+def _loss(call, offs):
+    return lambda a, b: call(a, b, offs).square().sum()
+
+
+def _pulled_back(call, a, b, offs):
+    y, backward = torch.func.vjp(lambda a, b: call(a, b, offs), a, b)
+    with torch.no_grad():
+        return backward(y)
+
+
+def _second_order(call, a, b, offs):
+    first = torch.func.grad(_loss(call, offs), (0, 1))
+    return torch.func.grad(lambda a, b: first(a, b)[1].square().sum(), (0, 1))(a, b)
+
+
+TRANSFORMS = {
+    "grad": lambda call, a, b, offs: torch.func.grad(_loss(call, offs), (0, 1))(a, b),
+    "vjp": _pulled_back,
+    "grad of grad": _second_order,
+    "jacrev": lambda call, a, b, offs: torch.func.jacrev(call, (0, 1))(a, b, offs),
+    "vmap": lambda call, a, b, offs: [
+        torch.vmap(call, (-1, None, None))(torch.stack([a, -2 * a], -1), b, offs)
+    ],
+    "a gradient for each sample": lambda call, a, b, offs: torch.vmap(
+        torch.func.grad(_loss(call, offs), (0, 1)), (0, None)
+    )(torch.stack([a, a + 1]), b),
+}
+
+
+@each_form
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_under_torch_func(form, name):
+    a, b, offs = operands(form, [2, 2, 5], 5, m=3, k=4, n=2, dtype=torch.float32)
+    ends = None if offs is None else offs.cpu()
+    got = TRANSFORMS[name](sg.grouped_mm, a, b, offs)
+    want = TRANSFORMS[name](lambda a, b, _: looped(a, b, ends), a, b, offs)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
+
+
+def test_a_batch_of_ends_and_a_bias_under_vmap():
+    (a, b, _), bias = operands("2x3", [2, 5], 5, dtype=torch.float32), randn(2, 1, 10).float()
+    ends = ints([[2, 5], [0, 3]], torch.int32)
+    got = torch.vmap(lambda offs: sg.grouped_mm(a, b, offs, bias))(ends)
+    assert_rows(got, torch.stack([looped(a, b, offs, bias) for offs in ends]))

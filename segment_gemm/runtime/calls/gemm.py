@@ -8,6 +8,7 @@ from segment_gemm.runtime.checks import format_of
 from segment_gemm.scheduler import formats
 from segment_gemm.scheduler.formats import Format
 from segment_gemm.scheduler.tiles import ceil_div
+from segment_gemm.scheduler.tiles import ceil_div
 
 from .common import WRITTEN, Call, Count, T, Weights
 
@@ -88,8 +89,9 @@ class ContiguousGemm(Call, Generic[T]):
 
     @property
     def max_runs(self) -> int:
-        """Of equal indices: every expert, with padding before, between and after them."""
-        return 2 * self.weights.shape[0] + 1
+        """Of equal indices: one for each expert or for each block of DeepGEMM's, whichever are
+        more, with padding before, between and after them."""
+        return 2 * max(self.weights.shape[0], ceil_div(self.x.shape[0], 128)) + 1
 
     def segments(self, indptr: T, indices: T) -> SegmentGemm[T]:
         """The same product, given its runs."""

@@ -8,7 +8,6 @@ from segment_gemm.runtime.checks import format_of
 from segment_gemm.scheduler import formats
 from segment_gemm.scheduler.formats import Format
 from segment_gemm.scheduler.tiles import ceil_div
-from segment_gemm.scheduler.tiles import ceil_div
 
 from .common import WRITTEN, Call, Count, T, Weights
 

@@ -105,7 +105,7 @@ def compile_kernel(launch: Launch, capability: int, device_index: int | None) ->
         return compiled.get(key) or compiled.setdefault(key, _compile(launch, leaves, capability))
 
 
-def _compile(launch: Launch, leaves: tuple[Any, ...], capability: int) -> Any:
+def _compile(launch: Launch, leaves: Any, capability: int) -> Any:
     kernel, constants, options = launch.kernel, launch.constants, launch.options
     constexprs: dict[Any, Any] = dict(constants)
     attributes = {}

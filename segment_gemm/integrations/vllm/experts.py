@@ -1,6 +1,7 @@
 """vLLM's expert layers, with and without LoRA. They run inside an operator of vLLM's own."""
 
 from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,15 @@ from .compat import TritonExperts, get_moe_backends, quant_utils, unquantized
 
 BLOCK = 128
 BLOCK_FP8 = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
+# With any of vLLM's FP8 rows, since we quantise them in 1x128 blocks, which is at least as fine.
+FP8_WEIGHTS = quant_utils.kFp8StaticChannelSym, quant_utils.kFp8StaticTensorSym
+FP8_ROWS = (
+    quant_utils.kFp8StaticTensorSym,
+    quant_utils.kFp8DynamicTensorSym,
+    quant_utils.kFp8DynamicTokenSym,
+    quant_utils.kFp8Dynamic128Sym,
+)
+SERVED = (None, None), BLOCK_FP8, *product(FP8_WEIGHTS, FP8_ROWS)
 _is_requantized = compat.maybe_skip_for_requantization_source
 
 
@@ -66,8 +76,10 @@ def why_not_config(config: Any, quantization: tuple[Any, Any] = (None, None)) ->
         return f"moe_backend is {config.moe_backend}"
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         return f"all2all_backend is {parallel.all2all_backend}"
-    if quantization not in ((None, None), BLOCK_FP8):
-        return "they are quantised, and not in FP8 blocks of 128x128"
+    if quantization not in SERVED:
+        return (
+            "they are quantised, and not to FP8 with FP8 rows by tensor, channel or 128x128 block"
+        )
     if quantization == BLOCK_FP8 and config.intermediate_size_per_partition % BLOCK:
         return f"their intermediate size is not a multiple of {BLOCK}"
     numbers = config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit

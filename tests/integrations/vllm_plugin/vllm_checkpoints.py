@@ -1,4 +1,4 @@
-"""Random 4-bit experts as each kind of checkpoint stores them, and vLLM's loaders for them."""
+"""Random quantised experts as each kind of checkpoint stores them, and vLLM's loaders for them."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -34,7 +34,7 @@ def words(nibbles, order=range(8)):
 class Checkpoint:
     """Of four experts, each with tensors of its own."""
 
-    inner, layer_options = 128, {}
+    inner, layer_options, part, tolerance = 128, {}, "moe4", 1e-5
 
     def __init__(self, group=32, symmetric=True, bits=4):
         self.group, self.symmetric, self.bits = group, symmetric, bits

@@ -255,8 +255,9 @@ def check_experts(
         model = "GptOssForCausalLM" if isinstance(checkpoint, GptOss) else "AModel"
         shared = lora == "shared"
         layer = adapted(runner, 1 if lora == "3d" else 2, model, enable_moe_shared_loras=shared)
-    line = takeover.take_over([layer], ("moe4",) if checkpoint else BOTH)
-    kind = "4-bit " * bool(checkpoint) + "expert layers" + " with LoRA" * bool(lora)
+    parts = (checkpoint.part,) if checkpoint else BOTH
+    line = takeover.take_over([layer], parts)
+    kind = "4-bit " * ("moe4" in parts) + "expert layers" + " with LoRA" * bool(lora)
     assert line.endswith(f"1 {kind}. It left to vLLM: nothing.")
     for _ in range(reloads):
         before = addresses(held)
@@ -296,7 +297,7 @@ def check_experts(
                 h = GATES[activation](w13[e] @ (early * x[t]) + joined(up_biases)[e])
                 want[t] += late * (w2[e] @ h + down_bias[e])
         with set_forward_context(None, settings):
-            assert_near(layer(x, logits), want)
+            assert_near(layer(x, logits), want, checkpoint.tolerance if checkpoint else 1e-5)
     return held
 
 

@@ -209,7 +209,9 @@ class Layer(NamedTuple):
         return program
 
 
-def meta_lora(layer, rank, slots=8, listed=False, shared=False, ranks=True, scales=True):
+def meta_lora(
+    layer, rank, slots=8, listed=False, shared=False, ranks=True, scales=True, rank_first=False
+):
     """Adapters on the meta device, for a `Layer`'s `lora`.
 
     `listed` gives the gate and the up projection their own factors. With `shared`, the factors on
@@ -218,12 +220,20 @@ def meta_lora(layer, rank, slots=8, listed=False, shared=False, ranks=True, scal
     experts, hidden, inner = layer.num_experts, layer.hidden, layer.intermediate
     outer, count = 1 if shared else experts, 1 + listed
     rows = inner * (1 + layer.gated) // count
+
+    def b(*shape):
+        return (
+            meta(layer.dtype, *shape[:2], rank, shape[2]).mT
+            if rank_first
+            else meta(layer.dtype, *shape, rank)
+        )
+
     return sg.moe.ExpertLora(
         meta(torch.int32, 1),
         [meta(layer.dtype, slots, outer, rank, hidden) for _ in range(count)],
-        [meta(layer.dtype, slots, experts, rows, rank) for _ in range(count)],
+        [b(slots, experts, rows) for _ in range(count)],
         meta(layer.dtype, slots, experts, rank, inner),
-        meta(layer.dtype, slots, outer, hidden, rank),
+        b(slots, outer, hidden),
         ranks=meta(torch.int32, count + 1, slots) if ranks else None,
         scales=meta(torch.float32, count + 1, slots) if scales else None,
     )

@@ -274,6 +274,27 @@ def test_experts_compile(capability):
     assert int(machine_code.in_compiler(compile_experts, capability)) >= 8
 
 
+def compile_padded_experts(listed):
+    bf16, names = torch.bfloat16, set()
+    for tokens, dtype in ((1, bf16), (64, bf16), (8192, bf16), (128, torch.float8_e4m3fn)):
+        layer = Layer(32, 1024, 512, 4, bf16, dtype)
+        lora = meta_lora(layer, 64, listed=listed, scales=not listed, rank_first=True)
+        program = layer._replace(lora=lora).program(H100, tokens)
+        codes = machine_code.check(program, f"rank first, {tokens} tokens, {dtype}")
+        for launch, ptx in zip(program.launches, codes, strict=True):
+            if launch.kernel.__name__ == "expert_gemm":
+                assert "ld.global.b16" not in ptx, "B is not loaded in vectors"
+            elif launch.kernel.is_gluon():
+                assert launch.constants["B_BOX"].ends_at_rank
+            names.add(launch.kernel.__name__)
+    return {"expert_gemm", "gluon_gemm"} <= names
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_experts_slots_with_the_rank_first_compile(listed):
+    assert machine_code.in_compiler(compile_padded_experts, listed) == "True"
+
+
 def compile_adapters(ranks, scales):
     options = {"num_slots": 8, "ranks": ranks, "scales": scales, "linear": True}
     linear = warmed(H100, sg.lora.warmup, 4096, (4096,), 16, **options)

@@ -66,6 +66,18 @@ def test_each_row_has_its_own_adapter(family):
     assert torch.equal(logits(model, ids), logits(plain, ids))
 
 
+def test_slots_that_keep_the_rank_first(monkeypatch):
+    monkeypatch.setattr("segment_gemm.lora.pool.layers.experts.keeps_rank_first", lambda *_: True)
+    base, ids = build(), tokens(3)
+    adapters = {"small": on_experts(base, r=3), "large": on_experts(base, r=20)}
+    model, pool, plain = served(base, adapters, max_rank=24, targets="experts")
+    b = [each.b.tensor for layer in pool._attachment.layers for each in layer.factors()]
+    assert {each.mT.is_contiguous() for each in b if each.ndim == 4} == {True}
+    with pool.use(names := ["large", None, "small"]):
+        got = logits(model, ids)
+    assert_rows(got, plain, [adapters.get(name) for name in names], ids)
+
+
 @torch.no_grad()
 def test_beams_and_detach():
     oracle, ids = tuned(base := build(), target_modules="all-linear"), tokens(2)

@@ -87,25 +87,6 @@ def test_a_graph_sees_new_slots_and_ranks_and_repeats_its_bits(form, rows):  # n
         assert torch.equal(y, sg.lora.linear(x, weight, a, b, plan, ranks=ranks))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("count", [8, 4096])
-def test_experts(count):
-    x, w13, w2 = randn(count, 256), randn(4, 512, 256, scale=0.06), randn(4, 256, 256, scale=0.06)
-    weights, ids = torch.rand(count, 4, device=DEVICE).topk(2)
-    a = [randn(3, 4, 64, 256, scale=0.06) for _ in range(2)]
-    b = rank_first([randn(3, 4, width, 64, scale=0.2) for width in (512, 256)])
-    slots, ranks = torch.randint(-1, 3, (count,), device=DEVICE), ints([8, 64, 24])
-
-    def run(dtype, **options):
-        factors = (each.to(dtype) for pair in zip(a, b, strict=True) for each in pair)
-        lora, operands = sg.moe.ExpertLora(slots, *factors, ranks=ranks), (x, w13, w2)
-        operands = (each.to(dtype) for each in operands)
-        return sg.moe.fused_experts(*operands, ids, weights, lora=lora, **options)
-
-    want = run(torch.float32, backend="torch")
-    assert ((run(HALF) - want).norm(dim=1) < 0.02 * want.norm(dim=1)).all()
-
-
 @pytest.mark.skipif(not (GPU or FACTS.interpreted), reason="needs the sm90 path")
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_pool_of_high_rank_keeps_the_rank_first(fuse):

@@ -11,6 +11,7 @@ from segment_gemm import moe
 from segment_gemm.moe.experts import DEFAULT_ALPHA, DEFAULT_LIMIT
 from segment_gemm.weights.packed import PackedWeights
 
+from ..engine.slots import store_rank_first
 from . import compat
 from .batch import track_ranks
 from .compat import TritonExperts, get_moe_backends, quant_utils, unquantized
@@ -195,13 +196,18 @@ def why_not(layer: Any) -> str:
 def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
     """`adapted` is the `FusedMoEWithLoRA` around it. Layers of one shape are `warmed` once."""
     kernel, config = _kernel_of(layer), layer.moe_config
+    gate = gate_of(config.activation.value, kernel.activation_config)
     choices: list[moe.ExpertLora | None] = [None]
     if adapted is not None:
-        adapted.punica_wrapper.expert_ranks[id(kernel._lora_context)] = track_ranks(adapted)
-        choices.append(_adapters(kernel._lora_context))
+        context = kernel._lora_context
+        adapted.punica_wrapper.expert_ranks[id(context)] = track_ranks(adapted)
+        # vLLM's own kernels follow these strides too. Two slices that interleave keep the rank
+        # last, or a tile would load their columns one by one.
+        apart = gate.interleaved and len(context.w13_lora_b_stacked) == 2
+        store_rank_first(context.w2_lora_b_stacked + (() if apart else context.w13_lora_b_stacked))
+        choices.append(_adapters(context))
     held = kernel.packed or (layer.w13_weight, layer.w2_weight)
     count, hidden, inner = held[1].shape
-    gate = gate_of(config.activation.value, kernel.activation_config)
     sizes = count, hidden, inner, config.experts_per_token, config.in_dtype
     options: dict[str, Any] = {
         "activation": gate.activation,

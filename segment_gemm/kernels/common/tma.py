@@ -6,6 +6,7 @@ that tiles past a segment's end read zeros and write nothing.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -84,6 +85,15 @@ def factors(b: Operand, n: int, r: int) -> Descriptor:
     """For Gluon: tiles of n by r from LoRA's `b` [slot, expert, N, R], in memory order."""
     stored, box = b.as_stored(), (1, 1, n, r) if b.is_row_major() else (1, 1, r, n)
     return _descriptor(stored, stored.shape, stored.strides, box, gluon=True)
+
+
+def as_rank_rows(b: Operand) -> Operand | None:
+    """A `b` with the rank first as one matrix [rows, N], if every rank of it is one of the rows."""
+    (slots, experts, n, rank), (slot, expert, _, stride) = b.shape, b.strides
+    if b.is_row_major() or slot % stride or expert % stride:
+        return None
+    rows = ((slots - 1) * slot + (experts - 1) * expert) // stride + rank
+    return replace(b, shape=(rows, n), strides=(stride, 1)) if rows < RAGGED_ROWS.value else None
 
 
 def takes_factors(b: Sequence[Operand]) -> bool:

@@ -106,6 +106,8 @@ class LoraOperands(NamedTuple):
     row_slots: Operand
     ranks: Operand | None
     scales: Operand | None
+    # B is `tma.as_rank_rows`, and h has zeros from each rank, rounded up to 8, to its stage's end.
+    ends_at_rank: bool = False
 
     @property
     def rank_step(self) -> int:
@@ -114,10 +116,16 @@ class LoraOperands(NamedTuple):
 
     @property
     def box(self) -> FactorBox:
-        return FactorBox(self.rank_step, rank_first=not self.b[0].is_row_major())
+        return FactorBox(self.rank_step, not self.b[0].is_row_major(), self.ends_at_rank)
+
+    def descriptor(self, b: Operand) -> Descriptor:
+        if self.ends_at_rank and (rows := tma.as_rank_rows(b)):
+            return tma.ragged(rows, self.rank_step, HALF.value, gluon=True)
+        return tma.factors(b, HALF.value, self.rank_step)
 
     def described(self) -> LoraStages:
         widths = [weights.shape[2] for weights in self.b]
+        apart = tuple(tuple(step // b.strides[3] for step in b.strides[:2]) for b in self.b)
         return LoraStages(
             self.row_slots,
             ranks_of(self.ranks),
@@ -126,6 +134,7 @@ class LoraOperands(NamedTuple):
             rows=self.h.shape[0] // len(self.b),
             starts=(0, *accumulate(widths[:-1])),
             experts=tuple(weights.shape[1] for weights in self.b),
+            rows_apart=apart if self.ends_at_rank else None,
         )
 
 
@@ -179,7 +188,7 @@ def launch(
         lora.described() if lora else None,
         Finish(output.epilogue, output.bias),
     )
-    b = [tma.factors(each, HALF.value, lora.rank_step) for each in lora.b] if lora else []
+    b = [lora.descriptor(each) for each in lora.b] if lora else []
     program.launch(
         gluon_gemm,
         (program.device.sms,),

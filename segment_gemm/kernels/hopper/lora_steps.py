@@ -43,6 +43,7 @@ class LoraStages(NamedTuple):
     rows: Any  # of one slice of h
     starts: Any  # for each slice, the row of the weight at which it starts
     experts: Any  # and the length of its B's expert axis
+    rows_apart: Any  # and that B's strides of slots and experts, in rows, if loads end at the rank
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class FactorBox:
 
     depth: int  # of the rank
     rank_first: bool  # in memory
+    ends_at_rank: bool  # TMA puts zeros past the adapter's own, and fetches nothing for them
 
 
 class Own(NamedTuple):
@@ -113,7 +115,7 @@ def _load_stage(
     boxes: Boxes,
     slices: gl.tuple,
     stage: gl.tensor,
-    slot: gl.tensor,
+    key: gl.tensor,
     start: gl.tensor,
 ) -> None:
     """TMA's time follows the number of rows, however short, so halves of one slice share an h."""
@@ -125,6 +127,7 @@ def _load_stage(
     B_SHAPE: gl.constexpr = [1, 1, DEPTH, HALF] if RANK_FIRST else [1, 1, HALF, DEPTH]
     bs = _boxes(shared.w, B_SHAPE, STAGES * 2 * PER_STAGE)
     full, two = shared.stages.full.index(stage), boxes.wide & (slices[0] != slices[1])
+    slot, ranks = key >> 2 * RANK_BITS, _ranks_in(key)
     count = 2 + boxes.wide.to(gl.int32) + two.to(gl.int32)  # of boxes, which are all of one size
     for size in gl.static_range(2, 5):
         mbarrier.expect(full, size * HALF * 2 * DEPTH, pred=count == size)
@@ -133,7 +136,13 @@ def _load_stage(
             if (boxes.wide | (half == 0)) & (slices[half] == i):
                 expert = gl.minimum(boxes.weight, lora.experts[i] - 1)
                 column = boxes.columns[half] - lora.starts[i]
-                at = [slot, expert, start, column] if RANK_FIRST else [slot, expert, column, start]
+                if lora.rows_apart is not None:
+                    first = slot * lora.rows_apart[i][0] + expert * lora.rows_apart[i][1]
+                    at = tma.ragged_at(first + start, first + ranks[half], column)
+                elif RANK_FIRST:
+                    at = [slot, expert, start, column]
+                else:
+                    at = [slot, expert, column, start]
                 tma_load(descs.b[i], at, full, bs.index(stage * 2 * PER_STAGE + half))
         if two | (half == 0):
             skipped = slices[half] * lora.rows
@@ -168,7 +177,7 @@ def load(
         if key == NO_MORE:  # no row has an adapter; the ranks in this key are zero
             mbarrier.arrive(full)
         else:
-            _load_stage(descs, lora, shared, boxes, slices, stage, key >> 2 * RANK_BITS, start)
+            _load_stage(descs, lora, shared, boxes, slices, stage, key, start)
         if work.loads.gather is not None:  # the gathering threads count on every stage's barrier
             copies_arrive(full, increment_count=False)
         step += 1
@@ -235,7 +244,7 @@ def add(
                 )
                 first = bs.index(2 * (stage * 2 * PER_STAGE + half))
                 second = bs.index(2 * (stage * 2 * PER_STAGE + half) + 1)
-                if depth < DEPTH:
+                if (depth < DEPTH) & (depth % 8 != 0 if BOX.ends_at_rank else True):
                     _trim(h, depth, False)
                     _trim(first, depth, RANK_FIRST)
                     _trim(second, depth, RANK_FIRST)

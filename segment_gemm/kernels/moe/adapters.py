@@ -43,7 +43,20 @@ class Delta(NamedTuple):
     scales: Any
     rows: Any
     R: Any
-    dense: Any  # the rows of B are adjacent, and whole vectors
+    dense: Any  # the rows that B is stored in are adjacent, and whole vectors
+    rank_first: Any  # each of them is one rank
+
+
+@triton.jit
+def _clear_past_ranks(
+    work: ShrinkWork, slots: tl.tensor, places: tl.tensor, WIDTH: tl.constexpr, GRAIN: tl.constexpr
+) -> None:
+    """Zeroes the WIDTH entries of h that follow what `shrink_rows` writes."""
+    for i in tl.static_range(len(work.a)):
+        ends = tl.cdiv(rank_of(work.ranks, i, slots, work.R), GRAIN) * GRAIN
+        r = ends[:, None] + tl.arange(0, WIDTH)[None, :]
+        ptrs = work.partial_ptr + (places[:, None] + i * work.T.to(tl.int64)) * work.R + r
+        tl.store(ptrs, 0.0, (slots[:, None] >= 0) & (r < work.R))
 
 
 @triton.jit
@@ -61,9 +74,10 @@ def shrink(
     GRAIN: tl.constexpr,
     ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
+    CLEARED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes each pair's h and slot, at its place.
+    """Writes each pair's h and slot, at its place, with CLEARED zeros past the rank.
 
     A tile has `columns * lanes` CTAs, and the lanes take its slots in turn. With no table, each
     pair is a tile.
@@ -81,6 +95,8 @@ def shrink(
             places = (place + 0 * m).to(tl.int64)
             sources = places if pairs.share is None else (tile // pairs.share + 0 * m).to(tl.int64)
             tokens = tile // pairs.experts.width + 0 * m
+            if CLEARED:
+                _clear_past_ranks(work, tl.where(m + column == 0, slot, -1), places, CLEARED, GRAIN)
             shrink_rows(
                 work,
                 ShrinkShare(
@@ -102,6 +118,9 @@ def shrink(
             tokens = own // pairs.experts.width
             slots = bucket_of(pairs.slots, tokens)
             tl.store(slots_ptr + places, slots, (places < entry.end) & (column + lane == 0))
+            if CLEARED:
+                once = tl.where(column + lane == 0, slots, -1)
+                _clear_past_ranks(work, once, places, CLEARED, GRAIN)
             sources = places if pairs.share is None else (own // pairs.share).to(tl.int64)
             slot, nth = next_slot(slots, -1), 0
             while slot < NO_MORE:
@@ -140,7 +159,11 @@ def prefetch_b(
     COLUMNS: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """Sends to L2 what `add_delta` will read, one slot after another, for columns from `first`."""
+    """Sends to L2 what `add_delta` will read, one slot after another, for columns from `first`.
+
+    With the rank first those columns are scattered, but the adapter's own ranks are one run of
+    memory. So the CTAs of a row of tiles each send a part of that run, for one another.
+    """
     lora = lora  # or Triton 3.6 loses a nested constant inside a branch
     JOINED: tl.constexpr = len(lora.b) == 1
     ROWS_EACH: tl.constexpr = 2 if LAYOUT == "interleaved" and JOINED else 1  # of B, for a column
@@ -149,10 +172,11 @@ def prefetch_b(
             b = lora.b[0 if JOINED else run]
             rank = rank_of(lora.ranks, 0 if JOINED else run, slots, lora.R)
             row = tl.cast(first * ROWS_EACH + (run * N if JOINED else 0), tl.int64)
-            ptrs = b.ptr + slots.to(tl.int64) * b.stride_weight + row * lora.R
+            length = tl.where(lora.rank_first != 0, rank, lora.R)
+            ptrs = b.ptr + slots.to(tl.int64) * b.stride_weight + row * length
             ptrs += expert.to(tl.int64) * lora.expert_strides[0 if JOINED else run]
-            wanted = (slots >= 0) & (2 * rank >= lora.R) & (lora.dense != 0)
-            count = tl.minimum(N - first, COLUMNS) * ROWS_EACH * lora.R
+            wanted = (slots >= 0) & (2 * rank >= length) & (lora.dense != 0)
+            count = tl.minimum(N - first, COLUMNS) * ROWS_EACH * length
             prefetch_l2(ptrs, tl.where(wanted, count, 0), slots.shape[0])
 
 
@@ -175,19 +199,18 @@ def add_delta(
     RANKED: tl.constexpr = lora.ranks is not None
     lora = lora  # or Triton 3.6 loses a nested constant inside a branch
     b, R = lora.b, lora.R
-    if len(b) == 1:
-        slice_of, n = 0 * w_rows, w_rows
-    elif LAYOUT == "interleaved":
-        slice_of, n = w_rows % 2, w_rows // 2
-    else:  # with a plain layout, the caller's own gate splits the result
-        width = N if LAYOUT == "halves" else N // 2
-        slice_of, n = (w_rows >= width).to(tl.int64), w_rows % width
     slot = next_slot(slots, -1)
     while slot < NO_MORE:
         mine = slots == slot
         for i in tl.static_range(len(b)):
             rank, scale = rank_of(lora.ranks, i, slot, R), scale_of(lora.scales, i, slot)
-            own = w_live & (slice_of == i)
+            if len(b) == 1:
+                own, n = w_live, w_rows
+            elif LAYOUT == "interleaved":
+                own, n = w_live & (w_rows % 2 == i), w_rows // 2
+            else:  # with a plain layout, the caller's own gate splits the result
+                width = N if LAYOUT == "halves" else N // 2
+                own, n = w_live & (w_rows >= width if i else w_rows < width), w_rows - i * width
             h_rows = lora.h_ptr + (places + i * lora.rows.to(tl.int64)) * R
             b_rows = b[i].ptr + slot.to(tl.int64) * b[i].stride_weight + n * b[i].stride_n
             b_rows += expert.to(tl.int64) * lora.expert_strides[i]

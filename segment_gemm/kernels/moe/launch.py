@@ -187,8 +187,10 @@ def _gluon_gemm(program: Program, step: PairGemm, tile: Tile, route: experts.Sor
     if step.share:
         gather = Gather(step.x, Hint(step.x.strides[0]), route.order, step.share)
     if step.lora:
-        own = step.lora.adapters
-        lora = kernel.LoraOperands(step.lora.h, own.b, step.lora.row_slots, own.ranks, own.scales)
+        own, h, row_slots = step.lora.adapters, step.lora.h, step.lora.row_slots
+        lora = kernel.LoraOperands(
+            h, own.b, row_slots, own.ranks, own.scales, step.lora.ends_at_rank
+        )
     output = kernel.Output(step.epilogue, activation=step.activation, layout=step.layout)
     if step.packed:
         operands = step.out, step.x, step.packed
@@ -256,7 +258,7 @@ def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) 
         steps, tiles, reasons, bounds, routes, strict=True
     ):
         if step.lora:
-            step.lora.shrink(program, keys, order, places, step.share)
+            step.lora.shrink(program, keys, order, places, step.share, tile)
         if step.quantize:
             program.announce("quantize", "FP8 weights multiply FP8 rows")
             quantize_fp8(program, step.quantize)

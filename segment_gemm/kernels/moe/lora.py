@@ -11,18 +11,27 @@ from segment_gemm.kernels.lora import launch
 from segment_gemm.kernels.lora.shrink import ShrinkWork
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
-from segment_gemm.runtime.operands import Hint, Operand, bank, matrix
+from segment_gemm.runtime.operands import VECTOR, Hint, Operand, bank, matrix
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import moe as scheduler
 from segment_gemm.scheduler.linear import folds_slices
 from segment_gemm.scheduler.lora import LoraProblem
-from segment_gemm.scheduler.tiles import ceil_div, max_tiles
+from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
 
 from . import adapters as kernels
+
+CLEARED_RANKS = 32  # of h, past an adapter's own: the most that a stage of the Gluon kernel holds
 
 
 def _expert_strides(factors: list[Operand]) -> tuple[Hint, ...]:
     return tuple(Hint(each.strides[1] if each.shape[1] > 1 else 0) for each in factors)
+
+
+def _is_dense(b: Operand) -> bool:
+    """Whether a prefetch can take any rows of it, or of either half, as whole vectors."""
+    stored = b.as_stored()
+    halves_align = b.is_row_major() or b.shape[2] % (2 * VECTOR) == 0
+    return halves_align and stored.is_vectorizable() and stored.strides[2] == stored.shape[3]
 
 
 class ProjectionLora(NamedTuple):
@@ -57,6 +66,11 @@ class ProjectionLora(NamedTuple):
     def slots(self) -> int:
         return self.adapters.a[0].shape[0]
 
+    @property
+    def ends_at_rank(self) -> bool:
+        """Whether the Gluon kernel's loads of B can. It then needs zeros in h past the rank."""
+        return self.adapters.ranks is not None and all(map(tma.as_rank_rows, self.adapters.b))
+
     def suits_gluon(self, layout: str) -> bool:
         b = self.adapters.b
         if not tma.takes_factors(b):
@@ -66,6 +80,7 @@ class ProjectionLora(NamedTuple):
 
     def delta(self) -> kernels.Delta:
         own = self.adapters
+        same_order = own.b[0].is_row_major() == own.b[-1].is_row_major()
         return kernels.Delta(
             self.h,
             self.row_slots,
@@ -75,7 +90,8 @@ class ProjectionLora(NamedTuple):
             scales_of(own.scales),
             rows=self.row_slots.shape[0],
             R=Hint(self.rank),
-            dense=int(all(b.is_vectorizable() and b.strides[2] == self.rank for b in own.b)),
+            dense=int(same_order and all(map(_is_dense, own.b))),
+            rank_first=int(not own.b[0].is_row_major()),
         )
 
     def shrink(
@@ -85,6 +101,7 @@ class ProjectionLora(NamedTuple):
         order: Operand | None,
         places: Operand | None,
         share: int | None,
+        gemm: Tile,
     ) -> None:
         own, pairs, k = self.adapters, keys.count, self.x.shape[1]
         slots, choice, tile = self.slots, self.choice, self.choice.tile
@@ -116,6 +133,7 @@ class ProjectionLora(NamedTuple):
                 choice.columns,
                 choice.lanes,
                 **launch.shrink_constants(program, tile, a),
+                CLEARED=CLEARED_RANKS if gemm.kernel == "gluon" and self.ends_at_rank else 0,
                 warps=tile.warps,
                 stages=tile.stages,
                 registers=choice.registers,

@@ -119,6 +119,16 @@ def test_experts_with_the_routing_weight_on_their_input(engine, lora):
     engine.check_experts(lora=lora, on_input=True)
 
 
+@pytest.mark.parametrize("lora", ["2d", "3d", "shared"])
+@pytest.mark.parametrize("activation", ["silu", "swigluoai"])
+def test_experts_slots_that_keep_the_rank_first(engine, monkeypatch, activation, lora):
+    monkeypatch.setattr("segment_gemm.integrations.engine.slots.keeps_rank_first", lambda *_: True)
+    kernel = engine.check_experts(activation, lora).quant_method.moe_kernel.fused_experts
+    w13, w2 = kernel._lora_context.w13_lora_b_stacked, kernel._lora_context.w2_lora_b_stacked
+    assert w2[0].mT.is_contiguous()
+    assert w13[0].mT.is_contiguous() == (activation == "silu" or lora == "3d")
+
+
 def test_experts_with_no_adapter_in_the_batch_launch_none(engine, monkeypatch):
     calls = calls_of(monkeypatch, sg.moe, "fused_experts")
     engine.check_experts(lora="2d")

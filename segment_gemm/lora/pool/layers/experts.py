@@ -11,7 +11,9 @@ from segment_gemm.lora.pool.selection.batch import Batch
 from segment_gemm.lora.pool.slots.memory import Memory
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.expert_lora import ExpertLora, with_strengths
-from segment_gemm.runtime import torch_compat
+from segment_gemm.runtime import devices, torch_compat
+from segment_gemm.runtime.checks import format_of
+from segment_gemm.scheduler.lora import keeps_rank_first
 
 from .linear import Factors, Layer, Linear
 
@@ -26,10 +28,11 @@ class Experts(Layer):
         rows = self.row, memory.reserve_row()
         self.rows = frozenset(rows)
         self.projections = []
+        rank_first = keeps_rank_first(rank, format_of(dtype), devices.facts(memory.device))
         for weight, row in zip(hf_experts.weights(target.module), rows, strict=True):
             experts, outputs, inputs = weight.shape
             a = memory.reserve((experts, rank, inputs), dtype)
-            b = memory.reserve((experts, outputs, rank), dtype)
+            b = memory.reserve((experts, outputs, rank), dtype, transposed=rank_first)
             self.projections.append(Factors(row, a, b))
 
     def bind(self, memory: Memory) -> None:

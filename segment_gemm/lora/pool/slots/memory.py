@@ -134,8 +134,8 @@ class Memory:
 
     def allocate(self) -> None:
         for bank in self._banks.values():
-            shape = bank.count, self.slots, *(bank.shape[::-1] if bank.transposed else bank.shape)
-            data = torch.zeros(shape, dtype=bank.dtype, device=self.device)
+            shape = (*bank.shape[:-2], *bank.shape[:-3:-1]) if bank.transposed else bank.shape
+            data = torch.zeros(bank.count, self.slots, *shape, dtype=bank.dtype, device=self.device)
             bank.data = data.mT if bank.transposed else data
         # Rows start 16 bytes apart, so that all layers share one specialisation of a kernel.
         shape2 = (self._rows, -(-self.slots // 4) * 4)

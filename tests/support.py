@@ -177,13 +177,14 @@ class Layer(NamedTuple):
     expert_map: bool = False
     lora: Any = None
     packed: Any = None
+    activation: str = "silu"
 
     def warmed(self, gpu):
         return warmed(gpu, sg.moe.warmup, **self._asdict())
 
     def program(self, gpu, tokens, routing_dtype=torch.float32, strengths=False):
         """Of one call of `fused_experts`. `strengths` gives the tokens' slots as a pool does."""
-        count, options = self.num_experts, {}
+        count, options = self.num_experts, {"activation": self.activation, "limit": 7.0}
         sizes = (
             (self.intermediate * (1 + self.gated), self.hidden),
             (self.hidden, self.intermediate),

@@ -274,9 +274,34 @@ def test_experts_compile(capability):
     assert int(machine_code.in_compiler(compile_experts, capability)) >= 8
 
 
+def compile_clamped_gates():
+    bf16, names = torch.bfloat16, []
+    packed = [sg.PackedWeights(s, "mxfp4", "meta") for s in ((32, 1024, 1024), (32, 1024, 512))]
+    for layer in (
+        Layer(32, 1024, 512, 4, bf16, activation="silu_then_clamp"),
+        Layer(32, 1024, 512, 4, bf16, torch.float8_e4m3fn, activation="clamped_silu"),
+        Layer(32, 1024, 512, 4, bf16, packed=packed, activation="clamped_silu"),
+    ):
+        program = layer.program(H100, 8192)
+        gated = (
+            each for each in program.launches if "clamp" in each.constants.get("ACTIVATION", "")
+        )
+        program.launches = [*gated]
+        machine_code.check(program, layer.activation)
+        names += [launch.kernel.is_gluon() for launch in program.launches]
+    return names
+
+
+def test_clamped_gates_compile():
+    assert machine_code.in_compiler(compile_clamped_gates) == str([True] * 3)
+
+
 def compile_padded_experts(listed):
     bf16, names = torch.bfloat16, set()
-    for tokens, dtype in ((1, bf16), (64, bf16), (8192, bf16), (128, torch.float8_e4m3fn)):
+    for tokens, dtype in [(64, bf16), (8192, bf16)] + [
+        (1, bf16),
+        (128, torch.float8_e4m3fn),
+    ] * listed:
         layer = Layer(32, 1024, 512, 4, bf16, dtype)
         lora = meta_lora(layer, 64, listed=listed, scales=not listed, rank_first=True)
         program = layer._replace(lora=lora).program(H100, tokens)

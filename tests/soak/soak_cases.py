@@ -7,6 +7,7 @@ for each call. References multiply every row by every weight and then select, so
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -227,7 +228,9 @@ class ExpertAdapters:
         up = (outer, hidden, experts, 2 * inner // kind.slices)
         sizes = [*[up] * kind.slices, (experts, inner, outer, hidden)]
         self.a = [d.normal(x.dtype, slots, e, rank, k, std=k**-0.5) for e, k, _, _ in sizes]
-        self.b = [d.normal(x.dtype, slots, e, n, rank, std=rank**-0.5) for _, _, e, n in sizes]
+        like_b = partial(d.normal, x.dtype, slots, std=rank**-0.5)
+        first = rank > 16 and d.chance(0.5)  # as padded slots store it
+        self.b = [like_b(e, rank, n).mT if first else like_b(e, n, rank) for _, _, e, n in sizes]
         self.token_slots = d.integers(lambda: d.slots(len(x), slots))
         self.ranks = d.integers(lambda: d.data.integers(0, rank + 1, (len(sizes), slots)))
         self.scales, self.experts = d.uniform(len(sizes), slots, size=0.5), experts

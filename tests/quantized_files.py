@@ -71,10 +71,35 @@ def gptq(n, k, group=32, symmetric=False, less=0x11111111):
     return matrix, tensors | {"scales": scales.T, "g_idx": groups, "bias": torch.zeros(n).half()}
 
 
-def mxfp4(n, k):
+def autoround(n, k, less=0x11111111):
+    """Half of its scales are negative, and it saves no g_idx."""
+    matrix, tensors = gptq(n, k, symmetric=bool(less), less=less)
+    signs = torch.randn(tensors["scales"].shape).sign().half()
+    kept = {"qweight": tensors["qweight"], "qzeros": tensors["qzeros"]}
+    return matrix * spread(signs.T, n, k, 1, 32), kept | {"scales": tensors["scales"] * signs}
+
+
+def int8(n, k, library="gptq"):
+    """With zero points, in groups of 32."""
+    codes, scales = torch.randint(256, (n, k)), sizes(n, k, 1, 32, 80).half()
+    zeros = torch.randint(96, 160, scales.shape)
+    matrix = (codes - spread(zeros, n, k, 1, 32)) * spread(scales, n, k, 1, 32)
+
+    def quads(values):
+        padded = torch.nn.functional.pad(values, (0, -values.shape[1] % 4))
+        return padded.byte().flatten().view(torch.int32).view(len(values), -1)
+
+    if library == "gptq":
+        tensors = {"qweight": quads(codes).T, "qzeros": quads(zeros.T - 1), "scales": scales.T}
+        return matrix, tensors | {"g_idx": (torch.arange(k) // 32).int()}
+    tensors = {"weight_packed": quads(codes), "weight_zero_point": quads(zeros.T).T}
+    return matrix, tensors | {"weight_scale": scales, "weight_shape": torch.tensor([n, k])}
+
+
+def mxfp4(n, k, name="weight_packed"):
     codes, exponents = torch.randint(16, (n, k)), torch.randint(120, 124, (n, k // 32))
     matrix = E2M1[codes] * spread(2.0 ** (exponents - 127), n, k, 1, 32)
-    return matrix, {"weight_packed": pairs(codes), "weight_scale": exponents.byte()}
+    return matrix, {name: pairs(codes), "weight_scale": exponents.byte()}
 
 
 def nvfp4(n, k, modelopt=False):
@@ -118,7 +143,53 @@ FP8_GROUP = partial(ct_group, "float-quantized", type="float", num_bits=8)
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+AUTOROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
 whole_fp8 = partial(fp8, height=None, group=None)
+flat_fp8_rows = partial(fp8, height=1, group=None, shape=(-1,))
+
+
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm} | more
+
+
+def quark(dtype, qscheme, **weight):
+    weight |= {"dtype": dtype, "qscheme": qscheme, "is_dynamic": False, "round_method": "half_even"}
+    return {
+        "quant_method": "quark",
+        "quant_mode": "eager_mode",
+        "global_quant_config": {"weight": weight, "input_tensors": weight, "bias": None},
+        "export": {
+            "weight_format": "real_quantized",
+            "pack_method": "reorder",
+            "min_kv_scale": 0.0,
+        },
+        "algo_config": [{"name": "autosmoothquant"}],
+    }
+
+
+def fp8_blocks_in_4d(n, k):
+    matrix, tensors = fp8(n, k)
+    return matrix, tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}
+
+
+def stacked(tensors, transposed=False, joint="_"):
+    """A layer's tensors with each projection's experts in one, and the gate above the up's rows.
+
+    A `joint` of "_" gives names like `down_proj_scale`, and "." `down_proj.weight_scale`.
+    """
+    result = {key: tensor for key, tensor in tensors.items() if not key.startswith("experts.")}
+    count = len({key.split(".")[1] for key in tensors.keys() - result.keys()})
+    for end in {key.split(".")[3] for key in tensors.keys() - result.keys()}:
+        for name, parts in (("gate_up_proj", PROJECTIONS[:2]), ("down_proj", PROJECTIONS[2:])):
+            own = [[tensors[f"experts.{e}.{part}.{end}"] for part in parts] for e in range(count)]
+            whole = torch.stack([torch.cat(each) for each in own])
+            if end == "weight_shape":
+                whole = torch.tensor([count, len(parts) * own[0][0][0], own[0][0][1]])
+            elif transposed and whole.ndim == 3:
+                whole = whole.mT
+            suffix = end.removeprefix("weight") if joint == "_" else f".{end}"
+            result[f"experts.{name}{suffix}"] = whole
+    return result
 
 
 class Case(NamedTuple):
@@ -187,6 +258,20 @@ CASES = {
     "modelopt fp8": Case(
         {"quant_method": "modelopt", "quant_algo": "FP8"}, partial(whole_fp8, shape=()), "fp8-rows"
     ),
+    "modelopt fp8 rows": Case(modelopt("FP8_PER_CHANNEL_PER_TOKEN"), flat_fp8_rows, "fp8-rows"),
+    "modelopt fp8 blocks": Case(modelopt("fp8_pb_wo"), fp8_blocks_in_4d, "fp8-128x128"),
+    "autoround": Case(
+        AUTOROUND | {"sym": True, "packing_format": "auto_round:auto_gptq"}, autoround, "int4-g32"
+    ),
+    "autoround zeros": Case(
+        AUTOROUND | {"packing_format": "auto_round"}, partial(autoround, less=0), "int4-g32"
+    ),
+    "quark mxfp4": Case(
+        quark("fp4", "per_group", group_size=32, scale_format="e8m0", ch_axis=-1),
+        partial(mxfp4, name="weight"),
+        "mxfp4",
+    ),
+    "quark fp8": Case(quark("fp8_e4m3", "per_channel", ch_axis=0), flat_fp8_rows, "fp8-rows"),
 }
 
 

@@ -9,7 +9,7 @@ from segment_gemm.moe.loading.families import EXPERTS, SHARED_EXPERTS, SHARED_WI
 from segment_gemm.weights import hub
 from segment_gemm.weights.files import CONFIG
 from segment_gemm.weights.hub import Config
-from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization, settings_in
+from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization, settings_beside, settings_in
 from segment_gemm.weights.stored import Scheme
 
 MAX_SIZE = 2**20
@@ -97,13 +97,6 @@ FAMILIES: dict[str, Family] = {
     "qwen4_moe": _QWEN3_5,
     "starcoder2": Family(gated=False),
 }
-# Quantisation settings may tell matrices apart by name. These are the usual ones of an expert's.
-EXPERT_MATRICES = (
-    "mlp.experts.0.down_proj",
-    "block_sparse_moe.experts.0.w2",
-    "feed_forward.experts.0.down_proj",
-    "mixer.experts.0.down_proj",
-)
 
 
 class Widths(NamedTuple):
@@ -132,10 +125,8 @@ def load(source: str) -> Config:
             "that file, or a Hub id such as Qwen/Qwen3-30B-A3B"
         )
     config = hub.read_json(path)
-    if not settings_in(config) and (settings := folder.settings(MODELOPT_FILE)):
-        # A null algorithm says that only the KV cache is quantised.
-        if hub.setting(settings, "quantization", dict, settings).get("quant_algo", "") is not None:
-            config["quantization_config"] = settings
+    if not settings_in(config) and (settings := settings_beside(folder)):
+        config["quantization_config"] = settings
     return config
 
 
@@ -179,13 +170,7 @@ class Model:
         """How the experts are quantised, going by the middle layer."""
         if (quantization := Quantization.of(self.config)) is None:
             return None
-        layer, errors = self._size("num_hidden_layers", default=1) // 2, []
-        for name in EXPERT_MATRICES:
-            try:
-                return quantization.scheme_of(f"model.layers.{layer}.{name}")
-            except ValueError as error:
-                errors.append(error)
-        raise errors[0]
+        return quantization.expert_scheme(self._size("num_hidden_layers", default=1) // 2)
 
     def _attention(self) -> list[Widths]:
         heads, own_heads = self._size(*HEADS), self._shard(*HEADS)

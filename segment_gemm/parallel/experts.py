@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from segment_gemm.moe.expert_lora import ExpertLora
 from segment_gemm.moe.layer import MoE, Routing, routing_of, rows_of
-from segment_gemm.moe.loading.names import Share
+from segment_gemm.moe.loading.experts import Share
 from segment_gemm.runtime import checks
 from segment_gemm.scheduler.tiles import ceil_div
 from segment_gemm.weights import fp8

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from segment_gemm.moe.layer import MoE
-from segment_gemm.moe.loading.names import Share
+from segment_gemm.moe.loading.experts import Share
 from segment_gemm.moe.loading.reader import StoredLayer
 from segment_gemm.runtime import devices
 from segment_gemm.weights.fp8 import Quantized

@@ -40,8 +40,10 @@ class TensorHeader(NamedTuple):
 class Files:
     """A checkpoint, from its folder, its Hub id or one of its files."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
-        self.folder, self._file = hub.locate(source, "checkpoint", revision)
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None, **options: Any
+    ) -> None:
+        self.folder, self._file = hub.locate(source, "checkpoint", revision, **options)
         self.config = self.folder.settings(CONFIG)
         self.lone_shard: Path | None = None  # one of several, with no index of the others
 
@@ -49,11 +51,11 @@ class Files:
         """The name of each tensor's file. A shard brings those that its index lists."""
         path = self._file or self._main_file()
         if path.suffix == ".json":
-            return _read_index(path)
+            return read_index(path)
         with opened(path) as file:
             own = dict.fromkeys(file.keys(), path.name)
         if path.name != SINGLE and (index := self.folder.find(INDEX)):
-            if path.name in (listed := _read_index(index)).values():
+            if path.name in (listed := read_index(index)).values():
                 return listed | own
         self.lone_shard = path if _ONE_OF_SEVERAL.search(path.name) else None
         return own
@@ -129,7 +131,7 @@ def opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     shards = hub.read_json(path, MAX_INDEX_BYTES).get("weight_map") if path.is_file() else None
     if not isinstance(shards, dict):
         raise ValueError(f"{path} has no weight_map; pass the checkpoint's folder or its {INDEX}")

@@ -31,7 +31,7 @@ NESTED = re.compile("text|llm|vlm|language|thinker|talker|decoder|ffn|moe")
 class Folder:
     """On disk, or on the Hub, whose files are downloaded as they are needed, all from one commit.
 
-    `kind` says what it should hold, such as "adapter", for errors.
+    `kind` says what it should hold, such as "adapter", for errors. `options` are the Hub client's.
     """
 
     def __init__(
@@ -40,10 +40,12 @@ class Folder:
         kind: str,
         revision: str | None = None,
         subfolder: str | None = None,
+        **options: Any,
     ) -> None:
         self._root, self._inner = Path(os.path.expanduser(source)), PurePosixPath(subfolder or "")
         self._kind, self._revision, self._repo = kind, revision, None
         self._asked: set[str] = set()
+        self._options = options
         if _is_hub_id(source):
             self._repo = str(source)
         elif not source or not os.path.isdir(self._root / self._inner):
@@ -59,12 +61,13 @@ class Folder:
             from huggingface_hub import constants, snapshot_download
 
             wanted = [glob.escape(str(self._inner / name)) for name in names]
+            # Offline, it would otherwise list a commit's files.
+            options = self._options | (
+                {"local_files_only": True} if constants.HF_HUB_OFFLINE else {}
+            )
             try:
                 root = snapshot_download(
-                    self._repo,
-                    revision=self._revision,
-                    allow_patterns=wanted,
-                    local_files_only=constants.HF_HUB_OFFLINE,  # or it lists a commit's files
+                    self._repo, revision=self._revision, allow_patterns=wanted, **options
                 )
             except Exception as error:  # the client's and its HTTP library's share no base class
                 raise ValueError(
@@ -93,14 +96,14 @@ def _is_hub_id(source: str | os.PathLike[str]) -> bool:
 
 
 def locate(
-    source: str | os.PathLike[str], kind: str, revision: str | None = None
+    source: str | os.PathLike[str], kind: str, revision: str | None = None, **options: Any
 ) -> tuple[Folder, Path | None]:
     """For a source that may also be one of the folder's files: the folder, and that file."""
     if os.path.isfile(path := Path(os.path.expanduser(source))):
         return Folder(path.parent, kind, revision), path
     if not os.path.isdir(path) and not _is_hub_id(source):
         raise ValueError(f"there is no file or folder {path}")
-    return Folder(source, kind, revision), None
+    return Folder(source, kind, revision, **options), None
 
 
 def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> Config:

@@ -1,12 +1,13 @@
 """Checks the tensors of a checkpoint's quantised matrices, and reads them as a layer's weights."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from segment_gemm.reference.packed import E2M1
 from segment_gemm.scheduler.formats import PACKED_K
 from segment_gemm.scheduler.tiles import ceil_div
 
@@ -14,11 +15,16 @@ from . import files
 from .files import Box, OpenFiles, TensorHeader
 from .fp8 import Fp8Weights, Quantized, block_height
 from .packed import PackedWeights, pack_4bit
-from .stored import FP8, UNUSED_SUFFIXES, Extent, N, Scheme
+from .stored import FP8, INT8, UNUSED_SUFFIXES, VALUE_SUFFIXES, Extent, Scheme
 
-SYMMETRIC_ZERO = 8
+SHUFFLED = (
+    "shuffles the groups (desc_act or actorder), which segment_gemm cannot read; use a checkpoint "
+    "with static groups"
+)
+SYMMETRIC_ZERO = {"int4": 8, INT8: 128}
 # Repacking takes about nine times its input, so a matrix goes in this many runs of rows, each of
-# MIN_RUN bytes at least. With the matrix itself, that is about one expert.
+# MIN_RUN bytes at least. With the matrix itself, that is about one expert. Where many experts are
+# read, a run may be a quarter of what the files keep mapped, which saves most of the launches.
 RUNS, MIN_RUN = 6, 2**17
 
 
@@ -30,6 +36,18 @@ class HeldAs(NamedTuple):
     height: int | None
     scale_dtype: torch.dtype
     zero_points: bool
+
+
+def stems(headers: Mapping[str, TensorHeader]) -> Iterator[tuple[str, TensorHeader]]:
+    """The name of each matrix that is stored quantised, and the header of its values."""
+    for name, header in headers.items():
+        suffix = next(filter(name.endswith, VALUE_SUFFIXES), None)
+        if suffix is not None and header.dtype not in files.FLOATS:
+            yield name.removesuffix(suffix), header
+
+
+def _swapped(axes: Sequence[Any], transposed: bool) -> Sequence[Any]:
+    return axes[::-1] if transposed and len(axes) == 2 else axes
 
 
 class StoredMatrix:
@@ -46,6 +64,8 @@ class StoredMatrix:
         self._headers: dict[str, TensorHeader] = {}
         for role, field in self.format.fields.items():
             name = next((stem + end for end in field.suffixes if stem + end in headers), None)
+            if name is None and field.optional:
+                continue
             if name is None:
                 wanted = " or ".join(key + suffix for suffix in field.suffixes)
                 raise ValueError(f"the checkpoint has no {wanted}, which {scheme} needs")
@@ -57,14 +77,23 @@ class StoredMatrix:
             self.names.add(name)
             self._headers[role] = header
 
-    @property
-    def rows(self) -> int:
-        """N, from a tensor that does not pack it."""
-        role, field = next((role, f) for role, f in self.format.fields.items() if N in f.axes)
-        header, ndim = self._headers[role], self.format.stacked + len(field.axes)
-        if len(header.shape) != ndim:
-            raise ValueError(f"{header.key} has shape {header.shape}; it should be {ndim}-D")
-        return header.shape[self.format.stacked + field.axes.index(N)]
+    def size(self, transposed: bool = False) -> tuple[int, int]:
+        """N and K, as far as its tensors tell. Packing may have padded either."""
+        if (header := self._headers.get("size")) and header.shape[-1:] in ((2,), (3,)):
+            with OpenFiles(MIN_RUN) as source:
+                if len(held := source.view(Box(header, [])).flatten().tolist()) > 1:
+                    return held[-2], held[-1]
+        bounds: dict[str, list[int]] = {"n": [], "k": []}
+        for role, header in self._headers.items():
+            axes = _swapped(self.format.fields[role].axes, transposed)
+            if len(header.shape) < len(axes) and role == "values":
+                raise ValueError(
+                    f"{header.key} has shape {header.shape}; it should be {len(axes)}-D"
+                )
+            for axis, length in zip(axes[::-1], header.shape[::-1], strict=False):
+                if isinstance(axis, Extent) and (axis.span or role == "values"):
+                    bounds[axis.along].append(length * (axis.span or self._span("k")))
+        return min(bounds["n"]), min(bounds["k"])
 
     @property
     def held_as(self) -> HeldAs:
@@ -74,25 +103,36 @@ class StoredMatrix:
         zero_points = "zero_points" in self._headers and not scheme.symmetric
         return HeldAs(kind, scheme.group, scheme.height, held, zero_points)
 
-    def check(self, shape: Sequence[int]) -> None:
-        """Raises unless its tensors are those of a matrix of `shape`, which it then has."""
+    def check(self, shape: Sequence[int], transposed: bool = False) -> None:
+        """Raises unless its tensors are those of a matrix of `shape`, which it then has.
+
+        If it is `transposed`, its tensors have their last two axes swapped.
+        """
         *experts, n, k = shape
-        if bool(experts) != self.format.stacked:
-            form = "stacked" if self.format.stacked else "stored apart"
-            raise ValueError(f"{self.key} is {self.scheme}, which is read only for experts {form}")
-        unit = {FP8: 1, "int4": 2}.get(self.format.kind, self.scheme.group or 1)
+        unit = {FP8: 1, INT8: 1, "int4": 2}.get(self.format.kind, self.scheme.group or 1)
         if k % unit:
             raise ValueError(
                 f"{self.key} has {k} columns; {self.scheme} needs a multiple of {unit}"
             )
-        self._size = {"n": n, "k": k}
+        self._size, self._transposed, self._shapes = {"n": n, "k": k}, transposed, {}
         for role, header in self._headers.items():
-            wanted = (*experts, *map(len, self._indices(role, range(n), range(k))))
-            if header.shape != wanted and (wanted or math.prod(header.shape) != 1):
+            own = _swapped(self._indices(role, range(n), range(k)), transposed)
+            self._shapes[role] = wanted = (*experts, *map(len, own))
+            if not self._fits(role, header.shape, wanted):
                 raise ValueError(
                     f"{header.key} has shape {header.shape}; for a {n}x{k} matrix of {self.scheme} "
                     f"it should be {wanted}"
                 )
+
+    def _fits(self, role: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+        """Libraries differ in the axes of size 1 that FP8's scales and single numbers have."""
+        if role == "size":
+            return shape in (wanted, (len(wanted) + 1,))  # a stack's may have all three sizes
+        single = not self.format.fields[role].axes  # it may then serve all experts
+        if single or (role == "scales" and self.format.kind == FP8 and len(shape) != len(wanted)):
+            found, needed = ([size for size in each if size != 1] for each in (shape, wanted))
+            return found == needed or (single and not found)
+        return shape == wanted
 
     def _span(self, along: str) -> int:
         """How many rows or columns share a scale."""
@@ -122,18 +162,28 @@ class StoredMatrix:
         rows, columns = cut.rows, cut.columns
         stack = [] if cut.expert is None else [range(cut.expert, cut.expert + 1)]
         tensors = {}
-        for role, field in self.format.fields.items():
-            box = Box(self._headers[role], stack + self._indices(role, rows, columns))
-            value = source.view(box).to(device, copy=True, memory_format=torch.contiguous_format)
-            tensors[role] = field.decode(value[0] if stack else value)
+        for role, header in self._headers.items():
+            box = [*stack, *_swapped(self._indices(role, rows, columns), self._transposed)]
+            if role == "size":
+                value = source.view(Box(header, [])).flatten()[-2:]
+            elif header.shape == (shape := self._shapes[role]):
+                value = source.view(Box(header, box))[(0,) * len(stack)]
+            else:
+                value = source.view(Box(header, []))
+                value = value.view(shape) if value.numel() > 1 else value.view(()).expand(shape)
+                value = value[tuple(slice(each.start, each.stop, each.step) for each in box)]
+                value = value[(0,) * len(stack)]
+            value = value.T if self._transposed and value.ndim == 2 else value
+            value = value.to(device, copy=True, memory_format=torch.contiguous_format)
+            tensors[role] = self.format.fields[role].decode(value)
 
         def places(indices: range, span: int) -> Tensor:
             at = torch.arange(indices.start, indices.stop, indices.step, device=device)
             return at // span - indices.start // span
 
-        width = len(columns) if self.format.kind == FP8 else len(columns) // 2
+        width = len(columns) if self.format.kind in (FP8, INT8) else len(columns) // 2
         result = {"values": tensors["values"][: len(rows), :width]}
-        blocks = places(range(rows.start, rows.start + len(rows)), self._span("n"))
+        blocks = places(rows if self._span("n") > 1 else range(len(rows)), self._span("n"))
         groups = places(columns[:: self.held_group], self._span("k"))
         for role in tensors.keys() & {"scales", "zero_points"}:
             table = tensors[role] if self.format.fields[role].axes else tensors[role].view(1, 1)
@@ -147,14 +197,12 @@ class StoredMatrix:
         if "groups" in tensors:
             in_order = torch.arange(columns.start, columns.stop, device=device) // self._span("k")
             if (tensors["groups"] != in_order).any():
-                raise ValueError(
-                    f"{self._headers['groups'].key} shuffles the groups (desc_act or actorder), "
-                    "which MoE cannot read; use a checkpoint with static groups"
-                )
-        if self.scheme.symmetric and (result.pop("zero_points") != SYMMETRIC_ZERO).any():
+                raise ValueError(f"{self._headers['groups'].key} {SHUFFLED}")
+        zero = SYMMETRIC_ZERO.get(self.format.kind)
+        if self.scheme.symmetric and (result.pop("zero_points") != zero).any():
             raise ValueError(
                 f"{self._headers['zero_points'].key} holds zero points other than "
-                f"{SYMMETRIC_ZERO}, but sym is true; check sym and checkpoint_format"
+                f"{zero}, but sym is true; check sym and checkpoint_format"
             )
         return result
 
@@ -207,7 +255,7 @@ def _fill_rows(source: OpenFiles, weights: Quantized, expert: int, row: int, cut
         weights.values[expert].narrow(0, row, count).copy_(tensors["values"])
         weights.scales[expert].narrow(0, row // weights.height, len(scales)).copy_(scales)
         return
-    run = max(ceil_div(count, RUNS), MIN_RUN // tensors["values"].shape[1])
+    run = max(ceil_div(count, RUNS), max(MIN_RUN, source.most // 4) // tensors["values"].shape[1])
     for start in range(0, count, run):
         some = _pack(cut.matrix, {role: own[start : start + run] for role, own in tensors.items()})
         weights.put(expert, some, row=row + start)
@@ -215,6 +263,21 @@ def _fill_rows(source: OpenFiles, weights: Quantized, expert: int, row: int, cut
 
 def dequantized(source: OpenFiles, cut: Cut, device: torch.device) -> Tensor:
     """In fp32."""
-    weights = allocate([cut], 1, device)
-    fill(source, weights, 0, [cut])
-    return weights.dequantize()[0]
+    matrix, width = cut.matrix, len(cut.columns)
+    tensors, kind = matrix.read(source, cut, device), matrix.format.kind
+
+    def spread(by_group: Tensor) -> Tensor:
+        return by_group.float().repeat_interleave(matrix.held_group, 1)[:, :width]
+
+    values, scales = tensors["values"], tensors["scales"]
+    if kind not in (FP8, INT8):
+        values = torch.stack((values & 15, values >> 4), 2).flatten(1)
+    if kind in SYMMETRIC_ZERO:
+        zeros = spread(tensors["zero_points"]) if "zero_points" in tensors else SYMMETRIC_ZERO[kind]
+        values = values.float() - zeros
+    elif kind != FP8:
+        values = torch.tensor([*E2M1, *(-each for each in E2M1)], device=device)[values.int()]
+    result = values.float() * spread(
+        scales.view(torch.float8_e8m0fnu) if kind == "mxfp4" else scales
+    )
+    return result * tensors["global_scale"][:, None] if "global_scale" in tensors else result

@@ -17,23 +17,26 @@ _WITHOUT_EFFECT = {
         """,
     "what the tensors' names, dtypes and shapes say": """
         scale_dtype zp_dtype torch_dtype zero_point has_zero_point desc_act static_groups
-        quantization_status global_compression_ratio weight_per_tensor
+        quantization_status global_compression_ratio weight_per_tensor scale_type pack_method
         """,
     "how to quantise activations, which the layer does by its own rule or not at all": """
         activation activation_scheme activation_scale_ub act_per_tensor input_activations
         output_activations attention_input_activations act_bits act_data_type act_dynamic
         act_group_size act_sym static_attention_dtype static_attention_granularity
+        input_tensors output_tensors softmax_quant_spec
         """,
     "how the weights were calibrated": """
         dataset tokenizer pad_token_id batch_size model_seqlen seqlen nsamples damp_percent
         damp_auto_increment true_sequential act_group_aware mse cache_block_outputs observer
         observer_kwargs amp iters lr minmax_lr gradient_accumulate_steps low_gpu_mem_usage
         enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input
-        enable_alg_ext fallback foem gptaq hessian smooth smoother
+        enable_alg_ext fallback foem gptaq hessian smooth smoother observer_cls round_method
+        scale_calculation_mode enable_buffer_reuse max_input_numel quant_mode
         """,
     "which kernels another library should run": """
         backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse
         fuse_max_seq_len modules_to_fuse dequantize run_compressed use_optimized_inference
+        target_device
         """,
     "where the checkpoint came from": """
         meta metadata producer provider quant_library version name description comment note notes
@@ -52,14 +55,17 @@ _ORDINARY: dict[str, tuple[Any, ...]] = {
     "pack_dtype": ("int32",),
     "packing_format": ("auto_round:auto_gptq", "auto_round:auto_awq"),
     "scale_fmt": ("float", "ue8m0"),
+    "scale_format": ("e8m0", "float32"),
     "store_dtype": ("fp8",),
+    "weight_format": ("real_quantized",),
     "weight_scale_semantics": ("multiplier",),
 }
 
 
 def refusal(key: str, value: Any, wanted: str) -> ValueError:
     return ValueError(
-        f"the quantisation's {key} is {value!r:.80}, which MoE cannot read; it should be {wanted}"
+        f"the quantisation's {key} is {value!r:.80}, which segment_gemm cannot read; "
+        f"it should be {wanted}"
     )
 
 
@@ -71,8 +77,8 @@ def check_keys(settings: Config, read: Collection[str]) -> None:
             continue
         if key not in _ORDINARY:
             raise ValueError(
-                f"the quantisation's {key:.80} is {value!r:.80}, a setting that MoE does not "
-                "know and that may change the result; remove it if it does not"
+                f"the quantisation's {key:.80} is {value!r:.80}, a setting that segment_gemm does "
+                "not know and that may change the result; remove it if it does not"
             )
         if value not in _ORDINARY[key]:
             raise refusal(key, value, " or ".join(_ORDINARY[key]))

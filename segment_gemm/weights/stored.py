@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from segment_gemm.scheduler.formats import SCALE_BLOCK
+
 from .files import FLOATS
 
-FP8 = "fp8"  # a kind of matrix, beside the formats of `pack_4bit`
+FP8, INT8 = "fp8", "int8"  # kinds of matrix, beside the formats of `pack_4bit`
 
 
 class Extent(NamedTuple):
@@ -34,12 +36,13 @@ class Field(NamedTuple):
     dtypes: tuple[str, ...]
     axes: tuple[Extent | int, ...]  # an integer is a fixed size; with none, it is one number
     decode: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    optional: bool = False
 
 
 class StoredFormat(NamedTuple):
     """The tensors of a matrix, by role. Once decoded, with any padding at the ends, they are:
 
-    values        uint8 [N, K / 2] with even k in the low nibble, or FP8 [N, K]
+    values        uint8 [N, K / 2] with even k in the low nibble, or uint8 or FP8 [N, K]
     scales        [blocks of rows, groups], which multiply
     zero_points   uint8 [N, groups]
     global_scale  one fp32 multiplier
@@ -50,7 +53,6 @@ class StoredFormat(NamedTuple):
     name: str
     kind: str
     fields: dict[str, Field]
-    stacked: bool = False  # each tensor has a first axis of experts
 
     def replacing(self, **fields: Field) -> "StoredFormat":
         return self._replace(fields=self.fields | fields)
@@ -95,7 +97,6 @@ GPT_OSS_MXFP4 = StoredFormat(
         "values": Field(("_blocks",), _U8, (N, GROUPS, 16), lambda blocks: blocks.flatten(1)),
         "scales": Field(("_scales",), _E8M0, (N, GROUPS), lambda scales: scales.view(torch.uint8)),
     },
-    stacked=True,
 )
 CT_INT4 = StoredFormat(
     "compressed-tensors INT4",
@@ -133,6 +134,22 @@ GPTQ_V2 = StoredFormat(
 GPTQ = GPTQ_V2.replacing(
     zero_points=_QZEROS._replace(decode=lambda words: _nibbles(words + 0x11111111).T)
 )
+_N_QUADS, _K_QUADS = Extent("n", 4), Extent("k", 4)  # a word holds four bytes
+GPTQ_V2_INT8 = GPTQ_V2._replace(name="GPTQ INT8", kind=INT8).replacing(
+    values=GPTQ_V2.fields["values"]._replace(axes=(_K_QUADS, N)),
+    zero_points=Field((".qzeros",), _I32, (GROUPS, _N_QUADS), lambda words: _bytes(words).T),
+)
+GPTQ_INT8 = GPTQ_V2_INT8.replacing(
+    zero_points=Field(
+        (".qzeros",), _I32, (GROUPS, _N_QUADS), lambda words: _bytes(words + 0x01010101).T
+    )
+)
+CT_INT8 = CT_INT4._replace(name="compressed-tensors INT8", kind=INT8).replacing(
+    values=CT_INT4.fields["values"]._replace(axes=(N, _K_QUADS))
+)
+CT_INT8_ZERO_POINTS = CT_ZERO_POINTS._replace(
+    axes=(_N_QUADS, GROUPS), decode=lambda words: _bytes(words.T).T
+)
 CT_MXFP4 = StoredFormat(
     "compressed-tensors MXFP4",
     "mxfp4",
@@ -156,6 +173,9 @@ MODELOPT_NVFP4 = StoredFormat(
         "global_scale": Field((".weight_scale_2",), FLOATS, (), Tensor.float),
     },
 )
+QUARK_MXFP4 = CT_MXFP4._replace(name="Quark MXFP4").replacing(
+    values=MODELOPT_NVFP4.fields["values"]
+)
 FP8_BLOCKS = StoredFormat(
     "FP8",
     FP8,
@@ -170,8 +190,11 @@ FP8_TENSOR = FP8_BLOCKS.replacing(scales=FP8_BLOCKS.fields["scales"]._replace(ax
 
 # A matrix is quantised if it has one of these tensors, other than a `weight` of 16 or 32 bits.
 VALUE_SUFFIXES = (".weight_packed", ".qweight", "_blocks", ".weight")
-# These say how to quantise a matrix's input, which the layer does by its own rule or not at all.
-UNUSED_SUFFIXES = (".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale")
+# These say how to quantise a matrix's input or output, which is done by our own rule or not at all.
+UNUSED_SUFFIXES = (
+    *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"),
+    *(".output_scale", ".q_scale", ".k_scale", ".v_scale"),
+)
 
 
 class Scheme(NamedTuple):
@@ -180,7 +203,15 @@ class Scheme(NamedTuple):
     format: StoredFormat
     group: int | None = None  # the columns that share a scale; None for all
     height: int | None = 1  # the rows that do
-    symmetric: bool = False  # any zero points that are stored are all 8
+    symmetric: bool = False  # any zero points that are stored are all 8, or 128 in 8 bits
+
+    def why_not(self, name: str) -> str | None:
+        """Why the kernels do not take a matrix of that name, which can then only be dequantised."""
+        if self.format.kind == INT8:
+            return f"{name} is {self} (its bits or num_bits is 8), which the kernels do not take"
+        if self.format.kind == FP8 and self.group not in (None, SCALE_BLOCK):
+            return f"{name} is {self}, and the kernels take groups of {SCALE_BLOCK}"
+        return None
 
     def __str__(self) -> str:
         if self.height is None:

@@ -97,7 +97,27 @@ def test_a_family_loads_with_no_options(family, original, tmp_path):
 
 def test_every_family_is_compared_with_its_block():
     tested = {name.removesuffix("_text") for name in [*MODELS, *test_moe_layer.MODELS, "kimi_k2"]}
-    assert families.FAMILIES.keys() <= tested
+    assert families.FAMILIES.keys() <= tested | {"minimax_m3_vl"}
+
+
+def test_minimax_m3_whose_language_model_has_no_model_type(tmp_path):
+    sizes = LOCAL | {
+        "shared_intermediate_size": 8,
+        "swiglu_limit": 0.5,
+        "dense_intermediate_size": 8,
+    }
+    model = saved_model("minimax_m3_vl_text", tmp_path, False, **sizes, routed_scaling_factor=1.5)
+
+    def published(held):
+        for key in [key for key in held if "shared_experts.gate_up" in key]:
+            for name, half in zip(("gate", "up"), held.pop(key).chunk(2), strict=True):
+                held[key.replace("gate_up", name)] = half
+        return held
+
+    edit_tensors(tmp_path, published)
+    outer, gate = {"model_type": "minimax_m3_vl"}, {"hidden_act": "swigluoai"}
+    edit_config(tmp_path, lambda own: own.pop("model_type") and outer | {"text_config": own | gate})
+    assert_is_block(MoE.from_pretrained(tmp_path, 1), model)
 
 
 @pytest.mark.parametrize(

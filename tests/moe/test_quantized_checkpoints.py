@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 from functools import partial
 from itertools import accumulate
@@ -150,6 +151,11 @@ def test_the_dtype_is_the_configurations_and_fp16_scales_are_kept(key, tmp_path)
 
 gptq_64 = partial(files.gptq, group=64, symmetric=True)
 fp8_rows = partial(files.fp8, height=1, group=None)
+MIXED = {
+    f"model.language_model.layers.1.mlp.{name}": {"quant_algo": algorithm}
+    for name, algorithm in [("experts", "W4A16_NVFP4"), ("shared_expert", "MXFP8")]
+}
+QUARK_FP8 = CASES["quark fp8"].settings["global_quant_config"]
 ATTENTION = INT4_GROUP(targets=["re:.*self_attn"], num_bits=8)
 
 
@@ -161,6 +167,42 @@ ATTENTION = INT4_GROUP(targets=["re:.*self_attn"], num_bits=8)
         ("ct int4", {"shared_expert.down": files.plain}, {}, (True, False)),
         ("ct int4", {".experts.": files.plain}, {}, (False, True)),
         ("gptq", {".gate.": files.gptq}, {}, (True, True)),
+        (
+            "gptq",
+            {".gate.": files.int8, "shared_expert": files.int8},
+            {"dynamic": {r"+:.*\.(gate$|shared_expert)": {"bits": 8}}},
+            (True, False),
+        ),
+        (
+            "autoround zeros",
+            {".gate.": partial(files.autoround, less=0)},
+            {"extra_config": {r"layers\.0\.": {"bits": 2}, "lm_head": {"bits": 16}}},
+            (True, True),
+        ),
+        (
+            "autoround",
+            {"shared_expert.": files.int8},
+            {"extra_config": {r"shared_expert\.": {"bits": 8, "sym": False, "act_bits": 16}}},
+            (True, False),
+        ),
+        (
+            "ct int4",
+            {"shared_expert.": partial(files.int8, library="ct")},
+            ct(INT4_GROUP(), INT4_GROUP(targets=["re:.*shared"], num_bits=8, symmetric=False)),
+            (True, False),
+        ),
+        (
+            "modelopt nvfp4",
+            {"shared_expert.": partial(files.fp8, height=1, group=32, dtype=torch.float8_e8m0fnu)},
+            files.modelopt("MIXED_PRECISION", quantized_layers=MIXED),
+            (True, False),
+        ),
+        (
+            "quark mxfp4",
+            {"shared_expert.": fp8_rows},
+            {"layer_quant_config": {"*shared_expert.*": QUARK_FP8}},
+            (True, True),
+        ),
         (
             "gptq",
             {"down_proj": gptq_64},
@@ -196,6 +238,56 @@ def test_each_matrix_has_its_own_settings(name, packers, settings, quantised, tm
     assert_is_twin(layer, twin_of(checkpoint, tmp_path), "fp8" * (fp8_rows in packers.values()))
 
 
+@pytest.mark.parametrize(
+    ("name", "transposed", "joint", "inner"),
+    [
+        ("fp8 blocks", True, "_", 256),
+        ("fp8 blocks", False, "_", 128),
+        ("ct fp8 rows", True, ".", 96),
+        ("modelopt fp8 rows", False, "_", 48),
+        ("ct int4", False, ".", 96),
+        ("quark mxfp4", True, "_", 96),
+    ],
+)
+def test_experts_that_are_stacked(name, transposed, joint, inner, tmp_path):
+    checkpoint = Checkpoint(name, inner=inner)
+    checkpoint.tensors = files.stacked(checkpoint.tensors, transposed, joint)
+    assert_is_twin(loaded(checkpoint, tmp_path), twin_of(checkpoint, tmp_path), name)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1)])
+def test_a_stack_may_have_one_scale_for_each_expert_or_for_all(shape, tmp_path):
+    checkpoint = Checkpoint("ct fp8 rows")
+    checkpoint.config["quantization_config"] = files.modelopt("FP8")
+    tensors = {k: v for k, v in files.stacked(checkpoint.tensors).items() if "shared" not in k}
+    scales = torch.rand(shape) + 0.5
+    tensors |= {f"experts.{name}_proj_scale": scales.clone() for name in ("gate_up", "down")}
+    checkpoint.tensors, checkpoint.config["model_type"] = tensors, "qwen3_moe"
+    want = tensors["experts.down_proj"].float() * scales.view(-1, 1, 1)
+    assert torch.equal(loaded(checkpoint, tmp_path, device="cpu").w2.dequantize(), want)
+
+
+def test_experts_that_are_numbered_after_their_projection(tmp_path):
+    checkpoint, usual = Checkpoint("modelopt nvfp4"), re.compile(r"^experts\.(\d+)\.(\w+)")
+    checkpoint.tensors = {usual.sub(r"experts.\2.\1", k): v for k, v in checkpoint.tensors.items()}
+    assert_is_twin(loaded(checkpoint, tmp_path), twin_of(checkpoint, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "packer", "settings"),
+    [
+        ("gptq", files.int8, GPTQ | {"bits": 8}),
+        ("ct int4", partial(files.int8, library="ct"), ct(INT4_GROUP(num_bits=8, symmetric=False))),
+        ("modelopt fp8", partial(files.fp8, height=1, group=32), files.modelopt("MXFP8")),
+    ],
+)
+def test_routed_experts_are_never_dequantised(name, packer, settings, tmp_path):
+    checkpoint = Checkpoint(name, {"_proj": packer})
+    checkpoint.config["quantization_config"] = settings
+    with pytest.raises(ValueError, match=r"experts\.0\.gate_proj is .*(INT8|of 32).* the kernels"):
+        loaded(checkpoint, tmp_path)
+
+
 ROTATED = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
 
 
@@ -204,7 +296,14 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
     [
         ("gptq", GPTQ | {"quant_method": "qqq"}, "quant_method is 'qqq'"),
         ("gptq", GPTQ | {"bits": 3}, "bits is 3"),
-        ("gptq", GPTQ | {"bits": 8}, "bits is 8"),
+        ("autoround", files.AUTOROUND | {"packing_format": "gguf"}, "packing_format is 'gguf'"),
+        ("autoround", files.AUTOROUND | {"data_type": "int_sym_dq"}, "data_type is 'int_sym_dq'"),
+        ("autoround", files.AUTOROUND | {"rotation_config": {"size": 32}}, "rotation_config is"),
+        ("quark mxfp4", files.quark("uint4", "per_group"), "qscheme is 'uint4 per_group'"),
+        ("quark mxfp4", files.quark("fp4", "per_group", scale_format="e4m3"), "format is 'e4m3'"),
+        ("quark fp8", files.quark("fp8_e4m3", "per_channel", ch_axis=1), "ch_axis is 1"),
+        ("quark fp8", {"quant_method": "quark", "algo_config": [{"name": "rotation"}]}, "rotation"),
+        ("modelopt nvfp4", files.modelopt("MIXED_PRECISION"), "quantized_layers has no entry"),
         ("gptq", GPTQ | {"dynamic": {r".*\.1\.up": {"bits": 2}}}, r"1\.up_proj: .*bits is 2"),
         ("gptq", GPTQ | {"dynamic": {"(": {}}}, r"dynamic has the key '\('"),
         ("gptq", GPTQ | {"dynamic": ["all"]}, "dynamic is .*an object"),
@@ -217,7 +316,7 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         ("gptq", AWQ, r"qweight has shape .* of AWQ|scales has shape"),
         ("awq", AWQ | {"version": "GEMV_FAST"}, "version is 'GEMV_FAST'"),
         ("awq", AWQ | {"group_size": 64}, r"shape \(3, 160\); .* groups of 64 .* \(2, 160\)"),
-        ("ct int4", ct(INT4_GROUP(num_bits=8)), "num_bits is 8"),
+        ("ct int4", ct(INT4_GROUP(num_bits=2)), "num_bits is 2"),
         ("ct int4", ct(INT4_GROUP(symmetric=False)), r"has no .*weight_zero_point"),
         ("ct int4", ct(INT4_GROUP(actorder="group")), r"has no .*weight_g_idx"),
         ("ct int4", ct(INT4_GROUP() | {"format": "marlin-24"}), "format is 'marlin-24'"),

@@ -157,6 +157,14 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "minimax": _MIXTRAL,
     "minimax_m2": _MIXTRAL
     | {"scoring": "sigmoid", "correction_bias": _key(bool, "use_routing_bias", default=True)},
+    "minimax_m3_vl": _MIXTRAL
+    | {
+        "scoring": _key(str, "scoring_func", default="sigmoid"),
+        "routed_scale": _key(float, "routed_scaling_factor", default=2.0),
+        "activation": "gpt_oss",
+        "correction_bias": _key(bool, "use_routing_bias", default=True),
+        "shared_intermediate_size": _shared(("shared_intermediate_size",)),
+    },
     "mixtral": _MIXTRAL,
     "nemotron_h": _DEEPSEEK_V3
     | {

@@ -2,59 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from segment_gemm.weights import files, hub
-from segment_gemm.weights.files import CONFIG, DTYPES, FLOATS, TensorHeader
-from segment_gemm.weights.matrix import StoredMatrix
-from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization
-from segment_gemm.weights.stored import VALUE_SUFFIXES
+from segment_gemm.weights.files import CONFIG, DTYPES, TensorHeader
+from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization, settings_beside
+from segment_gemm.weights.stored import Scheme
 
 from . import families, refusals
+from .experts import Expert, ExpertFiles, Share, plain_name
 from .families import FAMILIES, ROUTING, Options
 
 CONFIG_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-STACKED = {"experts.gate_up_proj", "experts.up_proj", "experts.down_proj"}
-# Other families' names within a layer, and those that this reader uses for them.
-RENAMED = {
-    "e_score_correction_bias": "gate.e_score_correction_bias",
-    "gate.moe_statics.e_score_correction_bias": "gate.e_score_correction_bias",
-    "moe_statics.e_score_correction_bias": "gate.e_score_correction_bias",
-    "input_linear.weight": "experts.gate_up_proj",
-    "output_linear.weight": "experts.down_proj",
-    "router.layer.weight": "router.weight",
-}
 
-
-class Share(NamedTuple):
-    """What a module holds of a layer's routed experts."""
-
-    experts: range
-    intermediate: range
-
-
-class MatrixPiece(NamedTuple):
-    """Some of a stored matrix W[N, K], plain or quantised."""
-
-    stem: str  # the matrix's name, without that of any of its tensors
-    expert: int | None  # where all experts are stacked
-    rows: range
-    columns: range
-
-
-class Expert(NamedTuple):
-    """The pieces that make an expert's two matrices, each one below the last."""
-
-    w13: list[MatrixPiece]
-    w2: list[MatrixPiece]
-
-
-class LayerFiles:
-    """One layer's tensors, by their names after the layer's prefix. Opening reads only headers."""
+class LayerFiles(ExpertFiles):
+    """The experts with their router, any shared expert, and what config.json says of them."""
 
     def __init__(
         self, source: str | os.PathLike[str], layer: int | str, revision: str | None
@@ -63,90 +29,25 @@ class LayerFiles:
         self.config = self._files.config
         refusals.check_supported(self.config, layer)
         self._quantization = Quantization.of(self.config)
-        shards = self._files.shards()
-        self.prefix = _prefix(shards, layer, self.title)
-        self.headers: dict[str, TensorHeader] = {}
-        for header in self._files.headers(shards, self.prefix):
-            name = RENAMED.get(name := header.key.removeprefix(self.prefix), name)
-            if name in self.headers:
-                other = self.headers[name].key
-                raise ValueError(f"{header.key} and {other} are the same thing twice")
-            self.headers[name] = header
-        self.quantized = dict(self._quantized_matrices())
+        shards, family = self._files.shards(), self.config.get("model_type")
+        title = f"the checkpoint of model_type {family!r}" if family else "the checkpoint"
+        prefix = _prefix(shards, layer, title)
+        super().__init__(self._files.headers(shards, prefix), prefix, title, self._scheme_of)
 
         self.router = self.first("gate", "router")
-        self.down = self.first("experts.down_proj", "experts.0.down_proj", "experts.0.w2")
-        self.fused = self.down == "experts.down_proj"
-        gates = "experts.gate_up_proj", "experts.0.gate_proj", "experts.0.w3"
-        self.gated = any(map(self.has, gates))
         plural = any(name.startswith("shared_experts.") for name in self.headers)
         self.shared = "shared_experts" if plural else "shared_expert"
-        self.experts = self._rows(self.router)
-        quantized_router = self.router in self.quantized
-        self.hidden = self._rows(self.down) if quantized_router else self._shape(self.router)[1]
+        self.experts, self.hidden = self._size(self.router)
 
-    def _quantized_matrices(self) -> Iterator[tuple[str, StoredMatrix]]:
-        for name, header in self.headers.items():
-            suffix = next(filter(name.endswith, VALUE_SUFFIXES), None)
-            if suffix is None or (suffix == ".weight" and header.dtype in FLOATS):
-                continue
-            if self._quantization is None:
-                if not (settings := self._files.folder.settings(MODELOPT_FILE)):
-                    raise ValueError(
-                        f"{header.key} has dtype {header.dtype}, but there is no "
-                        f"quantization_config in {CONFIG} and no {MODELOPT_FILE} to describe it"
-                    )
-                self._quantization = Quantization(settings)
-            stem, key = name.removesuffix(suffix), header.key.removesuffix(suffix)
-            yield stem, StoredMatrix(stem, key, self._quantization.scheme_of(key), self.headers)
-
-    def has(self, stem: str) -> bool:
-        return stem in self.quantized or plain_name(stem) in self.headers
-
-    def first(self, *stems: str) -> str:
-        for stem in stems:
-            if self.has(stem):
-                return stem
-        raise self._missing(*map(plain_name, stems))
-
-    def _missing(self, *names: str) -> ValueError:
-        return ValueError(f"{self.title} has no {' or '.join(self.prefix + n for n in names)}")
-
-    @property
-    def title(self) -> str:
-        family = self.config.get("model_type")
-        return f"the checkpoint of model_type {family!r}" if family else "the checkpoint"
-
-    def plain(self, name: str) -> TensorHeader:
-        if (header := self.headers.get(name)) is None:
-            raise self._missing(name)
-        if header.dtype not in FLOATS:
-            raise ValueError(
-                f"{header.key} has dtype {header.dtype}; MoE reads it only as {' or '.join(FLOATS)}"
-            )
-        return header
-
-    def _shape(self, stem: str) -> tuple[int, ...]:
-        """Of a plain matrix."""
-        header, ndim = self.plain(plain_name(stem)), 3 if stem in STACKED else 2
-        if len(header.shape) != ndim:
-            raise ValueError(f"{header.key} has shape {header.shape}; it should be {ndim}-D")
-        return header.shape
-
-    def _rows(self, stem: str) -> int:
-        return self.quantized[stem].rows if stem in self.quantized else self._shape(stem)[-2]
-
-    def _width(self, down: str) -> int:
-        """An expert's intermediate size. Packing may pad the columns of its down projection."""
-        if down not in self.quantized:
-            return self._shape(down)[-2 if down in STACKED and self.transposed else -1]
-        if down in STACKED:
-            return self._rows(self._fused_up) // (1 + self.gated)
-        return self._rows(down.replace("down_proj", "up_proj").replace("w2", "w3"))
-
-    @property
-    def _fused_up(self) -> str:
-        return "experts.gate_up_proj" if self.gated else "experts.up_proj"
+    def _scheme_of(self, key: str, header: TensorHeader) -> Scheme:
+        if self._quantization is None:
+            if not (settings := settings_beside(self._files.folder)):
+                raise ValueError(
+                    f"{header.key} has dtype {header.dtype}, but there is no "
+                    f"quantization_config in {CONFIG} and no {MODELOPT_FILE} to describe it"
+                )
+            self._quantization = Quantization(settings)
+        return self._quantization.scheme_of(key)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -168,20 +69,9 @@ class LayerFiles:
         return header is not None and header.dtype == "F32" and self.dtype != torch.float32
 
     @property
-    def transposed(self) -> bool:
-        """Either matrix may be square, but not both, so together their shapes tell."""
-        if not (self.fused and self.gated) or self.quantized.keys() & STACKED:
-            return False
-        return self._shape(self._fused_up)[1] == self._shape(self.down)[2] == self.hidden
-
-    @property
-    def intermediate(self) -> int:
-        return self._width(self.down)
-
-    @property
     def shared_width(self) -> int:
         down, up = f"{self.shared}.down_proj", f"{self.shared}.up_proj"
-        return self._width(self.first(down)) if self.has(down) or self.has(up) else 0
+        return self._size(self.first(down))[1] if self.has(down) or self.has(up) else 0
 
     @property
     def whole_share(self) -> Share:
@@ -237,40 +127,8 @@ class LayerFiles:
             raise ValueError(f"{cause if self.config else f'there is no {CONFIG}'}; pass {names}")
         return Options(options | sizes, origins)
 
-    def routed(self, share: Share, interleaved: bool) -> list[Expert]:
-        inner, full = share.intermediate, self.intermediate
-        if not self.fused:
-            numbered = self.down.endswith("w2")
-            return [self._apart(f"experts.{e}", inner, numbered) for e in share.experts]
-        if interleaved:
-            runs = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
-        else:
-            runs = [inner, range(full + inner.start, full + inner.stop)][: 1 + self.gated]
-        hidden = range(self.hidden)
-        return [
-            Expert(
-                [MatrixPiece(self._fused_up, expert, rows, hidden) for rows in runs],
-                [MatrixPiece(self.down, expert, hidden, inner)],
-            )
-            for expert in share.experts
-        ]
-
     def shared_expert(self) -> Expert:
         return self._apart(self.shared, range(self.shared_width), numbered=False)
-
-    def _apart(self, owner: str, inner: range, numbered: bool) -> Expert:
-        """An expert whose matrices have names of their own."""
-        *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-        hidden = range(self.hidden)
-        return Expert(
-            [MatrixPiece(f"{owner}.{up}", None, inner, hidden) for up in ups[not self.gated :]],
-            [MatrixPiece(f"{owner}.{down}", None, hidden, inner)],
-        )
-
-
-def plain_name(stem: str) -> str:
-    """Of the tensor that holds a matrix that is not quantised."""
-    return stem if stem in STACKED else f"{stem}.weight"
 
 
 def _prefix(keys: Iterable[str], layer: int | str, title: str) -> str:

@@ -15,9 +15,9 @@ from segment_gemm.weights import matrix as stored_matrix
 from segment_gemm.weights.files import CONFIG, DTYPES, Box, OpenFiles
 from segment_gemm.weights.fp8 import Quantized
 from segment_gemm.weights.matrix import Cut
-from segment_gemm.weights.stored import FP8
 
-from .names import Expert, LayerFiles, MatrixPiece, Share, plain_name
+from .experts import STACKED, Expert, MatrixPiece, Share, plain_name
+from .names import LayerFiles
 
 # The files are closed after each 1 / READS of the module, or MIN_READ bytes.
 READS, MIN_READ = 64, 2**18
@@ -56,8 +56,8 @@ class StoredLayer:
             self.whole.router.float()
         self._check()
         for owner, experts in self._owners(self.whole, self.files.whole_share):
-            if experts[0].w2[0].stem in self.files.quantized and not self._why_not(experts):
-                fp8.hold(owner, self._allocate(experts, meta), dtype)
+            if experts[0].w2[0].stem in self.files.quantized and not self.files.why_not(experts):
+                fp8.hold(owner, self.files.allocate(experts, meta), dtype)
 
     def _owners(self, module: Any, share: Share) -> Iterator[tuple[Any, list[Expert]]]:
         """The modules that have a w13 and a w2, and the experts that each holds."""
@@ -67,9 +67,7 @@ class StoredLayer:
 
     def _check(self) -> None:
         """Raises unless the files' matrices and tensors match those of `whole`, one to one."""
-        routed = self.files.routed(self.files.whole_share, self._interleaved)
-        if reason := self._why_not(routed):
-            raise ValueError(f"{reason}; the routed experts should all have one format")
+        self.files.check_routed(self.files.routed(self.files.whole_share, self._interleaved))
         shapes: dict[str, tuple[int, ...]] = {}
         for part in self._parts(self.whole, self.files.whole_share):
             ends = tuple(indices[-1] + 1 for indices in part.box)
@@ -77,7 +75,8 @@ class StoredLayer:
         unused, biases = set(self.files.headers), []
         for name, wanted in shapes.items():
             if matrix := self.files.quantized.get(stem := name.removesuffix(".weight")):
-                matrix.check(wanted)
+                swapped = stem in STACKED and self.files.transposed
+                matrix.check((wanted[0], *wanted[:0:-1]) if swapped else wanted, swapped)
                 unused -= matrix.names
                 if (bias := f"{stem}.bias") in unused and bias not in shapes:
                     biases.append(Box(self.files.plain(bias), []))
@@ -107,41 +106,9 @@ class StoredLayer:
                         f"MoE has no place for {box.header.key}, which is not all zeros"
                     )
 
-    def _why_not(self, experts: list[Expert]) -> str | None:
-        """Why one `fused_experts` call cannot take these. w13 and w2 may differ only in details."""
-
-        def described(stem: str) -> str:
-            if (matrix := self.files.quantized.get(stem)) is None:
-                return f"{self.files.prefix}{stem} is not quantised"
-            held_as = matrix.held_as
-            zeros = "with" if held_as.zero_points else "without"
-            scales = f"{held_as.scale_dtype} scales {zeros} zero points"
-            return f"{matrix.key} is {matrix.scheme} ({scales})"
-
-        def held_as(stem: str) -> stored_matrix.HeldAs | None:
-            matrix = self.files.quantized.get(self.files.first(stem))
-            return None if matrix is None else matrix.held_as
-
-        up, down = (pieces[0].stem for pieces in experts[0])
-        is_fp8 = {None if own is None else own.kind == FP8 for own in map(held_as, (up, down))}
-        if len(is_fp8) > 1:
-            return f"{described(up)}, but {described(down)}"
-        for expert in experts:
-            for first, pieces in zip((up, down), expert, strict=True):
-                for piece in pieces:
-                    if held_as(piece.stem) != held_as(first):
-                        return f"{described(first)}, but {described(piece.stem)}"
-        return None
-
     def allocate(self, share: Share, device: torch.device) -> list[Quantized]:
         """An uninitialised w13 and w2 for a share of quantised experts."""
-        return self._allocate(self.files.routed(share, self._interleaved), device)
-
-    def _allocate(self, experts: list[Expert], device: torch.device) -> list[Quantized]:
-        return [stored_matrix.allocate(self._cuts(own), len(experts), device) for own in experts[0]]
-
-    def _cuts(self, pieces: list[MatrixPiece]) -> list[Cut]:
-        return [Cut(self.files.quantized[p.stem], p.expert, p.rows, p.columns) for p in pieces]
+        return self.files.allocate(self.files.routed(share, self._interleaved), device)
 
     def read_into(self, module: Any, share: Share) -> None:
         """Fill an `MoE`, or one rank's part of it, reading nothing that it does not hold."""
@@ -152,11 +119,7 @@ class StoredLayer:
         steps = [partial(self._copy, source, part) for part in self._parts(module, share)]
         for owner, experts in self._owners(module, share):
             if isinstance(owner.w2, Quantized):
-                steps += [
-                    partial(stored_matrix.fill, source, weights, at, self._cuts(pieces))
-                    for at, expert in enumerate(experts)
-                    for weights, pieces in zip((owner.w13, owner.w2), expert, strict=True)
-                ]
+                steps += self.files.fills(source, (owner.w13, owner.w2), experts)
         with torch.no_grad(), source:
             for step in tqdm(steps, self.files.prefix, leave=False, disable=None, delay=2):
                 step()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from segment_gemm.weights.hub import sections
+from segment_gemm.weights.hub import language_model, sections
 
 from .families import FAMILIES, family_of
 
@@ -113,8 +113,10 @@ def check_clamp(config: dict[str, Any], activation: str | None) -> None:
 
     The key does not say which gate it clamps, so for an unknown family `activation` decides.
     """
+    own = language_model(config)
     for section in sections(config):
-        family, limit = family_of(section), section.get("swiglu_limit")
+        family = family_of(section if section.get("model_type") else own)
+        limit = section.get("swiglu_limit")
         if not limit or family in GPT_OSS_GATE:
             continue
         if family in FAMILIES or activation != "gpt_oss":

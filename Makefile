@@ -9,7 +9,7 @@ VLLM_TESTS := tests/integrations/vllm_plugin
 # The newest release that the plug-in serves is in $(VLLM_TESTS)/requirements.txt.
 OLDEST_VLLM := vllm==0.34.0 compressed-tensors==0.17.0
 
-.PHONY: demo test test-compile test-vllm test-vllm-oldest lint
+.PHONY: demo test test-compile test-trained test-vllm test-vllm-oldest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/segment-gemm demo
@@ -20,6 +20,10 @@ test: $(VENV)/.installed-test
 # Compiles the kernels for several GPUs, none of which has to be present, and reads the result.
 test-compile: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n 2 -m compiles $(PYTEST_ARGS)
+
+# A trained model, which it downloads, against Transformers' own code.
+test-trained: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n 2 -rP --show-capture=stdout tests/integrations/trained_model.py $(PYTEST_ARGS)
 
 # The vLLM plug-in against the real vLLM, on the CPU.
 test-vllm: $(VENV)/vllm/.installed

@@ -10,7 +10,7 @@ from .gemm.precompile import warmup
 from .gemm.quantize import quantize_fp8
 from .gemm.torch_forms import grouped_mm
 from .gemm.wrapper import SegmentGEMMWrapper
-from .integrations import register_transformers, transformers_layers
+from .integrations import from_pretrained, register_transformers, transformers_layers
 from .weights.packed import PackedWeights, pack_4bit
 
 __version__ = "0.1.0"
@@ -19,6 +19,7 @@ __all__ = [
     "SegmentGEMMWrapper",
     "contiguous_gemm",
     "explain",
+    "from_pretrained",
     "gemm",
     "grouped_gemm",
     "grouped_mm",

@@ -82,16 +82,15 @@ def prefill(model: Any, length: int) -> Call:
     return lambda: model(ids, logits_to_keep=16).logits[0]
 
 
-def decode(model: Any, rows: int) -> Call:
-    """The same step every time, after `CONTEXT` tokens."""
-    ids = torch.randint(model.config.vocab_size, (rows, CONTEXT + 1), device=model.device)
-    model.set_experts_implementation(DEFAULT)
+def decode(model: Any, rows: int, context: int = CONTEXT) -> Call:
+    """The same step every time, after `context` tokens."""
+    ids = torch.randint(model.config.vocab_size, (rows, context + 1), device=model.device)
     prompt = transformers.DynamicCache(config=model.config)
     # The cache goes by position, since Transformers has renamed its keyword.
     model(ids[:, :-1], None, None, prompt, logits_to_keep=1)
     last = ids[:, -1:].contiguous()
-    positions = torch.full_like(last, CONTEXT)
-    mask = torch.zeros(rows, 1, 1, CONTEXT + 1, dtype=model.dtype, device=model.device)
+    positions = torch.full_like(last, context)
+    mask = torch.zeros(rows, 1, 1, context + 1, dtype=model.dtype, device=model.device)
 
     def step() -> Tensor:
         cache = copy.copy(prompt)

@@ -1,40 +1,49 @@
 """Ways into other libraries. Each is imported only when it is asked for."""
 
+import importlib
+import os
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
-from segment_gemm.moe import hf_experts
+__all__ = ["from_pretrained", "register_transformers", "transformers_layers"]
 
-__all__ = ["register_transformers", "transformers_layers"]
+
+def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Any:
+    """A Transformers model on the back end, whose 4-bit or FP8 experts stay quantised.
+
+    `source` is a folder or a Hub id, and `options`, such as `device_map`, go to Transformers.
+    Other quantised layers are dequantised, which `transformers_layers` reports.
+    """
+    (backend := _transformers("backend")).register()
+    loaded = _transformers("pretrained").load(source, options)
+    backend.layers(loaded[0] if isinstance(loaded, tuple) else loaded)  # for its warnings
+    return loaded
 
 
 def register_transformers() -> None:
     """Lets Transformers take `experts_implementation="segment_gemm"`. Call it before loading."""
-    _transformers().register()
+    _transformers("backend").register()
 
 
 def transformers_layers(model: nn.Module) -> dict[str, str]:
     """The path of each experts module that runs on segment_gemm, and how it runs.
 
-    Some families accept the back end's name and never call it: for those the result is empty.
+    Each layer that `from_pretrained` dequantised follows. Some families accept the back end's name
+    and never call it. It warns of those, and of experts that Transformers has dequantised.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it should be a torch.nn.Module")
-    found = {
-        path: _transformers().describe(module)
-        for path, module in model.named_modules()
-        if hf_experts.is_stacked(module) and hf_experts.why_not(module) is None
-    }
-    return {path: how for path, how in found.items() if how}
+    report: dict[str, str] = _transformers("backend").layers(model)
+    return report
 
 
-def _transformers() -> ModuleType:
+def _transformers(name: str) -> ModuleType:
     try:
-        from .transformers import backend
+        return importlib.import_module(f".transformers.{name}", __name__)
     except ImportError as error:
         raise ImportError(
             f"the back end needs Transformers 5.17 or later ({error}); "
             "pip install 'transformers>=5.17'"
         ) from error
-    return backend

@@ -58,11 +58,11 @@ class Experts(Layer):
             raise ValueError(f"{target.path} cannot take adapters: {why}")
         down: Any = module.down_proj
         if down.device != batch.device or not (
-            down.dtype == self.dtype or hf_experts.is_fp8(module)
+            hf_experts.is_quantized(module) or down.dtype == self.dtype
         ):
             raise ValueError(
-                f"{target.path} is {down.dtype} on {down.device}, but the pool is {self.dtype} on "
-                f"{batch.device}; attach after moving the model"
+                f"{target.path} is {getattr(down, 'dtype', 'packed')} on {down.device}, but the "
+                f"pool is {self.dtype} on {batch.device}; attach after moving the model"
             )
         x = args[0] if args else kwargs["hidden_states"]
         if not x.numel():

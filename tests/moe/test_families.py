@@ -31,6 +31,9 @@ MODELS = {
     "glm4_moe": GROUPED,
     "glm4_moe_lite": LATENT,
     "glm4v_moe_text": GROUPED,
+    "glm5_next_text": LATENT
+    | {"swiglu_limit": 0.5, "mlp_layer_types": ["sparse"] * 2, "linear_num_heads": 2}
+    | {"linear_head_dim": 8, "first_k_dense_replace": None},
     "glm_moe_dsa": LATENT,
     "granitemoe": LOCAL,
     "granitemoe_swa": LOCAL,
@@ -50,6 +53,7 @@ MODELS = {
     "qwen4_moe_text": QWEN,
 }
 TEXT_MODELS = {"glm4v_moe_text": "Glm4vMoeTextModel", "qwen3_vl_moe_text": "Qwen3VLMoeTextModel"}
+TEXT_MODELS |= {"glm5_next_text": "Glm5NextTextModel"}
 
 
 def saved_model(family, folder, original=True, **settings):
@@ -262,6 +266,14 @@ def test_a_gpt_oss_gate_takes_its_constants_from_the_configuration(tmp_path):
     for family in ("hy_v4", "mixtral"):
         with pytest.raises(ValueError, match=f"'{family}' clamps"):
             MoE.from_pretrained(with_config(tmp_path, model_type=family, **gate), 1, **options)
+
+
+def test_an_unknown_family_says_which_gate_its_limit_clamps(tmp_path):
+    with_config(tmp_path, model_type="new", swiglu_limit=3.0)
+    with pytest.raises(ValueError, match=r"pass as activation .*'clamped_silu'"):
+        MoE.from_pretrained(tmp_path, 1, **ROUTING)
+    layer = MoE.from_pretrained(tmp_path, 1, **ROUTING | {"activation": "clamped_silu"})
+    assert (layer.activation, layer.limit) == ("clamped_silu", 3.0)
 
 
 def test_an_option_that_would_have_no_effect_is_refused(tmp_path):

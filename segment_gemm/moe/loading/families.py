@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from segment_gemm.reference.moe import CLAMPED_GATES
 from segment_gemm.weights.hub import Config, language_model, sections, setting
 
 ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -127,6 +128,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm4_moe": _DEEPSEEK_V3,
     "glm4_moe_lite": _DEEPSEEK_V3,
     "glm4v_moe": _DEEPSEEK_V3,
+    "glm5_next": _DEEPSEEK_V3
+    | {
+        "activation": lambda own: {"silu": "clamped_silu"}.get(own.get(str, "hidden_act")),
+        "limit": _key(float, "swiglu_limit", default=10.0),
+    },
     "glm_moe_dsa": _DEEPSEEK_V3,
     "gpt_oss": _MIXTRAL
     | {"activation": "gpt_oss", "interleaved": True, "expert_bias": True, "router_bias": True},
@@ -195,7 +201,7 @@ def options_of(config: Config, given: dict[str, Any]) -> Options:
         options["weight_on_input"] = True
     if (options | given).get("num_groups") == 1:
         options.pop("top_groups", None)
-    if (options | given).get("activation") == "gpt_oss":
+    if (options | given).get("activation") in CLAMPED_GATES:
         for section in sections(config):
             for name in {"alpha", "limit"} - given.keys():
                 if value := setting(section, f"swiglu_{name}", float):

@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from segment_gemm.reference.moe import CLAMPED_GATES
 from segment_gemm.weights.hub import language_model, sections
 
 from .families import FAMILIES, family_of
 
-# These families' swiglu_limit belongs to the "gpt_oss" activation, which MoE has.
-GPT_OSS_GATE = ("gpt_oss", "minimax_m3_vl", "openai_privacy_filter")
+# These families' swiglu_limit belongs to a clamped gate that MoE has.
+KNOWN_CLAMPS = ("glm5_next", "gpt_oss", "minimax_m3_vl", "openai_privacy_filter")
 # Transformers knows these activations, and MoE does not.
 OTHER_ACTIVATIONS = (
     *("gelu_10", "hardswish", "laplace", "leaky_relu", "linear", "mish", "prelu"),
     *("quick_gelu", "relu6", "sigmoid", "sqrtsoftplus", "tanh", "xielu"),
 )
 
-CLAMPS = "clamps its experts' gate and up projections"
-CLAMPS_SHARED = "clamps its shared expert's gate and up projections"
+CLAMPS = "clamps its routed experts by a limit of their own"
+CLAMPS_SHARED = "clamps its shared expert by a limit of its own"
 SOFT_CAPS = "soft-caps its experts' gate and up projections"
 BIASES_LOGITS = "adds its correction bias to the logits instead of the scores"
 NORMS_OUTPUT = "normalises each expert's output"
@@ -27,13 +28,12 @@ DROPS_TOKENS = "drops the tokens that exceed an expert's capacity"
 # What a family does that no option states. A row also covers its model_type with "_text" added.
 REFUSED_FAMILIES = {
     "axk1": "normalises the layer's output",
-    "deepseek_v4": CLAMPS,
+    "deepseek_v4": "scores experts with sqrtsoftplus, or looks them up by token",
     "diffusion_gemma": NORMS_ROUTER,
     "doge": "looks up its experts by product keys",
     "ergo": NORMS_OUTPUT,
     "ernie4_5_vl_moe": "sends text and image tokens to separate sets of experts",
     "gemma4": NORMS_ROUTER,
-    "glm5_next": CLAMPS,
     "hy_v4": CLAMPS,
     "hy_v4_vl": CLAMPS,
     "inkling": ROUTES_SHARED,
@@ -109,7 +109,7 @@ def check_supported(config: dict[str, Any], layer: int | str) -> None:
 
 
 def check_clamp(config: dict[str, Any], activation: str | None) -> None:
-    """Raises if swiglu_limit clamps a gate other than GPT-OSS's.
+    """Raises if swiglu_limit is set and the layer's gate would not be clamped.
 
     The key does not say which gate it clamps, so for an unknown family `activation` decides.
     """
@@ -117,11 +117,16 @@ def check_clamp(config: dict[str, Any], activation: str | None) -> None:
     for section in sections(config):
         family = family_of(section if section.get("model_type") else own)
         limit = section.get("swiglu_limit")
-        if not limit or family in GPT_OSS_GATE:
+        if not limit or family in KNOWN_CLAMPS:
             continue
-        if family in FAMILIES or activation != "gpt_oss":
-            does = f"{CLAMPS} (swiglu_limit is {limit!r:.80}) outside a 'gpt_oss' activation"
-            raise _refusal(config, section, does)
+        does = f"clamps its experts (swiglu_limit is {limit!r:.80})"
+        if family in FAMILIES:
+            raise _refusal(config, section, f"{does}, unlike the rest of its family")
+        if activation not in CLAMPED_GATES:
+            raise ValueError(
+                f"model_type {family!r} {does}; pass as activation the one of "
+                f"{(*CLAMPED_GATES,)} that its code computes"
+            )
 
 
 def _values_for(layer: int | str, value: Any) -> list[Any]:

@@ -41,8 +41,8 @@ _SILU = {"act_fn": nn.functional.silu, **_LIMITS}
 # Each is tried on them: a gate of the kernels, whether it is interleaved, and a module's settings.
 _TRIALS: tuple[tuple[str, bool, dict[str, object]], ...] = (
     ("gelu", False, {"act_fn": nn.functional.gelu}),  # which stands for any `act_fn`
-    ("gpt_oss", False, _ALPHAS | _LIMITS),
-    ("gpt_oss", True, _ALPHAS | _LIMITS),
+    ("gpt_oss", False, {**_ALPHAS, **_LIMITS}),
+    ("gpt_oss", True, {**_ALPHAS, **_LIMITS}),
     ("clamped_silu", False, _SILU),
     ("silu_then_clamp", False, _SILU | {"limit_after_act": True}),
 )

@@ -6,10 +6,11 @@ PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
 VLLM_TESTS := tests/integrations/vllm_plugin
+SGLANG_TESTS := tests/integrations/sglang_plugin
 # The newest release that the plug-in serves is in $(VLLM_TESTS)/requirements.txt.
 OLDEST_VLLM := vllm==0.34.0 compressed-tensors==0.17.0
 
-.PHONY: demo test test-compile test-trained test-vllm test-vllm-oldest lint
+.PHONY: demo test test-compile test-trained test-vllm test-vllm-oldest test-sglang lint
 
 demo: $(VENV)/.installed
 	$(BIN)/segment-gemm demo
@@ -34,6 +35,11 @@ test-vllm-oldest: $(VENV)/vllm/.installed $(VENV)/vllm-oldest/.installed
 	REQUIRE_VLLM=1 PYTHONPATH=$(abspath $(VENV))/vllm-oldest:$(abspath $(VENV))/vllm \
 		$(BIN)/python -m pytest $(VLLM_TESTS) $(PYTEST_ARGS)
 
+# The SGLang plug-in in SGLang's real model runner, on the CPU. Its ranks share their bytecode.
+test-sglang: $(VENV)/sglang/.installed
+	REQUIRE_SGLANG=1 PYTHONPATH=$(abspath $(VENV))/sglang PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/python -m pytest $(SGLANG_TESTS) $(PYTEST_ARGS)
+
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -50,11 +56,13 @@ $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[test]' $(PINS)
 	touch $@ $(VENV)/.installed
 
-# In a folder of its own, which the other tests do not see.
-$(VENV)/vllm/.installed: $(VLLM_TESTS)/requirements.txt $(VLLM_TESTS)/needs.txt | $(VENV)/.installed-test
+# Each engine is in a folder of its own, which the other tests do not see.
+$(VENV)/vllm/.installed $(VENV)/sglang/.installed: $(VENV)/%/.installed: \
+		tests/integrations/%_plugin/needs.txt tests/integrations/%_plugin/requirements.txt \
+		| $(VENV)/.installed-test
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-compile --target $(@D) -r $(VLLM_TESTS)/needs.txt
-	$(BIN)/pip install --quiet --no-compile --target $(@D) --no-deps -r $(VLLM_TESTS)/requirements.txt
+	$(BIN)/pip install --quiet --no-compile --target $(@D) -r $(word 1,$^)
+	$(BIN)/pip install --quiet --no-compile --target $(@D) --no-deps -r $(word 2,$^)
 	touch $@
 
 $(VENV)/vllm-oldest/.installed: Makefile | $(VENV)/.installed-test

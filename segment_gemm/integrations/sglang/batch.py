@@ -1,0 +1,104 @@
+"""Follows SGLang's LoRA back end, and keeps each step's adapters as our kernels take them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.lora.utils import get_batch_token_counts
+from sglang.srt.runtime_context import get_exec, get_parallel
+
+from ..engine.steps import Steps
+
+BACKENDS = ("csgmv", "triton", "triton_v2")
+SPARE_ROWS = 1024  # SGLang may pad an eager step for a collective, after it has told the back end
+
+
+def why_not(manager: Any) -> str:
+    """Why no adapter can be ours. Under most of these, a layer's rows are not the batch's."""
+    name = manager.lora_backend.name
+    obstacles = {
+        f"lora_backend is {name}, and not one of {', '.join(BACKENDS)}": name not in BACKENDS,
+        "attention is data-parallel": manager.attn_dp_enabled,
+        "attention is context-parallel": get_parallel().attn_cp_size > 1,
+        "enable_two_batch_overlap is set": get_exec().overlap.enable_two_batch_overlap,
+        "SGLANG_EXPERIMENTAL_LORA_OPTI is set": envs.SGLANG_EXPERIMENTAL_LORA_OPTI.get(),
+        "an adapter already has a slot": manager.memory_pool.uid_to_buffer_id.keys() - {None},
+    }
+    return next((why for why, holds in obstacles.items() if holds), "")
+
+
+class Step(Steps):
+    """With each slot's rank and scale. SGLang's own tables move, and may be unaligned."""
+
+    def __init__(self, capacity: int, slots: int, device: torch.device) -> None:
+        super().__init__(torch.empty(capacity, dtype=torch.int32, device=device), slots)
+        # Rows start 16 bytes apart, as in the calls that were compiled ahead.
+        self._tables = torch.zeros(2, -(-slots // 4) * 4, dtype=torch.int32, device=device)
+        self.ranks, self.scales = self._tables[0, :slots], self._tables[1, :slots].view(torch.float)
+
+    def set_slots(self, ranks: list[int], scales: list[float]) -> None:
+        held = self._tables
+        new = torch.zeros(held.shape, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
+        new.numpy()[0, : len(ranks)] = ranks
+        new.numpy().view(np.float32)[1, : len(scales)] = scales
+        held.copy_(new, non_blocking=True)
+
+
+class Batch:
+    """The back end still prepares its own metadata, for the layers that stay with it.
+
+    Decode graphs, prefill graphs and eager steps each have a `Step`. SGLang prepares a batch before
+    it captures or replays a graph, and never inside one, so a graph only reads its `Step`.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self.backend, self._prepare = backend, backend.prepare_lora_batch
+        self._init_decode = backend.init_decode_cuda_graph_batch_info
+        self._init_prefill = backend.init_prefill_cuda_graph_batch_info
+        self._kept: list[Step] = []  # another stream may still be reading one that is outgrown
+        self.step = self._eager = self._new_step(2 * SPARE_ROWS)
+        backend.prepare_lora_batch = self.prepare
+        backend.init_decode_cuda_graph_batch_info = self.init_decode
+        backend.init_prefill_cuda_graph_batch_info = self.init_prefill
+
+    @torch.inference_mode(False)  # so that it can be refilled in either mode
+    def _new_step(self, capacity: int) -> Step:
+        self._kept.append(Step(capacity, self.backend.max_device_loras, self.backend.device))
+        return self._kept[-1]
+
+    def init_decode(self, max_bs_in_cuda_graph: int, num_tokens_per_req: int) -> None:
+        self._init_decode(max_bs_in_cuda_graph, num_tokens_per_req)
+        self._decode = self._new_step(max_bs_in_cuda_graph * num_tokens_per_req)
+
+    def init_prefill(self, max_num_tokens: int, max_num_requests: int | None = None) -> None:
+        self._init_prefill(max_num_tokens, max_num_requests)
+        self._prefill = self._new_step(max_num_tokens)
+
+    def prepare(
+        self,
+        forward_batch: Any,
+        weight_indices: list[int],
+        lora_ranks: list[int],
+        scalings: list[float],
+        use_decode_cuda_graph: bool,
+        use_prefill_cuda_graph: bool = False,
+    ) -> None:
+        graphs = use_decode_cuda_graph, use_prefill_cuda_graph
+        self._prepare(forward_batch, weight_indices, lora_ranks, scalings, *graphs)
+        tokens, lengths = get_batch_token_counts(forward_batch)
+        if forward_batch.forward_mode.is_extend_without_speculative():
+            lengths = forward_batch.extend_seq_lens_cpu
+        if any(graphs):
+            self.step = self._decode if use_decode_cuda_graph else self._prefill
+        else:
+            if self._eager.plan.capacity < tokens + SPARE_ROWS:
+                self._eager = self._new_step(2 * tokens)
+            self.step = self._eager
+        # A request with no adapter has a slot too, of rank 0.
+        slots = [slot if lora_ranks[slot] else -1 for slot in weight_indices]
+        # A graph is captured on a batch with no adapter, and must serve those that have some.
+        self.step.idle = not any(graphs) and max(slots, default=-1) < 0
+        if not self.step.idle:
+            self.step.set_slots(lora_ranks, scalings)
+            self.step.fill(np.repeat(np.array(slots, np.int32), lengths))

@@ -24,7 +24,7 @@ test-compile: $(VENV)/.installed-test
 
 # A trained model, which it downloads, against Transformers' own code.
 test-trained: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 -rP --show-capture=stdout tests/integrations/trained_model.py $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 3 -rP --show-capture=stdout tests/integrations/trained_model.py $(PYTEST_ARGS)
 
 # The vLLM plug-in against the real vLLM, on the CPU.
 test-vllm: $(VENV)/vllm/.installed

@@ -182,9 +182,9 @@ class Layer(NamedTuple):
     def warmed(self, gpu):
         return warmed(gpu, sg.moe.warmup, **self._asdict())
 
-    def program(self, gpu, tokens, routing_dtype=torch.float32, strengths=False):
+    def program(self, gpu, tokens, routing_dtype=torch.float32, strengths=False, **more):
         """Of one call of `fused_experts`. `strengths` gives the tokens' slots as a pool does."""
-        count, options = self.num_experts, {"activation": self.activation, "limit": 7.0}
+        count, options = self.num_experts, {"activation": self.activation, "limit": 7.0, **more}
         sizes = (
             (self.intermediate * (1 + self.gated), self.hidden),
             (self.hidden, self.intermediate),

@@ -14,7 +14,8 @@ def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Any:
     """A Transformers model on the back end, whose 4-bit or FP8 experts stay quantised.
 
     `source` is a folder or a Hub id, and `options`, such as `device_map`, go to Transformers.
-    Other quantised layers are dequantised, which `transformers_layers` reports.
+    Other quantised layers are dequantised, which `transformers_layers` reports. FP8 experts take
+    their rows unquantised, unless `row_dtype` is torch.float8_e4m3fn, which is faster in prefill.
     """
     (backend := _transformers("backend")).register()
     loaded = _transformers("pretrained").load(source, options)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from segment_gemm import kernels
@@ -44,6 +45,7 @@ def fused_experts(
     limit: float | None = None,
     lora: ExpertLora | None = None,
     after_down: Callable[[Tensor, Tensor], Tensor] | None = None,
+    row_dtype: torch.dtype | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """y[t] = sum over j of topk_weights[t, j] * (w2[e] @ act(w13[e] @ x[t] + b13[e]) + b2[e])
@@ -70,9 +72,12 @@ def fused_experts(
         lora: each token's adapter, which is added to both projections of its experts.
         after_down: a function of (each pair's result [pairs, H], its expert), such as a norm, which
             runs before the routing weights multiply the results.
+        row_dtype: x's own dtype has FP8 weights take each GEMM's input unquantised.
     """
     if callable(activation) and interleaved:
         raise ValueError("interleaved is for named activations; a function splits the rows itself")
+    if row_dtype is not None and row_dtype != x.dtype:
+        raise ValueError(f"row_dtype is {row_dtype}; it should be None or x's {x.dtype}")
     name = "silu" if callable(activation) else activation
     args = (
         x,
@@ -89,6 +94,7 @@ def fused_experts(
         float(alpha),
         limit_of(name, limit),
         bool(weight_on_input),
+        row_dtype is not None and w2_scale is not None,
         backend,
     )
     if not callable(activation) and after_down is None:

@@ -24,6 +24,7 @@ def warmup(
     *,
     activation: str = "silu",
     weight_dtype: torch.dtype | None = None,
+    row_dtype: torch.dtype | None = None,
     packed: tuple[PackedWeights, PackedWeights] | None = None,
     gated: bool = True,
     interleaved: bool = False,
@@ -85,6 +86,7 @@ def warmup(
                 interleaved=interleaved,
                 limit=experts.DEFAULT_LIMIT,  # any other runs the same code
                 weight_on_input=weight_on_input,
+                row_dtype=row_dtype,
                 backend=backend,
                 **layer,
             )

@@ -25,6 +25,8 @@ class Format(NamedTuple):
 HALF = Format("16-bit", x_bits=16, w_bits=16)
 FP32 = Format("fp32", x_bits=32, w_bits=32)
 FP8 = Format("FP8", x_bits=8, w_bits=8, scale_k=SCALE_BLOCK, min_capability=89)
+W8A16 = Format("FP8", x_bits=16, w_bits=8, min_capability=89)  # only experts take these two
+W8A32 = Format("FP8", x_bits=32, w_bits=8, min_capability=89)
 W4A16 = Format("4-bit", x_bits=16, w_bits=4)  # its scales are part of the packed weights
 W4A32 = Format("4-bit", x_bits=32, w_bits=4)
 

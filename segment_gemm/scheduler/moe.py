@@ -36,8 +36,11 @@ def gathering_tile(regime: Regime, problem: GemmProblem, device: Device, adapted
     """A pointer tile, which can gather its rows."""
     if problem.format == FP32:
         return Tile("pointer", 16 if menus.BY_HEIGHT[regime] < 64 else 64, 64, 32, stages=3)
-    if problem.format == FP8:
-        return fit(menus.fp8_tile("pointer", regime), device, FP8)
+    if problem.format.w_bits == 8:
+        tile = menus.fp8_tile("pointer", regime)
+        # Beside 16-bit rows, the converted weights take registers too.
+        warps = 8 if problem.format != FP8 and tile.m >= 32 else tile.warps
+        return fit(replace(tile, warps=warps), device, problem.format)
     stages = 3 if problem.k <= device.tuning.shallow_k else 4
     tile = {
         Regime.ROWS_16: Tile("pointer", 16, 64, 128, stages, swap_ab=True),
@@ -51,7 +54,7 @@ def gathering_tile(regime: Regime, problem: GemmProblem, device: Device, adapted
 
 def _unsorted_tile(problem: GemmProblem, device: Device, plain: bool, adapted: bool) -> Tile:
     tuning = device.tuning
-    if problem.format == FP8 and device.mma_reads_smem and not adapted:
+    if problem.format.w_bits == 8 and device.mma_reads_smem and not adapted:
         waves = problem.rows * ceil_div(problem.n, 64) / device.sms
         deep = problem.k > tuning.shallow_k and waves <= tuning.fp8_waves_deep_pipeline
         return Tile("pointer", _SMALL_EXPERT_ROWS, 64, FP8.scale_k, 6 if deep else 3, swap_ab=True)

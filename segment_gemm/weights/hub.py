@@ -60,14 +60,12 @@ class Folder:
         if self._repo and not self._asked.issuperset(names):
             from huggingface_hub import constants, snapshot_download
 
+            if constants.HF_HUB_OFFLINE:  # or it lists a commit's files
+                self._options["local_files_only"] = True
             wanted = [glob.escape(str(self._inner / name)) for name in names]
-            # Offline, it would otherwise list a commit's files.
-            options = self._options | (
-                {"local_files_only": True} if constants.HF_HUB_OFFLINE else {}
-            )
             try:
                 root = snapshot_download(
-                    self._repo, revision=self._revision, allow_patterns=wanted, **options
+                    self._repo, revision=self._revision, allow_patterns=wanted, **self._options
                 )
             except Exception as error:  # the client's and its HTTP library's share no base class
                 raise ValueError(

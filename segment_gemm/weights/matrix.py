@@ -198,7 +198,7 @@ class StoredMatrix:
             in_order = torch.arange(columns.start, columns.stop, device=device) // self._span("k")
             if (tensors["groups"] != in_order).any():
                 raise ValueError(f"{self._headers['groups'].key} {SHUFFLED}")
-        zero = SYMMETRIC_ZERO.get(self.format.kind)
+        zero = SYMMETRIC_ZERO.get(self.format.kind, 0)
         if self.scheme.symmetric and (result.pop("zero_points") != zero).any():
             raise ValueError(
                 f"{self._headers['zero_points'].key} holds zero points other than "

@@ -199,7 +199,7 @@ def _autoround(settings: Config) -> SchemeOf:
         kind = f"{own.get('data_type')!s:.5} in {own.get('bits')}"  # the rest names a rounding
         return _choose("data_type in bits", kind, kinds)(own)
 
-    packings = {
+    packings: dict[str, Callable[[Config], Scheme]] = {
         **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), in_order(_GPTQ)),
         "auto_round:auto_awq": partial(_integers, _AWQ),
         "auto_round:llm_compressor": floats,

@@ -42,10 +42,8 @@ def loaded(saved, **options):
     return sg.from_pretrained(saved.save(), **{"device_map": DEVICE} | options)
 
 
-def assert_close(got, want, name=""):
-    """The experts of an FP8 model quantise their rows too."""
-    errors = (got.float() - want).norm(dim=-1) / want.norm(dim=-1)
-    assert errors.max() < (0.08 if "fp8" in name else 1e-4)
+def assert_close(got, want, most=1e-4):
+    assert ((got.float() - want).norm(dim=-1) / want.norm(dim=-1)).max() < most
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -56,7 +54,7 @@ def test_each_format_with_and_without_adapters_on_its_experts(name, tmp_path):
     own, plain = (hf_experts.weights(each.get_submodule(EXPERTS)) for each in (model, twin))
     for packed, weights in zip(own, plain, strict=True):
         torch.testing.assert_close(packed.dequantize(), weights, rtol=3e-7, atol=0)
-    assert_close(logits(model, ids), unadapted := logits(twin, ids), name)
+    assert_close(logits(model, ids), unadapted := logits(twin, ids))
 
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
     oracles = {
@@ -69,7 +67,7 @@ def test_each_format_with_and_without_adapters_on_its_experts(name, tmp_path):
     with pool.use(["up", None, "both"]):
         got = logits(model, ids)
     for row, oracle in enumerate([oracles["up"], twin, oracles["both"]]):
-        assert_close(got[row], want := logits(oracle, ids)[row], name)
+        assert_close(got[row], want := logits(oracle, ids)[row])
         assert oracle is twin or (want - unadapted[row]).norm() > 0.16 * want.norm()
 
 
@@ -87,7 +85,14 @@ def test_stacked_experts_in_a_model_under_another_name(tmp_path):
     inside = {key[len(mlp) :]: saved.tensors.pop(key) for key in [*saved.tensors] if mlp in key}
     saved.tensors |= {mlp + key: each for key, each in files.stacked(inside, True).items()}
     saved.config |= {"model_type": "kimi_k2", "architectures": None}
-    assert_close(logits(loaded(saved), ids), logits(saved.twin, ids), "fp8")
+    assert_close(logits(loaded(saved), ids), logits(saved.twin, ids))
+
+
+def test_fp8_experts_quantise_their_rows_on_request(tmp_path):
+    saved, ids = made(tmp_path, "fp8 blocks"), tokens(3)
+    got, want = logits(loaded(saved, row_dtype=files.E4M3), ids), logits(saved.twin, ids)
+    assert_close(got, want, 0.08)
+    assert (got - want).norm() > 1e-3 * want.norm()
 
 
 def test_the_report_names_what_is_packed_and_what_was_dequantised(tmp_path):
@@ -116,7 +121,7 @@ def test_it_is_cast_copied_and_compiled_like_any_model(name, tmp_path):
     assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).median() < 0.06
     other = copy.deepcopy(model).to("cpu", torch.float32).to(DEVICE)
     compiled = torch.compile(other, fullgraph=True, backend="inductor" if GPU else "aot_eager")
-    assert_close(logits(compiled, ids), logits(other, ids), name)
+    assert_close(logits(compiled, ids), logits(other, ids))
     assert "segment_gemm" in repr(model.config)
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(tmp_path / "again")
@@ -196,6 +201,7 @@ def test_a_tensor_of_another_shape_is_refused_by_us_or_by_transformers(int4):
     ("options", "cause"),
     [
         ({"experts_implementation": "eager"}, "experts_implementation is 'eager'"),
+        ({"row_dtype": files.E4M3}, "row_dtype is for FP8 experts"),
         ({"variant": "fp16"}, "variant is not served"),
         ({"dtype": torch.float64}, "dtype is torch.float64"),
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "cannot be offloaded"),

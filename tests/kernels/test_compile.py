@@ -274,6 +274,22 @@ def test_experts_compile(capability):
     assert int(machine_code.in_compiler(compile_experts, capability)) >= 8
 
 
+def compile_fp8_with_unquantised_rows(capability):
+    bf16, codes = torch.bfloat16, []
+    layer = Layer(32, 1024, 512, 4, bf16, torch.float8_e4m3fn)
+    adapted = layer._replace(lora=meta_lora(layer, 16))
+    for each, tokens in [(layer, 8192), (layer, 1), (adapted, 8192)][: 1 + 2 * (capability == 90)]:
+        program = each.program(GPUS[capability], tokens, row_dtype=bf16)
+        program.launches = [own for own in program.launches if "ACTIVATION" in own.constants]
+        codes += machine_code.check(program, f"{tokens} tokens")
+    return all(re.search(r"mma.*bf16\.bf16", ptx) for ptx in codes) and len(codes)
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_fp8_experts_with_unquantised_rows_compile(capability):
+    assert int(machine_code.in_compiler(compile_fp8_with_unquantised_rows, capability)) >= 2
+
+
 def compile_clamped_gates():
     bf16, names = torch.bfloat16, []
     packed = [sg.PackedWeights(s, "mxfp4", "meta") for s in ((32, 1024, 1024), (32, 1024, 512))]

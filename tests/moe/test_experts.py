@@ -268,7 +268,7 @@ def test_fp8_weights(backend, force, size, form, inner):
     got = sg.moe.fused_experts(x, w13, w2, ids, weights, backend=backend, **given)
     assert_near(got, want)
     if GPU or backend == "torch":  # one projection quantises to the same bits as its reference
-        args = x, calls.Weights(w13, given["w13_scale"]), ids, None, None, None, None, None
+        args = x, calls.Weights(w13, given["w13_scale"]), ids, None, None, None, None, None, False
         ours, theirs = (
             project.run(calls.Project(poisoned(ids.numel(), 2 * inner), *args, b))
             for b in (backend, "torch")
@@ -293,7 +293,21 @@ def test_fp8_weights_with_a_clamped_silu(backend, tokens):
     assert_near(fused_experts(x, w13, w2, ids, weights, backend=backend, **given, **gate), want)
 
 
+@needs_fp8
+@pytest.mark.parametrize("backend", ["torch", *KERNEL_PATHS[: 1 + GPU]])
+@pytest.mark.parametrize("tokens", [2, 12] + [40, 3000] * GPU)
+@pytest.mark.parametrize("in_fp32", [False, True])
+def test_fp8_weights_with_unquantised_rows(backend, tokens, in_fp32):
+    x, _, _, ids, weights = layer(tokens, hidden=272)
+    x, w13, w2 = x.float() if in_fp32 else x, fp8(3, 272, 272), fp8(3, 272, 136)
+    given = {"w13_scale": scales(3, 3, 3, size=0.06), "w2_scale": scales(3, 272, 1, size=0.08)}
+    want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights)
+    options = {"row_dtype": x.dtype, "out": poisoned(*x.shape, dtype=x.dtype), "backend": backend}
+    assert_rows(fused_experts(x, w13, w2, ids, weights, **given, **options), want, roundings=3)
+
+
 ERRORS = [
+    (lambda: {"row_dtype": torch.float8_e5m2}, ValueError, "row_dtype is torch.float8_e5m2"),
     (lambda: {"x": randn(2, 2, 16)}, ValueError, "x has shape .* 2-D"),
     (
         lambda: {"w13": randn(3, 16, 24)},

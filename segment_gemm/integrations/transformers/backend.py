@@ -49,6 +49,8 @@ def experts_forward(
         dtype = hidden_states.dtype if lora is None else opened(lora).a[0].dtype
         if not hf_experts.is_packed(module):
             operands["w13_scale"], operands["w2_scale"] = scales_of(module)
+        elif module.keeps_rows:
+            operands["row_dtype"] = dtype
     elif (dtype := w2.dtype) not in FLOATS:
         raise ValueError(hf_experts.unsupported(dtype))
     elif lora is None and training.needs_gradients(module, hidden_states, top_k_weights):

@@ -87,6 +87,8 @@ def _load_quantized(
     kind: Any, files: Files, quantization: Quantization, name: str, options: dict[str, Any]
 ) -> Any:
     dtype, wants_info = _dtype(files.config, options), options.pop("output_loading_info", False)
+    if (row_dtype := options.pop("row_dtype", None)) not in (None, torch.float8_e4m3fn):
+        raise ValueError(f"row_dtype is {row_dtype}; it should be None or torch.float8_e4m3fn")
     folder = files.folder.fetch(GENERATION_CONFIG_NAME)
     if not isinstance(config := options.pop("config", None), transformers.PreTrainedConfig):
         config, options = kind.config_class.from_pretrained(
@@ -109,7 +111,7 @@ def _load_quantized(
             None,
             config=config,
             state_dict=checkpoint.state_dict(opened, dtype),
-            quantization_config=PackedConfig(checkpoint),
+            quantization_config=PackedConfig(checkpoint, fp8_rows=row_dtype is not None),
             dtype=dtype,
             output_loading_info=True,
             **options | {"experts_implementation": hf_experts.BACKEND},

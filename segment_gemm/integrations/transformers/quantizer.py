@@ -10,6 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.loading.reader import MIN_READ, READS
 from segment_gemm.weights.files import OpenFiles
+from segment_gemm.weights.fp8 import Fp8Weights
 
 from .checkpoint import Checkpoint
 
@@ -17,8 +18,8 @@ from .checkpoint import Checkpoint
 class PackedConfig(QuantizationConfigMixin):
     """Carries the checkpoint to the quantiser, and then stays in the model's config."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        vars(self).update(quant_method=hf_experts.BACKEND, checkpoint=checkpoint)
+    def __init__(self, checkpoint: Checkpoint, fp8_rows: bool) -> None:
+        vars(self).update(quant_method=hf_experts.BACKEND, checkpoint=checkpoint, fp8_rows=fp8_rows)
 
 
 @register_quantizer(hf_experts.BACKEND)
@@ -47,6 +48,9 @@ class Quantizer(HfQuantizer):
             for name in (hf_experts.up_name(module), hf_experts.DOWN):
                 # No parameter, so it is not loaded; but the model's initialisation can draw it.
                 setattr(module, name, module._parameters.pop(name).data)
+            module.keeps_rows = not vars(self.quantization_config)["fp8_rows"]
+            if not (module.keeps_rows or isinstance(weights[0], Fp8Weights)):
+                raise ValueError(f"row_dtype is for FP8 experts, and {path} is in 4 bits")
             size = sum(buffer.nbytes for each in weights for buffer in each.buffers())
             room = torch.empty(size, dtype=torch.uint8, device="meta")
             module.register_buffer("room", room, persistent=False)

@@ -26,6 +26,15 @@ class WeightBox(NamedTuple):
 
 
 @triton.jit
+def _widened(operand: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """FP8 weights in the dtype of wider rows, exactly. Ada cannot convert them straight to bf16."""
+    if operand.dtype.primitive_bitwidth < other.dtype.primitive_bitwidth:
+        return operand.to(tl.float16).to(tl.float32).to(other.dtype)
+    else:
+        return operand
+
+
+@triton.jit
 def _scaled_step(
     left: tl.tensor,
     right: tl.tensor,
@@ -34,10 +43,12 @@ def _scaled_step(
     both: tl.tuple,
     next_k: tl.tensor,
     depth: tl.tensor,
+    PRECISION: tl.constexpr,
 ) -> Any:
     """FP8 tensor cores sum with few bits, so each step's product is added to `acc` in fp32."""
     following = load_each(both, next_k, depth)
-    return acc + tl.dot(left, right) * (now[0][:, None] * now[1][None, :]), following
+    product = tl.dot(_widened(left, right), _widened(right, left), input_precision=PRECISION)
+    return acc + product * (now[0][:, None] * now[1][None, :]), following
 
 
 @triton.jit
@@ -122,7 +133,7 @@ def _accumulate(
         if scales is None:
             acc = tl.dot(a, b, acc, input_precision=PRECISION)
         else:
-            acc, now = _scaled_step(a, b, acc, now, scales, done + BLOCK_K, depth)
+            acc, now = _scaled_step(a, b, acc, now, scales, done + BLOCK_K, depth, PRECISION)
         a_ptrs += tl.cast(left.stride_k, tl.int64) * (K_SLICES * BLOCK_K)
         b_ptrs += tl.cast(right.stride_k, tl.int64) * (K_SLICES * BLOCK_K)
     return tl.sum(acc, 0) if K_SLICES > 1 else acc

@@ -15,7 +15,7 @@ from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, ban
 from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import moe as scheduler
-from segment_gemm.scheduler.formats import SCALE_BLOCK
+from segment_gemm.scheduler.formats import FP32, SCALE_BLOCK, W8A16
 from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
@@ -47,7 +47,15 @@ class PairGemm(NamedTuple):
         return Product(self.out, self.x, self.w, self.scales)
 
     @property
+    def widens(self) -> bool:
+        """Whether its FP8 weights are converted to the dtype of x."""
+        return self.scales is not None and self.quantize is None
+
+    @property
     def problem(self) -> GemmProblem:
+        if self.widens:
+            format = FP32 if self.x.dtype == torch.float32 else W8A16
+            return replace(self.product.problem(segments=self.w.shape[0]), format=format)
         if self.packed is None:
             return self.product.problem(segments=self.w.shape[0])
         return packed_problem(self.out, self.x, self.packed, segments=self.w.shape[0])
@@ -75,11 +83,16 @@ def _completed(program: Program, step: PairGemm, call: calls.Project[Operand]) -
             x=x, scales=scales_of(program, x_scale, call.w.scales, step.w), quantize=quantize
         )
         step = step._replace(row_blocks=in_row_blocks(call.w.scales, step.w))
+    elif call.w.scales is not None:
+        program.announce("widen scales", "the GEMMs read fp32 scales, and these are ue8m0")
+        step = step._replace(scales=scales_of(program, None, call.w.scales, step.w))
     return step
 
 
 def _why_pointer_kernel(step: PairGemm) -> str:
     """Empty if the other kernels can run it too."""
+    if step.widens:
+        return "only the pointer kernel takes FP8 weights with unquantised rows"
     if step.row_blocks:
         return "only the pointer kernel takes weights' scales in 1x128 blocks"
     if step.share and (reason := why_not_copied(step.x)):

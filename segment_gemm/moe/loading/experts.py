@@ -209,7 +209,7 @@ class ExpertFiles:
 
     def fills(
         self, source: OpenFiles, weights: Sequence[Quantized], experts: list[Expert]
-    ) -> Iterator[Callable[[], None]]:
+    ) -> Iterator[partial[None]]:
         """The steps that read what `allocate` gave."""
         for at, expert in enumerate(experts):
             for own, pieces in zip(weights, expert, strict=True):

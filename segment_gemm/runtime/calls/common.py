@@ -52,8 +52,10 @@ class Weights(Generic[T]):
         count, _, n = self.packed_scales.shape
         return count, n, self.depth
 
-    def format(self, x: T) -> Format:
-        """Of their product with `x`."""
+    def format(self, x: T, keep_rows: bool = False) -> Format:
+        """Of their product with `x`, which FP8 weights quantise unless `keep_rows` is set."""
+        if keep_rows and self.values.dtype in checks.FP8:
+            return formats.W8A32 if x.dtype == torch.float32 else formats.W8A16
         if not self.name:
             return checks.format_of(self.values.dtype)
         return formats.W4A32 if x.dtype == torch.float32 else formats.W4A16

@@ -87,11 +87,12 @@ class FusedExperts(Call, Generic[T]):
     alpha: float
     limit: float
     weight_on_input: bool
+    keep_rows: bool  # FP8 weights take them unquantised
     backend: str
 
     @property
     def format(self) -> Format:
-        return self.w2.format(self.x)
+        return self.w2.format(self.x, self.keep_rows)
 
     @property
     def gate(self) -> Gate:
@@ -113,6 +114,7 @@ class FusedExperts(Call, Generic[T]):
             bias=self.w13_bias,
             expert_map=self.expert_map,
             lora=None if self.lora is None else self.lora.projection(False, start, length),
+            keep_rows=self.keep_rows,
             backend=self.backend,
         )
 
@@ -128,6 +130,7 @@ class FusedExperts(Call, Generic[T]):
             bias=self.w2_bias,
             expert_map=self.expert_map,
             lora=None if self.lora is None else self.lora.projection(True, start, length),
+            keep_rows=self.keep_rows,
             backend=self.backend,
         )
 
@@ -150,8 +153,9 @@ class Project(Call, Generic[T]):
     bias: T | None
     expert_map: T | None
     lora: Adapters[T] | None  # this projection's slices
+    keep_rows: bool
     backend: str
 
     @property
     def format(self) -> Format:
-        return self.w.format(self.x)
+        return self.w.format(self.x, self.keep_rows)

@@ -34,6 +34,7 @@ class Case(NamedTuple):
     widths: tuple[int, ...]  # their intermediate size
     experts: int = 1
     top_k: int = 1
+    padded: bool = False  # its adapters have lower ranks than their slots, and B has the rank first
 
     def saved(self) -> dict[str, Any]:
         step = {name: getattr(self.step, name) for name in _STEP_SIZES}
@@ -41,7 +42,7 @@ class Case(NamedTuple):
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Case":
-        case = cls(**{name: saved[name] for name in cls._fields})
+        case = cls(**{name: saved[name] for name in cls._fields if name in saved})
         return case._replace(step=_step(**saved["step"]), widths=tuple(case.widths))
 
     @property
@@ -95,11 +96,16 @@ class Case(NamedTuple):
         }
         if self.job == "moe":
             return self._expert_arguments(source, x, token_slots, tables)
+        b = [source(slots, width, rank) for width in self.widths]
+        if self.padded:
+            own = random.Random(0).choices([rank // 8, rank // 4, rank // 2, rank], k=slots)
+            tables = {"ranks": torch.tensor(own, dtype=torch.int32, device=device)}
+            b = [each.view(slots, rank, -1).mT for each in b]
         return tables | {
             "x": x,
             "weight": source(sum(self.widths), k) if self.job == "linear" else None,
             "a": [source(slots, rank, k) for _ in self.widths],
-            "b": [source(slots, width, rank) for width in self.widths],
+            "b": b,
             "plan": sg.lora.plan(token_slots, slots),
             "out": x.new_empty(rows, sum(self.widths)),
         }
@@ -146,6 +152,7 @@ def cases(job: str, seed: int) -> Iterator[Case]:
             projections = (hidden, (hidden, kv, kv)), (hidden, (hidden,))
             projections += (hidden, (inner, inner)), (inner, (hidden,))
             case = Case(job, _step(*sizes, rank), *rng.choice(projections))
+            case = case._replace(padded=job == "linear" and rank >= 32 and rng.random() < 0.8)
         flops = 2 * case.step.tokens * case.top_k * case.weights / case.experts * (job != "lora")
         if (
             flops < MAX_FLOPS

@@ -14,6 +14,7 @@ from segment_gemm.scheduler.tiles import Tile, ceil_div, expected_tiles, power_o
 
 NARROW = Tile("pointer", 16, 16, 64, stages=3, swap_ab=True, k_slices=4)
 TRIED = "the sweep tries it"
+BASES = 8  # of the base GEMM's menu, those that the rules expect most of
 
 
 def _shrinks(
@@ -51,14 +52,19 @@ def form(problem: lora.LoraProblem, *_: Any) -> Iterator[linear.FormChoice]:
     yield linear.FormChoice(linear.Form.UNFUSED, TRIED)
     if problem.rows <= 2048:
         yield linear.FormChoice(linear.Form.CONCURRENT, TRIED)
-    if problem.rows > 128:
+    if problem.rows > lora.UNFOLDED_ROWS:
         yield linear.FormChoice(linear.Form.FOLDED, TRIED)
 
 
 def base(problem: lora.LoraProblem, device: Device) -> Iterator[concurrent.Base]:
-    for choice in concurrent.base_menu(problem.rows):
-        if choice.splits == 1 or choice.ctas(problem) <= 2 * device.sms:
-            yield choice
+    menu = concurrent.base_menu(problem, device)
+    yield from sorted(menu, key=lambda each: concurrent.base_us(each, problem, device))[:BASES]
+
+
+def own_rank_expand(problem: lora.LoraProblem, device: Device) -> Iterator[lora.ExpandChoice]:
+    yield lora.expand_streamed(problem)
+    if problem.rank_first:
+        yield lora.expand_by_rank(problem, device.tuning)
 
 
 def concurrent_shrink(
@@ -137,6 +143,7 @@ RULES = {
         Rule("base GEMM", concurrent, "base", base),
         Rule("concurrent shrink", concurrent, "shrink", concurrent_shrink),
         Rule("folded shrink", linear, "folded_shrink", folded_shrink),
+        Rule("expand", lora, "expand", own_rank_expand),
     ],
     "moe": [
         Rule("sort", moe, "sorts", sorts),

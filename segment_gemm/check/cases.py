@@ -38,6 +38,7 @@ FAMILIES = (
     Family("experts with LoRA", partial(calls.experts, rank=16), ("bf16", "fp8", FOUR_BIT[2])),
     Family("lora.linear", _linear, ("bf16", "fp16"), _LINEAR_ROWS),
     Family("lora.linear, padded", partial(_linear, rank=64, extras=_PADDED), rows=_LINEAR_ROWS),
+    Family("lora.linear, crowded", partial(_wide_linear, slots=17, extras=_PADDED), rows=[1500]),
     Family("lora.linear, DoRA", partial(_wide_linear, extras=_DORA), rows=(5, 1400, 1500)),
     Family("experts", calls.experts, EVERY_FORMAT),
     Family("experts, GPT-OSS", partial(calls.experts, activation="gpt_oss"), ["mxfp4"]),

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from segment_gemm.runtime import calls, checks, devices, warming
 from segment_gemm.runtime.rehearsal import Explanation, Rehearsal, meta
+from segment_gemm.scheduler.linear import row_ranges
 from segment_gemm.scheduler.lora import keeps_rank_first
 
 from . import delta, fused_linear, planning
 from .delta import Slices
 
-# The form of a linear layer can change with every 64 rows.
-_WHOLE_TILES = range(64, 2048, 64)
-ROW_COUNTS = sorted({*warming.ROW_COUNTS, *_WHOLE_TILES, *(rows + 1 for rows in _WHOLE_TILES)})
+ROW_COUNTS = sorted({*warming.ROW_COUNTS, *row_ranges()})
 
 
 def explain(

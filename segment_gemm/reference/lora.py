@@ -6,20 +6,35 @@ import torch
 from torch import Tensor
 
 from segment_gemm.runtime import calls
-from segment_gemm.scheduler.lora import layout
+from segment_gemm.scheduler.lora import CROWD, has_crowds, layout
+from segment_gemm.scheduler.menus import GLUON_TILE
 
 from . import sorting
 from .gemm import product
 
 
-def plan(call: calls.LoraPlan[Tensor]) -> None:
-    buffer, sections = call.plan, layout(call.capacity, call.slots)
-    keys = sorting.buckets_of(call.token_slots, call.slots)
+def _sort(buffer: Tensor, keys: Tensor, call: calls.LoraPlan[Tensor]) -> Tensor:
+    """Returns each row's slot."""
+    sections = layout(call.capacity, call.slots)
     tables = [
         (buffer.narrow(0, *span).view(-1, 4), height) for height, span in sections.tables.items()
     ]
     sorting.sort(keys, call.slots, buffer.narrow(0, *sections.order), tables)
-    buffer.narrow(0, *sections.slots).fill_(-1)[: len(keys)] = keys
+    row_slots = buffer.narrow(0, *sections.slots).fill_(-1)
+    row_slots[: len(keys)] = keys
+    return row_slots
+
+
+def plan(call: calls.LoraPlan[Tensor]) -> None:
+    slots = _sort(call.plan, sorting.buckets_of(call.token_slots, call.slots), call)
+    if has_crowds(call.capacity, call.slots):
+        sections, height = layout(call.capacity, call.slots), GLUON_TILE.m
+        tiles = torch.nn.functional.pad(slots, (0, -len(slots) % height), value=-1)
+        ascending = tiles.view(-1, height).sort().values
+        adapters = (ascending[:, 0] >= 0) + (ascending.diff() > 0).sum(1)
+        crowded = (adapters > CROWD).repeat_interleave(height)[: len(slots)]
+        call.plan.narrow(0, *sections.folded).copy_(slots.masked_fill(crowded, -1))
+        _sort(call.plan.narrow(0, *sections.crowded), slots.masked_fill(~crowded, -1).long(), call)
 
 
 def token_slots(call: calls.TokenSlots[Tensor]) -> None:

@@ -1,36 +1,32 @@
 """Chooses the tiles of a linear layer's concurrent form: a base GEMM and a shrink at once."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from . import lora
 from .paths import Device
-from .tiles import Tile, ceil_div, expected_tiles, power_of_two
+from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, power_of_two, power_of_two_within
 from .tuning import Tuning
 
 MAX_BASE_SPLITS = 4  # of K
+_LOW_SHRINK = replace(lora.SOME_ROWS, k=64, stages=3)
 
 
 def rounded_rows(rows: int) -> int:
-    """Up to a whole tile, as a plain number, so that one recorded program serves that range."""
-    step = 64 if rows <= 512 else 128
+    """Up to a whole box, as a plain number, so that one recorded program serves that range."""
+    step = 32 if rows <= 384 else 64 if rows <= 512 else 128
     return int(power_of_two(16, rows, 64) if rows <= 64 else ceil_div(rows, step) * step)
 
 
-def _power_of_two_within(size: int) -> int:
-    return 1 << (size.bit_length() - 1)
-
-
-def soft_maximum(bounds: Sequence[float], power: int) -> float:
-    """Bounds that are near each other overlap imperfectly, the more so with a low `power`."""
-    return float(sum(bound**power for bound in bounds) ** (1 / power))
+def _soft_maximum(*bounds: float) -> float:
+    """Bounds that are near each other overlap imperfectly."""
+    return float(sum(bound**5 for bound in bounds) ** (1 / 5))
 
 
 def _rows_of_a(problem: lora.LoraProblem, tuning: Tuning) -> int:
     """That a step reads. One with prompts has fewer adapters than a decode step."""
     most = 32 if problem.rows <= tuning.lora_prefill_rows else tuning.adapters_with_prompts
-    return min(problem.slots, problem.rows, most) * problem.rank * problem.slices
+    return min(problem.slots, problem.rows, most) * lora.mean_rank(problem) * problem.slices
 
 
 def reading_us(problem: lora.LoraProblem, tuning: Tuning) -> float:
@@ -38,18 +34,37 @@ def reading_us(problem: lora.LoraProblem, tuning: Tuning) -> float:
     return 2 * (problem.rows + _rows_of_a(problem, tuning)) * problem.k / tuning.memory_bytes_per_us
 
 
+def _boxes(side: int) -> tuple[int, int]:
+    """Two powers of two that add up to `side`. The second may be 0."""
+    return power_of_two_within(side), side - power_of_two_within(side)
+
+
 class Base(NamedTuple):
     """The base GEMM."""
 
     tile: Tile
-    row_boxes: int  # in a tile
     splits: int  # of K
+    halved: bool = False  # x has fewer rows than one box of the tile's height
+
+    @property
+    def heights(self) -> tuple[int, int]:
+        """Of the boxes of x."""
+        return (self.tile.m // 2,) * 2 if self.halved else _boxes(self.tile.m)
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of the weight's two boxes, which are powers of two. The second may be 0."""
-        first = _power_of_two_within(self.tile.n)
-        return first, self.tile.n - first
+        """Of the weight's boxes."""
+        return _boxes(self.tile.n)
+
+    @property
+    def registers(self) -> int:
+        """Its sums and a few more, which leaves the rest to shrink."""
+        sums = self.tile.m * self.tile.n // (32 * self.tile.warps)
+        return min(max(sums + 48, 96), ALL_REGISTERS)
+
+    def slowdown(self, tuning: Tuning) -> float:
+        """Of the tensor cores, which read the weight again for a second, low box of x."""
+        return 1 + (_boxes(self.tile.m)[1] > 0) * tuning.low_box
 
     def resident(self, tuning: Tuning) -> int:
         """CTAs on an SM."""
@@ -63,64 +78,102 @@ def _pipeline_bytes(tile: Tile) -> int:
     return 2 * (tile.m + tile.n) * tile.k * tile.stages
 
 
-def base_menu(rows: int) -> list[Base]:
-    """Every tile leaves room on its SM for a CTA of shrink."""
-    if rows <= 64:
-        height = rounded_rows(rows)
-        depths = (5,) if height == 64 else (4, 6)
-        tiles = [Tile("tma", height, 64, 128, stages, swap_ab=True) for stages in depths]
-    else:
-        tiles = [
-            Tile("tma", 64, 64, 128, stages=5, swap_ab=True),
-            Tile("tma", 64, 128, 64, stages=7),
-            Tile("tma", 128, 64, 128, stages=4, swap_ab=True),
-            Tile("tma", 128, 128, 64, stages=5),
-            Tile("tma", 128, 192, 64, stages=4, swap_ab=True),
-        ]
-    menu = [
-        Base(tile, 2 if 64 < rows < tile.m else 1, splits)
-        for tile in tiles
-        for splits in range(1, MAX_BASE_SPLITS + 1)
-    ]
-    if rows > 128:
-        largest = Tile("tma", 256, 128, 64, stages=4, warps=8, swap_ab=True)
-        menu.append(Base(largest, 2 if rows < largest.m else 1, splits=1))
+def _tile(m: int, n: int, k: int, stages: int, warps: int = 4) -> Tile:
+    return Tile("tma", m, n, k, stages, warps, swap_ab=True)
+
+
+# Every tile leaves room on its SM for a CTA of shrink.
+_TILES = (
+    _tile(64, 64, 128, stages=6),
+    _tile(64, 128, 64, stages=6),
+    _tile(96, 128, 64, stages=6),
+    _tile(128, 64, 128, stages=4),
+    _tile(128, 128, 64, stages=5),
+    _tile(128, 192, 64, stages=4),
+    _tile(128, 256, 64, stages=4, warps=8),
+    _tile(160, 64, 64, stages=6),
+    _tile(160, 128, 64, stages=5),
+    _tile(192, 64, 64, stages=6),
+)
+
+
+def base_menu(problem: lora.LoraProblem, device: Device) -> list[Base]:
+    rows, menu = problem.rows, []
+    height = rounded_rows(rows)
+    for splits in range(1, MAX_BASE_SPLITS + 1):
+        if rows <= 64:  # with a shorter pipeline, two CTAs share an SM
+            crowded = ceil_div(problem.n, 64) * splits > device.sms
+            tiles = [_tile(height, 64, 128, stages=5 if height == 64 else 4 if crowded else 6)]
+        elif rows <= 128:
+            tiles = [each for each in _TILES if each.m in (64, 128, height) and each.n < 256]
+        else:
+            tiles = [each for each in _TILES if each.m != 96]
+        menu += [Base(tile, splits, tile.m == 128 and rows < 128) for tile in tiles]
     return menu
 
 
-def base_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
-    """While shrink runs. The bounds are an SM's own rate, the pipeline's depth, L2 and DRAM."""
+def _shrink_room(idle_sms: int, tile: Tile, device: Device) -> int:
+    """How many CTAs of shrink fit beside the base GEMM."""
+    return device.sms + idle_sms * (device.shared_memory // _pipeline_bytes(tile) - 1)
+
+
+def _shrink_us(gemm: Base, problem: lora.LoraProblem, device: Device) -> float:
+    """Its few CTAs keep so little in flight that each step takes half of memory's latency."""
+    tile, width = _LOW_SHRINK, lora.mean_rank(problem) * problem.slices
+    steps = expected_tiles(problem.rows, min(problem.slots, 32), width, tile.m, tile.n) * problem.k
+    room = _shrink_room(-gemm.ctas(problem) % device.sms, tile, device)
+    return steps / tile.k / room * device.tuning.shrink_step_us
+
+
+def _gemm_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
+    """The bounds are the busiest SM, L2 and DRAM."""
     tile, ctas, depth = choice.tile, choice.ctas(problem), problem.k / choice.splits
     tuning = device.tuning
     loaded, flops = 2 * (tile.m + tile.n) * depth, 2 * tile.m * tile.n * depth
-    one = max(loaded / tuning.sm_bytes_per_us, flops * device.sms / tuning.flops_per_us)
-    trips = ceil_div(ctas, choice.resident(tuning) * device.sms) * depth / (tile.stages * tile.k)
-    bounds = [
-        ceil_div(ctas, device.sms) * one,
-        trips * tuning.load_latency_us,
+    multiplying = flops * device.sms / tuning.flops_per_us * choice.slowdown(tuning)
+    us = _soft_maximum(
+        ceil_div(ctas, device.sms) * max(loaded / tuning.sm_bytes_per_us, multiplying),
         ctas * loaded / tuning.l2_bytes_per_us,
         2 * problem.n * problem.k / tuning.memory_bytes_per_us + reading_us(problem, tuning),
-    ]
-    us = soft_maximum(bounds, 8)
-    if problem.rows > tuning.concurrent_rows and ctas > device.sms * 3 // 4:
-        us += reading_us(problem, tuning) / 2  # with too few idle SMs, it slows the others
-    if choice.splits > 1:
-        partial_bytes = 4 * choice.splits * problem.rows * problem.n
-        us += tuning.split_us + partial_bytes / tuning.split_bytes_per_us
-    return us
+    )
+    partial_bytes = 4 * choice.splits * problem.rows * problem.n
+    return us + (choice.splits > 1) * (tuning.split_us + partial_bytes / tuning.split_bytes_per_us)
+
+
+def base_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
+    """Until shrink has ended too. With few rows it always has room enough."""
+    has_many_rows = problem.rows > device.tuning.lora_decode_rows
+    shrink = has_many_rows * _shrink_us(choice, problem, device)
+    return _soft_maximum(_gemm_us(choice, problem, device), shrink)
 
 
 def base(problem: lora.LoraProblem, device: Device) -> Base:
     rounded = problem._replace(rows=rounded_rows(problem.rows))
-    return min(base_menu(problem.rows), key=lambda choice: base_us(choice, rounded, device))
+    return min(base_menu(problem, device), key=lambda choice: base_us(choice, rounded, device))
+
+
+def keeps_up(problem: lora.LoraProblem, device: Device) -> bool:
+    """Whether the base GEMM is near enough to cuBLAS's speed for a hidden shrink to make it up.
+
+    cuBLAS has tiles of more sizes, which count once there are several waves to fill.
+    """
+    gemm = base(problem, device)
+    if _shrink_us(gemm, problem, device) > device.tuning.late_shrink * _gemm_us(
+        gemm, problem, device
+    ):
+        return False
+    waves = ceil_div(gemm.ctas(problem), device.sms)
+    computed = waves * device.sms * gemm.tile.m * gemm.tile.n / gemm.splits
+    useful = problem.rows * problem.n / (computed * gemm.slowdown(device.tuning))
+    return waves == 1 or useful >= device.tuning.full_waves
 
 
 def in_lockstep(problem: lora.LoraProblem, gemm: Base, device: Device) -> bool:
     """Whether the base GEMM starts only on an idle GPU, where consecutive CTAs land on neighbouring
-    SMs, and L2 merges their loads. That repays the later start in one full wave of tall tiles.
+    SMs, and L2 merges their loads. That repays the later start if row tiles share the weight.
     """
     ctas = gemm.ctas(problem._replace(rows=rounded_rows(problem.rows)))
-    return problem.rows > 64 and device.sms * 2 // 3 <= ctas <= device.sms
+    return problem.rows > gemm.tile.m and ctas >= device.sms // 2
 
 
 def shrink_tiles(problem: lora.LoraProblem, gemm: Base, device: Device) -> list[Tile]:
@@ -129,7 +182,7 @@ def shrink_tiles(problem: lora.LoraProblem, gemm: Base, device: Device) -> list[
     tall = Tile("pointer", 64, width, 64, stages=3)
     room = device.shared_memory - 2048 - gemm.resident(device.tuning) * _pipeline_bytes(gemm.tile)
     return [
-        replace(lora.SOME_ROWS, k=64, stages=3),
+        _LOW_SHRINK,
         tall if _pipeline_bytes(tall) <= room else replace(tall, k=32, stages=4),
     ]
 
@@ -139,9 +192,8 @@ def shrink_on(
 ) -> lora.ShrinkChoice:
     """Its CTAs stay until the base GEMM ends, so any that found no room would start only then."""
     idle = -gemm.ctas(problem._replace(rows=rounded_rows(problem.rows))) % device.sms
-    room = device.sms + idle * (device.shared_memory // _pipeline_bytes(tile) - 1)
     columns = ceil_div(lora.usual_width(problem, device.tuning), tile.n)
-    row_ctas = room // (columns * splits) or 1
+    row_ctas = _shrink_room(idle, tile, device) // (columns * splits) or 1
     return lora.ShrinkChoice(tile, columns, splits, row_ctas=row_ctas, concurrent=True)
 
 
@@ -150,7 +202,7 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     problem = problem._replace(rows=rounded_rows(problem.rows))
     tuning, rows, width = device.tuning, problem.rows, lora.usual_width(problem, device.tuning)
     low, tall = shrink_tiles(problem, gemm, device)
-    if problem.rank_first and rows <= tuning.lora_prefill_rows:
+    if problem.rank_first:
         splits = tuning.padded_splits if rows > 16 else lora.MAX_SPLITS
         return shrink_on(problem, low, max(min(splits, problem.k // low.k), 1), gemm, device)
     most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
@@ -160,4 +212,4 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     tiles = expected_tiles(rows, problem.slots, width, tile.m, tile.n)
     summed = lora.MAX_SPLITS if rows <= 64 else lora.MAX_SPLITS // 2  # expand reads every split
     most = min(int(wanted / tiles), summed, problem.k // tile.k)
-    return shrink_on(problem, tile, _power_of_two_within(max(most, 1)), gemm, device)
+    return shrink_on(problem, tile, power_of_two_within(max(most, 1)), gemm, device)

@@ -15,6 +15,10 @@ MAX_FOLDED_RANK = 511  # two ranks and a slot must fit in 30 bits
 MAX_FOLDED_SLICES = 3  # each has a TMA descriptor of its own
 
 
+# Long steps are scheduled as the next multiple of the first size, up to the second, and so on.
+_ROW_STEPS = ((128, 8192), (1024, 32768))
+
+
 class Form(Enum):
     """Its value is the reason that `explain` gives. UNFUSED is torch's GEMM, shrink and expand."""
 
@@ -36,6 +40,21 @@ class Operands(NamedTuple):
     tma_writes_y: bool
 
 
+def _long_rows(problem: lora.LoraProblem) -> lora.LoraProblem:
+    """With rounded rows, a choice holds over a whole range, which a warm-up cannot step over."""
+    for step, most in _ROW_STEPS:
+        if problem.rows <= most:
+            return problem._replace(rows=ceil_div(problem.rows, step) * step)
+    return problem._replace(rows=_ROW_STEPS[-1][1])
+
+
+def row_ranges() -> list[int]:
+    """The first and the last row count of each range in which the form and the tiles are fixed."""
+    ends = {concurrent.rounded_rows(rows) for rows in range(1, 1024, 16)}
+    ends |= {rows for step, most in _ROW_STEPS for rows in range(step, most + 1, step)}
+    return sorted(ends | {end + 1 for end in ends})
+
+
 def choose(
     problem: lora.LoraProblem, widths: Sequence[int], operands: Operands, device: Device, path: str
 ) -> FormChoice:
@@ -48,16 +67,19 @@ def choose(
         return FormChoice(Form.UNFUSED, "TMA cannot address x or the weight")
     if problem.rows <= tuning.concurrent_rows:
         return FormChoice(Form.CONCURRENT, Form.CONCURRENT.value)
+    form = Form.UNFUSED
     if problem.rows <= tuning.most_concurrent_rows:
         problem = problem._replace(rows=concurrent.rounded_rows(problem.rows))
-    us = {Form.UNFUSED: _unfused_us(problem, tuning)}
-    if problem.rows <= tuning.most_concurrent_rows:
-        us[Form.CONCURRENT] = _concurrent_us(problem, device)
-    crowded = problem.rank_first and problem.slots >= tuning.crowded_slots and Form.CONCURRENT in us
-    if not ((no_fold := _why_not_folded(problem, widths, operands, device)) or crowded):
-        us[Form.FOLDED] = _folded_us(problem, device)
-    fastest = min(us, key=us.__getitem__)
-    return FormChoice(fastest, (fastest is Form.UNFUSED and no_fold) or fastest.value)
+        form = Form.CONCURRENT if concurrent.keeps_up(problem, device) else form
+    if problem.rows <= lora.UNFOLDED_ROWS:
+        return FormChoice(form, form.value)
+    if no_fold := _why_not_folded(problem, widths, operands, device):
+        return FormChoice(form, no_fold if form is Form.UNFUSED else form.value)
+    problem = _long_rows(problem)
+    form = (
+        Form.FOLDED if _folded_us(problem, device) < _two_pass_us(problem, form, tuning) else form
+    )
+    return FormChoice(form, form.value)
 
 
 def _why_not_folded(
@@ -83,26 +105,17 @@ def shares_shrink(problem: lora.LoraProblem, device: Device) -> bool:
 
 
 def _expand_us(problem: lora.LoraProblem, tuning: Tuning) -> float:
-    moved = (4 * problem.rows + 2 * min(problem.slots, 16) * problem.rank) * problem.n
-    products = max(problem.rank / tuning.usual_rank, 1)  # beyond that they outlast the loads
+    rank = lora.mean_rank(problem)
+    moved = (4 * problem.rows + 2 * min(problem.slots, 16) * rank) * problem.n
+    products = max(rank / tuning.usual_rank, 1)  # beyond that they outlast the loads
     return tuning.launch_us + moved * products / tuning.memory_bytes_per_us
 
 
-def _unfused_us(problem: lora.LoraProblem, tuning: Tuning) -> float:
-    rows, weights = problem.rows, problem.n * problem.k
-    vendor = 2 * rows * weights / tuning.flops_per_us
-    if rows <= tuning.most_concurrent_rows:
-        vendor = concurrent.soft_maximum([vendor, 2 * weights / tuning.memory_bytes_per_us], 3)
-    reading = tuning.hidden_read_share * concurrent.reading_us(problem, tuning)
-    return vendor + (tuning.hidden_shrink_us + reading) + _expand_us(problem, tuning)
-
-
-def _concurrent_us(problem: lora.LoraProblem, device: Device) -> float:
-    tuning = device.tuning
-    us = concurrent.base_us(concurrent.base(problem, device), problem, device)
-    if problem.rank > tuning.usual_rank:  # shrink then goes over K twice, and outlasts the GEMM
-        us += 2 * concurrent.reading_us(problem, tuning)
-    return us + _expand_us(problem, tuning)
+def _two_pass_us(problem: lora.LoraProblem, form: Form, tuning: Tuning) -> float:
+    """Of the forms with an expand of their own. The concurrent one hides half of shrink's time."""
+    base = 2 * problem.rows * problem.n * problem.k / tuning.flops_per_us
+    shrink = tuning.shrink_us + tuning.read_share * concurrent.reading_us(problem, tuning)
+    return base + shrink / (2 if form is Form.CONCURRENT else 1) + _expand_us(problem, tuning)
 
 
 def _gluon_tiles(problem: lora.LoraProblem) -> int:
@@ -126,14 +139,13 @@ def _waves(tiles: int, device: Device) -> float:
 def _folded_us(problem: lora.LoraProblem, device: Device) -> float:
     tuning, shrink = device.tuning, folded_shrink(problem, device)
     waves = _waves(_gluon_tiles(problem) + shrink.row_ctas, device)
-    # A decode step may have many adapters in every tile, and a longer one only in its first tiles.
-    decodes = problem.rows <= tuning.lora_prefill_rows
-    adapters = min(problem.slots, 32) * waves if decodes else min(problem.slots, 16) / 2
-    stages = adapters * ceil_div(problem.rank, 32) * tuning.lora_stage_us
+    stages = min(problem.slots, 16) / 2 * ceil_div(problem.rank, 32) * tuning.lora_stage_us
+    if problem.slots >= lora.CROWDED_SLOTS:
+        stages = _expand_us(problem._replace(rows=GLUON_TILE.m), tuning)
     launches = 3 if shrink.splits > 1 else 2  # one more adds the partial sums
     reading = 0 if shrink.row_ctas else concurrent.reading_us(problem, tuning)
     products = waves * _tile_us(problem.k, device) * tuning.folded_slowdown
-    return products + stages + launches * tuning.launch_us + tuning.hidden_read_share * reading
+    return products + stages + launches * tuning.launch_us + tuning.read_share * reading
 
 
 def folds_slices(widths: Sequence[int], rank: int) -> bool:
@@ -150,7 +162,7 @@ def early_shrink(
     depth = 128 if width <= 64 else 64
     stages = min(tuning.base_shared_bytes // (2 * (64 + width) * depth), 6)
     tile = Tile("pointer", 64, width, depth, stages, warps=8)
-    row_tiles = ceil_div(problem.rows, tile.m) + min(problem.slots, 16) * 3 // 4
+    row_tiles = ceil_div(problem.rows, tile.m) + min(problem.slots, 32) * 3 // 4
     row_ctas = ceil_div(row_tiles, row_tiles_each)
     return lora.ShrinkChoice(tile, columns=1, splits=1, row_ctas=row_ctas)
 
@@ -159,12 +171,14 @@ def folded_shrink(problem: lora.LoraProblem, device: Device) -> lora.ShrinkChoic
     """A tile needs h only at its end. So shrink can run early, on SMs that then take one tile less,
     which costs nothing if the last wave has that many idle. Otherwise it runs first, on all SMs.
     """
+    is_huge, problem = problem.rows > _ROW_STEPS[-1][1], _long_rows(problem)
     first = lora.shrink(problem._replace(n=0), device)  # y does not exist yet, so L2 cannot hold it
     rows, k, width = problem.rows, problem.k, problem.rank * problem.slices
     tuning, tiles, tile_us = device.tuning, _gluon_tiles(problem), _tile_us(k, device)
-    row_tile_us = 2 * (64 + width) * k / tuning.shrink_bytes_per_us + tuning.shrink_tile_start_us
+    loaded = 2 * (64 + lora.mean_rank(problem) * problem.slices) * k
+    row_tile_us = loaded / tuning.shrink_bytes_per_us + tuning.shrink_tile_start_us
     # Many waves start together at a barrier, which the late CTAs would miss.
-    if row_tile_us > tile_us or width > 256 or tiles >= MANY_WAVES * device.sms:
+    if is_huge or row_tile_us > tile_us or width > 256 or tiles >= MANY_WAVES * device.sms:
         return first
     most = int(0.9 * tile_us / row_tile_us) or 1
     early = min(

@@ -5,13 +5,28 @@ from typing import NamedTuple
 
 from .formats import FP32, HALF, Format
 from .paths import Device
-from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, max_tiles, power_of_two
+from .tiles import (
+    ALL_REGISTERS,
+    Tile,
+    ceil_div,
+    expected_tiles,
+    fit,
+    max_tiles,
+    power_of_two,
+    power_of_two_within,
+)
 from .tuning import Tuning
 
 HEIGHTS = (8, 16, 64)  # of row tiles; a plan has a table for each
 MAX_SLOTS = 4096
 MAX_NAMES = 2**16  # in one selection of a pool
 MAX_SPLITS = 8  # of K, in shrink
+MAX_STREAMED_RANK = 128
+# Each adapter in a tile of the folded GEMM is more steps of that tile, so a plan sets the rows of
+# crowded tiles apart, for an expand of their own. A server's single tokens are such rows.
+CROWD = 4  # the most adapters in a tile that is not crowded
+CROWDED_SLOTS = 16  # with fewer, the worst tile costs little
+UNFOLDED_ROWS = 512  # up to here no call folds
 
 
 class Span(NamedTuple):
@@ -25,6 +40,8 @@ class PlanLayout(NamedTuple):
     tables: dict[int, Span]  # by tile height
     order: Span  # the rows, sorted by slot
     slots: Span  # each row's slot
+    folded: Span  # each row's slot again, or -1 if it is crowded
+    crowded: Span  # the first three sections again, for those rows
     strengths: Span  # the bits of an fp32 for each row; only a pool's plans reach this far
 
 
@@ -33,8 +50,13 @@ def _section_lengths(capacity: int, slots: int) -> list[int]:
     return [4 * (1 + max_tiles(capacity, slots, height)) for height in HEIGHTS] + [rows, rows]
 
 
+def has_crowds(capacity: int, slots: int) -> bool:
+    """Whether a plan's sections for crowded rows are filled."""
+    return slots >= CROWDED_SLOTS and capacity > UNFOLDED_ROWS
+
+
 def plan_size(capacity: int, slots: int) -> int:
-    return sum(_section_lengths(capacity, slots))
+    return layout(capacity, slots).strengths.start
 
 
 def layout(capacity: int, slots: int) -> PlanLayout:
@@ -43,8 +65,10 @@ def layout(capacity: int, slots: int) -> PlanLayout:
     for height, length in zip(HEIGHTS, lengths, strict=True):
         tables[height] = Span(at, length)
         at += length
-    order, row_slots, strengths = (Span(at + nth * rows, capacity) for nth in range(3))
-    return PlanLayout(tables, order, row_slots, strengths)
+    order, row_slots, folded = (Span(at + nth * rows, capacity) for nth in range(3))
+    crowded = Span(folded.start + rows, folded.start if slots >= CROWDED_SLOTS else 0)
+    strengths = Span(crowded.start + crowded.length, capacity)
+    return PlanLayout(tables, order, row_slots, folded, crowded, strengths)
 
 
 class LoraProblem(NamedTuple):
@@ -87,8 +111,11 @@ class ExpandChoice(NamedTuple):
     unrolled_splits: int  # partial sums that it loads together; 0 adds them in a loop
     registers: int
     by_rank: bool = False  # a CTA for each tile, whose time follows its adapter's own rank
+    streamed: bool = False  # CTAs pipeline spans of columns, each at its adapter's own rank
 
     def reason(self) -> str:
+        if self.streamed:
+            return "y is wide, so a CTA streams many columns, at its adapter's own rank"
         if self.by_rank:
             return "B is stored with the rank first, so a tile reads only its adapter's own ranks"
         if self.tile.m < HEIGHTS[-1]:
@@ -117,6 +144,11 @@ def keeps_rank_first(rank: int, format: Format, device: Device) -> bool:
     """
     is_hopper = device.capability == 90 or device.interpreted
     return is_hopper and format == HALF and rank > device.tuning.unpadded_rank
+
+
+def mean_rank(problem: LoraProblem) -> int:
+    """That its adapters are taken to have. Those in padded slots seldom fill them."""
+    return problem.rank // 2 if problem.rank_first else problem.rank
 
 
 def usual_width(problem: LoraProblem, tuning: Tuning) -> int:
@@ -178,8 +210,20 @@ def _evicts_x_first(problem: LoraProblem, device: Device) -> bool:
     return x_bytes > device.tuning.l2_resident_bytes and problem.rows > device.tuning.evicting_rows
 
 
+def _padded_shrink(problem: LoraProblem, tuning: Tuning) -> ShrinkChoice:
+    """Many of its CTAs find no ranks, so only the first column of them is counted."""
+    has_prompts = problem.rows > tuning.lora_prefill_rows
+    tile = Tile("pointer", 64, 64, 64, stages=4) if has_prompts else SOME_ROWS
+    row_tiles = ceil_div(problem.rows, 64) + min(problem.slots, 32) * 3 // 4
+    wanted = tuning.padded_splits if not has_prompts else tuning.padded_ctas // row_tiles
+    count = power_of_two_within(max(min(wanted, MAX_SPLITS, problem.k // tile.k), 1))
+    return ShrinkChoice(tile, ceil_div(usual_width(problem, tuning), tile.n), count)
+
+
 def shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
     tuning = device.tuning
+    if problem.rank_first and problem.rows > tuning.lora_decode_rows and problem.n:
+        return _padded_shrink(problem, tuning)
     tile, wanted_ctas = _shrink_tile(problem, tuning)
     if tile.m == 64 and tile.n <= 32 and _evicts_x_first(problem, device):
         tile, wanted_ctas = replace(tile, stages=1), 400
@@ -228,7 +272,7 @@ def _expand_shape(problem: LoraProblem, tuning: Tuning) -> tuple[int, int]:
     return 16, 128 if outputs > tuning.small_expand else 64
 
 
-def _expand_by_rank(problem: LoraProblem, tuning: Tuning) -> ExpandChoice:
+def expand_by_rank(problem: LoraProblem, tuning: Tuning) -> ExpandChoice:
     """A wide layer has many waves of tiles, where more CTAs on an SM beat fewer steps in each."""
     if problem.rows > max(HEIGHTS[0] * problem.slots, HEIGHTS[-1]):
         height, depth, ctas = 16, 32, 4
@@ -239,9 +283,25 @@ def _expand_by_rank(problem: LoraProblem, tuning: Tuning) -> ExpandChoice:
     return expand_on(replace(tile, per_sm=ctas))._replace(tile=tile, by_rank=True)
 
 
+def expand_streamed(problem: LoraProblem) -> ExpandChoice:
+    depth = power_of_two(16, problem.rank, MAX_STREAMED_RANK)
+    tile = Tile("pointer", 16, 128, depth, stages=3, per_sm=4 if depth <= 64 else 3)
+    return expand_on(tile)._replace(streamed=True)
+
+
+def expand_of_crowds(problem: LoraProblem, device: Device) -> ExpandChoice:
+    """Only the device knows how many rows are crowded, so this is a persistent kernel."""
+    if problem.rank <= MAX_STREAMED_RANK:
+        return expand_streamed(problem)
+    return expand_on(expand_menu(problem.rank)[16, 64])
+
+
 def expand(problem: LoraProblem, device: Device) -> ExpandChoice:
     if problem.rank_first and problem.rows <= device.tuning.most_concurrent_rows:
-        return _expand_by_rank(problem, device.tuning)
+        wide = problem.rows * problem.n > device.tuning.streamed_expand
+        if wide and problem.rank <= MAX_STREAMED_RANK:
+            return expand_streamed(problem)
+        return expand_by_rank(problem, device.tuning)
     menu, (m, n) = expand_menu(problem.rank), _expand_shape(problem, device.tuning)
     if problem.rank_first and not problem.only_ranks:  # a wider tile would spill
         n = 64

@@ -57,6 +57,10 @@ def power_of_two(least: int, size: int, most: int) -> int:
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 
+def power_of_two_within(size: int) -> int:
+    return 1 << (size.bit_length() - 1)
+
+
 def expected_tiles(rows: int, segments: int, n: int, tile_m: int, tile_n: int) -> float:
     """How many tiles a batch has, if the last row tile of each segment is half full."""
     used = min(rows, segments)

@@ -78,14 +78,17 @@ class Tuning:
     # Padded slots. These come from an H200, with ranks of 8 to 64 in 32 slots, on four models.
     unpadded_rank: int = 16  # slots up to this rank have too little padding to matter
     wide_expand: int = 12_288  # columns of y
-    padded_splits: int = 4  # of a concurrent shrink, many of whose CTAs then find no ranks
-    crowded_slots: int = 16  # from here a short step's tiles have too many adapters to fold
+    streamed_expand: int = 1_000_000  # elements of y, above which CTAs take spans of it
+    padded_splits: int = 4  # of a shrink of single tokens
+    padded_ctas: int = 300  # of one with prompts
 
     # A linear layer with LoRA.
-    concurrent_rows: int = 128  # up to here the base GEMM always runs beside shrink
+    concurrent_rows: int = 160  # up to here the base GEMM always runs beside shrink
     most_concurrent_rows: int = 1280  # and above this never
-    hidden_shrink_us: float = 6.5  # what that saves over cuBLAS and a shrink after it,
-    hidden_read_share: float = 0.65  # besides this much of the time to read x and A
+    full_waves: float = 0.93  # in between, the share of several waves that must be useful work
+    late_shrink: float = 1.2  # and the most that shrink may take, in times of the base GEMM
+    shrink_us: float = 6.5  # what a shrink takes after cuBLAS,
+    read_share: float = 0.65  # besides this much of the time to read x and A
     low_shrink_rows: int = 192  # beside the GEMM, 16 ranks take a tall tile from here on
     shrink_bytes_per_us: float = 75e3  # what a shrink that has an SM to itself loads
     shrink_tile_start_us: float = 1  # and what each of its tiles takes besides
@@ -95,13 +98,14 @@ class Tuning:
     launch_us: float = 3
     flops_per_us: float = 780e6
     memory_bytes_per_us: float = 3.05e6
-    # The concurrent form's GEMM. These were fitted together, to about 350 random shapes.
-    sm_bytes_per_us: float = 120e3  # from L2
-    l2_bytes_per_us: float = 10.8e6
+    # The concurrent form's GEMM. These were fitted together, to 80 projections and steps.
+    sm_bytes_per_us: float = 114e3  # from L2
+    l2_bytes_per_us: float = 11e6
     base_shared_bytes: int = 192 * 1024
-    load_latency_us: float = 1.27
-    split_us: float = 1.1
-    split_bytes_per_us: float = 1.8e6
+    low_box: float = 0.2  # what a second, low box of x adds to the tensor cores' time
+    shrink_step_us: float = 1  # beside it
+    split_us: float = 0.5
+    split_bytes_per_us: float = 1.1e6
 
     # Experts.
     unsorted_pairs: int = 64  # up to this many (token, expert) pairs, each CTA finds its own rows

@@ -49,7 +49,8 @@ def test_every_kernel_is_reached_on_hopper():
 @pytest.mark.parametrize("name", ["A100", "RTX 5090"])
 def test_other_gpus_miss_no_kernel_of_the_sm80_path_that_they_can_launch(name):
     gpu = gpus.named(name)
-    unused = {"expand_by_rank"} | ({"quantize", "widen_ue8m0"} if gpu.capability < 89 else set())
+    unused = {"expand_by_rank", "expand_streamed"}
+    unused |= {"quantize", "widen_ue8m0"} if gpu.capability < 89 else set()
     assert set(names(reached(H100, "sm80") - reached(gpu, "sm80"))) <= unused
     assert {case.path for case in cases_for(gpu)} == {"sm80"}
     assert any(case.format == "fp8" for case in cases_for(gpu)) == (gpu.capability >= 89)

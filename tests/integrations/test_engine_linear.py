@@ -84,6 +84,23 @@ def test_warming_up_compiles_what_any_step_launches_and_nothing_else(monkeypatch
     assert kernels_of(warmed(H100, warm_up)) == kernels_of(warmed(H100, every_step)) != set()
 
 
+@pytest.mark.parametrize("k,n", [(4096, 4096), (14336, 4096), (3072, 5120)])
+def test_warming_up_steps_over_no_size_of_a_long_step(monkeypatch, k, n):
+    """The form and the shrink beside it change with the last wave, so every few hundred rows."""
+    steps, a, b = Steps(meta(torch.int32, 8192), 32), meta(HALF, 32, 64, k), meta(HALF, 32, 64, n)
+    use = linear.Use(linear.Adapters(steps, [a], [b.mT], meta(torch.int32, 32)), meta(HALF, n, k))
+
+    def warm_up(device):
+        monkeypatch.setattr(devices, "resolve", lambda _: device)
+        linear.warm_up([use])
+
+    def long_steps(device):
+        counts = range(500, 8192, 53)
+        warming.compile_calls(lambda rows: linear._call(use, rows, lambda t: t), device, counts)
+
+    assert kernels_of(warmed(H100, warm_up)) >= kernels_of(warmed(H100, long_steps)) != set()
+
+
 @pytest.mark.gpu
 def test_nothing_is_compiled_after_warming_up():
     from segment_gemm.runtime import compiler

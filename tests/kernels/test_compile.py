@@ -229,6 +229,9 @@ def test_linear_compiles():
     assert machine_code.in_compiler(compile_linear) == str(kernels)
 
 
+RANK_FIRST_KERNELS = ["expand", "expand_by_rank", "expand_streamed", "gluon_gemm"]
+
+
 def compile_rank_first(every_option):
     options = {"ranks": True, "scales": every_option, "affine": every_option}
     options |= {"num_slots": 32, "linear": True, "rank_first": True}
@@ -236,7 +239,7 @@ def compile_rank_first(every_option):
     widths = (14336,) if every_option else (4096, 1024, 1024)
     for program in warmed(H100, sg.lora.warmup, 4096, widths, 64, **options):
         for launch in program.launches:
-            if launch.kernel.__name__ in ("expand_by_rank", "expand", "gluon_gemm"):
+            if launch.kernel.__name__ in RANK_FIRST_KERNELS:
                 names.add(launch.kernel.__name__)
                 ptx = machine_code.check(program, f"rank first, {widths}")[-1]
                 assert "expand" not in ptx or not re.search(r"(ld|st)\.global\.b16", ptx)
@@ -245,8 +248,7 @@ def compile_rank_first(every_option):
 
 @pytest.mark.parametrize("every_option", [False, True])
 def test_slots_with_the_rank_first_compile(every_option):
-    kernels = ["expand", "expand_by_rank", "gluon_gemm"]
-    assert machine_code.in_compiler(compile_rank_first, every_option) == str(kernels)
+    assert machine_code.in_compiler(compile_rank_first, every_option) == str(RANK_FIRST_KERNELS)
 
 
 def compile_experts(capability):

@@ -23,8 +23,9 @@ from test_lora_kernels import adapters, expected
 import segment_gemm as sg
 from segment_gemm import kernels
 from segment_gemm.runtime import ops
-from segment_gemm.scheduler import concurrent
+from segment_gemm.scheduler import concurrent, formats
 from segment_gemm.scheduler import linear as scheduler
+from segment_gemm.scheduler.lora import LoraProblem
 
 SM90 = pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
 GLUON = pytest.mark.skipif(not FACTS.gluon or FACTS.capability != 90, reason="needs Gluon")
@@ -55,15 +56,15 @@ def some_slots(form):
     return random.Random(0).choices([-1, 0, 1, 2, 2, 3, 4], k=50 if GPU else 11)
 
 
-def layer(rows, k, widths, rank):
+def layer(rows, k, widths, rank, slots=4):
     weight = randn(sum(widths), k, scale=k**-0.5)
-    return randn(rows, k), weight, *adapters(4, rank, k, widths)
+    return randn(rows, k), weight, *adapters(slots, rank, k, widths)
 
 
 def check(form, x, weight, a, b, slots, bias=None, **options):
     base = x.float() @ weight.float().T + (0 if bias is None else bias.float())
     buffer = poisoned(len(x) + 2, len(weight) + 16)
-    out, plan = buffer[1:-1, 8:-8], sg.lora.plan(ints(slots), 4, capacity=len(x) + 5)
+    out, plan = buffer[1:-1, 8:-8], sg.lora.plan(ints(slots), len(a[0]), capacity=len(x) + 5)
     backend = "auto" if form == "unfused" else "sm90"
     y = sg.lora.linear(x, weight, a, b, plan, bias=bias, out=out, backend=backend, **options)
     assert y is out
@@ -128,12 +129,12 @@ def test_no_rows(form):
 
 @SM90
 @pytest.mark.kernels
-@pytest.mark.parametrize("rows", [70, 200] + [17, 64, 128, 300] * GPU)
+@pytest.mark.parametrize("rows", [70, 200] + [17, 64, 100, 128, 140, 300] * GPU)
 def test_every_tile_of_the_concurrent_form(rows, monkeypatch):
     slots = random.Random(rows).choices([-1] * 12 * (not GPU) + [-1, 0, 1, 3], k=rows)
     operands, bias = layer(rows, 264, (200,), 8), randn(200)
     force(monkeypatch, "concurrent")
-    for choice in concurrent.base_menu(rows):
+    for choice in concurrent.base_menu(LoraProblem(rows, 4, 8, 1, 264, 200, formats.HALF), FACTS):
         if choice.splits == 1 or (GPU and choice.splits == 4):
             monkeypatch.setattr(concurrent, "base", lambda *args, choice=choice: choice)
             ops.programs.clear()

@@ -14,14 +14,16 @@ from segment_gemm.runtime.operands import Matrix, Vector
 
 
 @triton.jit
-def _zeros(w_desc: tl.tensor_descriptor, ROWS: tl.constexpr, SWAP_AB: tl.constexpr) -> tl.tensor:
+def _zeros(w_desc: tl.tensor_descriptor, x_desc: tl.tensor_descriptor) -> tl.tensor:
     WIDTH: tl.constexpr = w_desc.block_shape[1]
-    return tl.zeros((WIDTH, ROWS) if SWAP_AB else (ROWS, WIDTH), tl.float32)
+    HEIGHT: tl.constexpr = x_desc.block_shape[2]
+    return tl.zeros((WIDTH, HEIGHT), tl.float32)
 
 
 @triton.jit
 def base_product(
     x_desc: tl.tensor_descriptor,
+    second_x_desc: tl.tensor_descriptor,
     w_desc: tl.tensor_descriptor,
     second_w_desc: tl.tensor_descriptor,
     base: Matrix,
@@ -30,51 +32,64 @@ def base_product(
     N: tl.tensor,
     K: tl.tensor,
     depth: tl.tensor,
-    ROW_BOXES: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SWAP_AB: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (tiles, splits). Each split of K, `depth` long, has T rows of `base`.
 
-    A box's sides are powers of two, so a tile has ROW_BOXES equal boxes of x, and one or two
-    boxes of the weight, COLUMNS wide in all. TMA is several times slower on rows past the end than
-    on real ones, so a box that would have such rows starts earlier, and repeats some.
+    The weight takes the tensor cores' 64-row side, so that a tile need not have a multiple of 64
+    ROWS. A box's sides are powers of two, so those are one or two boxes of x, and the COLUMNS one
+    or two of the weight. TMA is several times slower on rows past the end than on real ones, so a
+    box that would have such rows starts earlier, and repeats some.
+
+    The result is marked to stay in L2, or B would push it out before expand has added to it.
     """
-    ROWS: tl.constexpr = x_desc.block_shape[2]
     BLOCK_K: tl.constexpr = w_desc.block_shape[2]
     pdl_wait_and_launch(PDL)
-    row_tiles, split = tl.cdiv(T, ROW_BOXES * ROWS), tl.program_id(1)
-    l2_hints.evict_first(True, PDL)  # the tiles that share a weight run together
-    first, col = tl.program_id(0) % row_tiles * ROW_BOXES, tl.program_id(0) // row_tiles * COLUMNS
-    descs, cols = (w_desc,), (col,)  # type: tuple[tl.tensor_descriptor, ...], tuple[tl.tensor, ...]
+    x_descs, w_descs = (x_desc,), (w_desc,)  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    if second_x_desc is not None:
+        x_descs += (second_x_desc,)
     if second_w_desc is not None:
-        descs, cols = descs + (second_w_desc,), cols + (col + w_desc.block_shape[1],)
-    starts, accs = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
-    for i in tl.static_range(ROW_BOXES):
-        starts += (tl.maximum(tl.minimum((first + i) * ROWS, T - ROWS), 0),)
-        for j in tl.static_range(len(descs)):
-            accs += (_zeros(descs[j], ROWS, SWAP_AB),)
+        w_descs += (second_w_desc,)
+    row_tiles, split = tl.cdiv(T, ROWS), tl.program_id(1)
+    l2_hints.evict_first(True, PDL)  # the tiles that share a weight run together
+    row, col = tl.program_id(0) % row_tiles * ROWS, tl.program_id(0) // row_tiles * COLUMNS
+    cols = col, col + w_desc.block_shape[1]
+    firsts, starts, accs = (), (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    for i in tl.static_range(len(x_descs)):
+        firsts += (row,)
+        starts += (tl.maximum(tl.minimum(row, T - x_descs[i].block_shape[2]), 0),)
+        row += x_descs[i].block_shape[2]
+        for j in tl.static_range(len(w_descs)):
+            accs += (_zeros(w_descs[j], x_descs[i]),)
     for k in range(split * depth, tl.minimum(split * depth + depth, K), BLOCK_K):
         ws, sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
-        for j in tl.static_range(len(descs)):
-            ws += (descs[j].load([0, cols[j], k]).reshape(descs[j].block_shape[1], BLOCK_K),)
-        for i in tl.static_range(ROW_BOXES):
-            x = x_desc.load(ragged_at(starts[i], T, k)).reshape(ROWS, BLOCK_K)
-            for j in tl.static_range(len(descs)):
-                acc = accs[i * len(descs) + j]
-                sums += (tl.dot(ws[j], x.T, acc) if SWAP_AB else tl.dot(x, ws[j].T, acc),)
+        for j in tl.static_range(len(w_descs)):
+            ws += (w_descs[j].load([0, cols[j], k]).reshape(w_descs[j].block_shape[1], BLOCK_K),)
+        xs = ()  # type: tuple[tl.tensor, ...]
+        for i in tl.static_range(len(x_descs)):
+            x = x_descs[i].load(ragged_at(starts[i], T, k))
+            xs += (x.reshape(x_descs[i].block_shape[2], BLOCK_K),)
+        for i in tl.static_range(len(x_descs)):
+            for j in tl.static_range(len(w_descs)):
+                sums += (tl.dot(ws[j], xs[i].T, accs[i * len(w_descs) + j]),)
         accs = sums
-    for i in tl.static_range(ROW_BOXES):
-        m = starts[i] + tl.arange(0, ROWS)[:, None]
+    for i in tl.static_range(len(x_descs)):
+        m = starts[i] + tl.arange(0, x_descs[i].block_shape[2])[:, None]
         rows = base.ptr + (split * T + m).to(tl.int64) * base.stride_row
-        own = (m >= (first + i) * ROWS) & (m < T)
-        for j in tl.static_range(len(descs)):
-            acc = accs[i * len(descs) + j].T if SWAP_AB else accs[i * len(descs) + j]
+        for j in tl.static_range(len(w_descs)):
+            acc = accs[i * len(w_descs) + j].T
             n = (cols[j] + tl.arange(0, acc.shape[1])).to(tl.int64)[None, :]
             if bias is not None:
                 acc += tl.load(bias.ptr + n * bias.stride, (n < N) & (split == 0), 0.0)
-            tl.store(rows + n * base.stride_col, acc.to(base.ptr.dtype.element_ty), own & (n < N))
+            own = (m >= firsts[i]) & (m < T) & (n < N)
+            tl.store(
+                rows + n * base.stride_col,
+                acc.to(base.ptr.dtype.element_ty),
+                own,
+                eviction_policy="evict_last",
+            )
 
 
 @triton.jit

@@ -49,7 +49,7 @@ def slice_of(widths: tl.tuple, span: tl.tensor, columns: tl.tensor) -> Any:
 
 
 @triton.jit
-def _spans(widths: tl.tuple, row_tiles: tl.tensor, BLOCK_N: tl.constexpr) -> Any:
+def spans_of(widths: tl.tuple, row_tiles: tl.tensor, BLOCK_N: tl.constexpr) -> Any:
     """The column tiles in a span, and the spans across a row tile.
 
     Only the device knows how many row tiles there are. If they are few, each CTA gets one item.
@@ -128,7 +128,7 @@ def expand(
         pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     count = tl.load(table)
-    steps, spans = _spans(widths, count, BLOCK_N)
+    steps, spans = spans_of(widths, count, BLOCK_N)
     # Tiles are held as the product takes them: [row, column], or its transpose with SWAP_AB.
     r, columns = tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_N)
     r_h, r_b = (r[:, None], r[None, :]) if SWAP_AB else (r[None, :], r[:, None])

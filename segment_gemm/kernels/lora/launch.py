@@ -1,5 +1,6 @@
 """Turns the LoRA calls into launches."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,12 +12,15 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, matrix
 from segment_gemm.runtime.program import Note, Program
+from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import lora as scheduler
 from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
 
+from .crowds import CROWD_ROWS, find_crowds
 from .expand import LoraH
 from .expand import expand as expand_kernel
 from .expand_by_rank import expand_by_rank
+from .expand_streamed import expand_streamed
 from .shrink import ShrinkWork, sum_splits
 from .shrink import shrink as shrink_kernel
 
@@ -47,6 +51,17 @@ class PlanView(NamedTuple):
         return self.buffer.narrow(0, *self.layout.slots)
 
     @property
+    def folded_slots(self) -> Operand:
+        """The same, but -1 for the crowded rows."""
+        has_crowds = scheduler.has_crowds(self.capacity, self.slots)
+        return self.buffer.narrow(0, *self.layout.folded) if has_crowds else self.row_slots
+
+    @property
+    def crowded(self) -> Operand:
+        """The buffer of a plan of only those."""
+        return self.buffer.narrow(0, *self.layout.crowded)
+
+    @property
     def order(self) -> Operand:
         return self.buffer.narrow(0, *self.layout.order)
 
@@ -63,11 +78,20 @@ class PlanView(NamedTuple):
         return min(max_tiles(self.rows, self.slots, height), MAX_CTAS)
 
 
+def _sort(program: Program, view: PlanView, token_slots: Operand) -> None:
+    tables = [sorting.TileTable(view.table(height), height) for height in scheduler.HEIGHTS]
+    keys = sorting.keys_of(token_slots, view.slots)
+    sorting.sort(program, keys, view.order, view.row_slots, tables, places=False)
+
+
 def plan(program: Program, call: calls.LoraPlan[Operand]) -> None:
     view = PlanView(call.plan, call.capacity, call.slots, call.capacity)
-    tables = [sorting.TileTable(view.table(height), height) for height in scheduler.HEIGHTS]
-    keys = sorting.keys_of(call.token_slots, call.slots)
-    sorting.sort(program, keys, view.order, view.row_slots, tables, places=False)
+    _sort(program, view, call.token_slots)
+    if scheduler.has_crowds(call.capacity, call.slots):
+        crowded = program.scratch(torch.int32, call.capacity)
+        grid = (ceil_div(call.capacity, CROWD_ROWS.value),)
+        program.launch(find_crowds, grid, crowded, view.folded_slots, view.row_slots, view.rows)
+        _sort(program, view._replace(buffer=view.crowded), crowded)
 
 
 def lora_h_of(h: Operand) -> LoraH:
@@ -191,20 +215,29 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
         )
 
 
-def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
+def expand(
+    program: Program,
+    call: calls.LoraExpand[Operand],
+    rule: Callable[[scheduler.LoraProblem, Device], scheduler.ExpandChoice] | None = None,
+) -> None:
     (rows, n), rank, lora, dtype = call.y.shape, call.h.shape[-1], call.lora, call.lora.b[0].dtype
     problem = scheduler.LoraProblem(rows, lora.slots, rank, len(lora.b), 0, n, format_of(dtype))
     only_ranks = bool(lora.ranks and not (lora.scales or lora.affine))
     problem = problem._replace(rank_first=_is_rank_first(program, lora.b), only_ranks=only_ranks)
-    choice = scheduler.expand(problem, program.device)
+    choice = (rule or scheduler.expand)(problem, program.device)
     tile, view = choice.tile, PlanView.of(call.lora, rows)
     widths = [weights.shape[-2] for weights in call.lora.b]
     grid: tuple[int, ...] = sum(ceil_div(width, tile.n) for width in widths), view.row_ctas(tile.m)
-    kernel, constants = expand_by_rank, dict[str, Any]()
+    kernel, constants = expand_by_rank, dict[str, Any](BLOCK_R=tile.k)
     if not choice.by_rank:
-        kernel, grid = expand_kernel, (min(grid[1] * grid[0], tile.per_sm * program.device.sms),)
-        precision = program.precision(dtype)
-        constants = {"SWAP_AB": tile.swap_ab, "DEEP": rank > tile.k, "PRECISION": precision}
+        grid = (min(grid[1] * grid[0], tile.per_sm * program.device.sms),)
+    if choice.streamed:
+        kernel, depths = expand_streamed, (tile.k // 16).bit_length()
+        rank_first = not all(each.is_row_major() for each in lora.b)
+        constants = {"DEPTHS": depths, "STAGES": tile.stages, "RANK_FIRST": rank_first}
+    elif not choice.by_rank:
+        kernel, precision = expand_kernel, program.precision(dtype)
+        constants |= {"SWAP_AB": tile.swap_ab, "DEEP": rank > tile.k, "PRECISION": precision}
     program.announce("expand", choice.reason, tile)
     program.launch(
         kernel,
@@ -222,7 +255,6 @@ def expand(program: Program, call: calls.LoraExpand[Operand]) -> None:
         Hint(rank),
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
-        BLOCK_R=tile.k,
         SPLITS=min(choice.unrolled_splits, scheduler.MAX_SPLITS if call.h.ndim == 4 else 1),
         ACCUMULATE=call.accumulate,
         WAIT_FIRST=not program.launches,

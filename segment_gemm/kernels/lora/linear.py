@@ -69,24 +69,25 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     is_split = choice.splits > 1
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
     weight = pointers.as_bank([call.weight.values])
-    boxes = [tma.weights(weight, width, tile.k) if width else None for width in choice.widths]
+    x_boxes = [tma.ragged(call.x, height, tile.k) if height else None for height in choice.heights]
+    w_boxes = [tma.weights(weight, width, tile.k) if width else None for width in choice.widths]
     program.announce("base GEMM", "this tile is expected to be the fastest for these sizes", tile)
     program.launch(
         concurrent.base_product,
         (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
-        tma.ragged(call.x, tile.m // choice.row_boxes, tile.k),
-        *boxes,
+        *x_boxes,
+        *w_boxes,
         matrix(base),
         Vector(call.bias, Hint(call.bias.strides[0])) if call.bias else None,
         rows,
         Hint(n),
         k,
         ceil_div(k, choice.splits * tile.k) * tile.k,
-        ROW_BOXES=choice.row_boxes,
+        ROWS=tile.m,
         COLUMNS=tile.n,
-        SWAP_AB=tile.swap_ab,
         warps=tile.warps,
         stages=tile.stages,
+        registers=choice.registers,
         early=not concurrent_scheduler.in_lockstep(problem, choice, program.device),
     )
     shrink = concurrent_scheduler.shrink(problem, choice, program.device)
@@ -132,9 +133,12 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
         Product(call.out, call.x, pointers.as_bank([call.weight.values])),
         work.Dense(rows, late, counter),
         GLUON_TILE,
-        lora=kernel.LoraOperands(stacked, b, view.row_slots, own.ranks, own.scales),
+        lora=kernel.LoraOperands(stacked, b, view.folded_slots, own.ranks, own.scales),
         output=kernel.Output(bias=Vector(call.bias, call.bias.strides[0]) if call.bias else None),
     )
+    if lora.has_crowds(own.capacity, own.slots):
+        crowded = replace(own, plan=view.crowded, affine=[])
+        launch.expand(program, replace(delta, lora=crowded).expand(lora_h), lora.expand_of_crowds)
     if own.affine:
         rescale(program, call.out, own.affine, view, own.ranks, rank)
 

@@ -85,6 +85,7 @@ def shrink(
             EVICT_X_FIRST,
         )
         tile += tl.num_programs(2)
+        column = (column + 1) % tl.num_programs(0)  # a low rank has work for only the first ones
         entry = coordinates_of(work.table, tl.minimum(tile, count - 1))
     pdl_wait(PDL and CONCURRENT)  # so that the kernels after this one also wait for the base GEMM
 

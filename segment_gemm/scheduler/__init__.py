@@ -7,6 +7,7 @@ These decisions let the rest of a batch change a row's order of summation, or it
 - `lora.shrink` and `lora.splits`: how many CTAs share K, and the tile's `k_slices`.
 - `moe.shrink`: the tile's `k_slices`.
 - `linear.choose`: the folded form rounds y once, and the others round the base product first.
+- `lora.has_crowds`: in that form, a row among many adapters is rounded as in the others.
 - `concurrent.base` and `concurrent.shrink`: how many CTAs share K.
 - `linear.folded_shrink`: an early shrink does not split K, and one that runs first may.
 - `linear.shares_shrink`: a shared shrink has more slices, and so may split K another way.

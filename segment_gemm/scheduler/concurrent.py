@@ -102,8 +102,8 @@ def base_menu(problem: lora.LoraProblem, device: Device) -> list[Base]:
     height = rounded_rows(rows)
     for splits in range(1, MAX_BASE_SPLITS + 1):
         if rows <= 64:  # with a shorter pipeline, two CTAs share an SM
-            crowded = ceil_div(problem.n, 64) * splits > device.sms
-            tiles = [_tile(height, 64, 128, stages=5 if height == 64 else 4 if crowded else 6)]
+            shares = ceil_div(problem.n, 64) * splits > device.sms
+            tiles = [_tile(height, 64, 128, stages=5 if height == 64 else 4 if shares else 6)]
         elif rows <= 128:
             tiles = [each for each in _TILES if each.m in (64, 128, height) and each.n < 256]
         else:
@@ -118,7 +118,7 @@ def _shrink_room(idle_sms: int, tile: Tile, device: Device) -> int:
 
 
 def _shrink_us(gemm: Base, problem: lora.LoraProblem, device: Device) -> float:
-    """Its few CTAs keep so little in flight that each step takes half of memory's latency."""
+    """Its few CTAs keep so little in flight that memory's latency sets the time of a step."""
     tile, width = _LOW_SHRINK, lora.mean_rank(problem) * problem.slices
     steps = expected_tiles(problem.rows, min(problem.slots, 32), width, tile.m, tile.n) * problem.k
     room = _shrink_room(-gemm.ctas(problem) % device.sms, tile, device)
@@ -157,15 +157,13 @@ def keeps_up(problem: lora.LoraProblem, device: Device) -> bool:
 
     cuBLAS has tiles of more sizes, which count once there are several waves to fill.
     """
-    gemm = base(problem, device)
-    if _shrink_us(gemm, problem, device) > device.tuning.late_shrink * _gemm_us(
-        gemm, problem, device
-    ):
+    gemm, tuning = base(problem, device), device.tuning
+    if _shrink_us(gemm, problem, device) > tuning.late_shrink * _gemm_us(gemm, problem, device):
         return False
     waves = ceil_div(gemm.ctas(problem), device.sms)
     computed = waves * device.sms * gemm.tile.m * gemm.tile.n / gemm.splits
-    useful = problem.rows * problem.n / (computed * gemm.slowdown(device.tuning))
-    return waves == 1 or useful >= device.tuning.full_waves
+    useful = problem.rows * problem.n / (computed * gemm.slowdown(tuning))
+    return waves == 1 or useful >= tuning.full_waves
 
 
 def in_lockstep(problem: lora.LoraProblem, gemm: Base, device: Device) -> bool:

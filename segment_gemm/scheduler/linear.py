@@ -13,8 +13,6 @@ from .tuning import Tuning
 
 MAX_FOLDED_RANK = 511  # two ranks and a slot must fit in 30 bits
 MAX_FOLDED_SLICES = 3  # each has a TMA descriptor of its own
-
-
 # Long steps are scheduled as the next multiple of the first size, up to the second, and so on.
 _ROW_STEPS = ((128, 8192), (1024, 32768))
 
@@ -76,9 +74,8 @@ def choose(
     if no_fold := _why_not_folded(problem, widths, operands, device):
         return FormChoice(form, no_fold if form is Form.UNFUSED else form.value)
     problem = _long_rows(problem)
-    form = (
-        Form.FOLDED if _folded_us(problem, device) < _two_pass_us(problem, form, tuning) else form
-    )
+    if _folded_us(problem, device) < _two_pass_us(problem, form, tuning):
+        form = Form.FOLDED
     return FormChoice(form, form.value)
 
 

@@ -80,19 +80,15 @@ def experts_forward(
 def _method_of(holder: Any) -> Any:
     """The `quant_method` in the config of a model or a module."""
     settings = getattr(getattr(holder, "config", None), "quantization_config", None)
-    return (settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})).get(
-        "quant_method"
-    )
+    return getattr(settings, "__dict__", settings or {}).get("quant_method")
 
 
 def layers(model: nn.Module) -> dict[str, str]:
     """Warns if none of them are experts, or if Transformers has dequantised those."""
     modules = dict(model.named_modules())
     stacked = {path: each for path, each in modules.items() if hf_experts.is_stacked(each)}
-    found = {
-        path: _describe(each) for path, each in stacked.items() if not hf_experts.why_not(each)
-    }
-    report = {path: how for path, how in found.items() if how}
+    ours = [path for path, each in stacked.items() if not hf_experts.why_not(each)]
+    report = {path: how for path in ours if (how := _describe(stacked[path]))}
     # Once it has dequantised a model on request, Transformers leaves only this flag.
     was_quantized = any(
         vars(each).get("is_quantized") is False or _method_of(each) in schemes.METHODS
@@ -112,11 +108,8 @@ def layers(model: nn.Module) -> dict[str, str]:
 
 def _describe(module: Any) -> str | None:
     """None if its scales are of a kind that the forward refuses."""
-    activation, normed, scaled = (
-        gate_of(module).activation,
-        hf_experts.has_norm(module),
-        hf_experts.is_fp8(module),
-    )
+    activation, normed = gate_of(module).activation, hf_experts.has_norm(module)
+    scaled = hf_experts.is_fp8(module)
     try:
         if scaled:
             scales_of(module)

@@ -23,24 +23,9 @@ from .quantizer import PackedConfig
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 # These would load other files, or hold the experts otherwise.
-NOT_WHEN_QUANTIZED = (
-    *(
-        "adapter_kwargs",
-        "device_mesh",
-        "disable_mmap",
-        "distributed_config",
-        "gguf_file",
-        "proxies",
-    ),
-    *(
-        "ignore_mismatched_sizes",
-        "quantization_config",
-        "state_dict",
-        "tp_plan",
-        "tp_size",
-        "variant",
-    ),
-)
+NOT_WHEN_QUANTIZED = """
+    adapter_kwargs device_mesh disable_mmap distributed_config gguf_file ignore_mismatched_sizes
+    proxies quantization_config state_dict tp_plan tp_size variant""".split()
 SAME_MODELS = {"kimi_k2": "deepseek_v3"}  # whose own code Transformers has under another name
 _QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 
@@ -50,7 +35,7 @@ def load(source: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     name = options.setdefault("experts_implementation", hf_experts.BACKEND)
     if name != hf_experts.BACKEND:
         raise ValueError(f"experts_implementation is {name!r}; leave it out")
-    fetching = {name: options[name] for name in HUB_OPTIONS if options.get(name)}
+    fetching = {name: options[name] for name in HUB_OPTIONS if name in options}
     files = Files(source, fetching.pop("revision", None), **fetching)
     if not files.config:
         raise ValueError(f"{source} has no {CONFIG}; pass a model's folder or its Hub id")

@@ -18,6 +18,7 @@ from segment_gemm.gemm.masked import masked_gemm
 from segment_gemm.gemm.quantize import BLOCKS, quantize_fp8
 from segment_gemm.lora.planning import token_slots_op
 from segment_gemm.moe import routing
+from segment_gemm.scheduler.formats import ENCODINGS
 
 from .operands import Draw
 
@@ -87,7 +88,8 @@ def adapters(
     tables["affine"] = [d.scales(slots, 2, n) for n in widths if "affine" in extras]
     y = d.output(rows, sum(widths), random=call != "linear")
     if call == "linear":
-        weight, bias = d.normal(sum(widths), k, std=k**-0.5), d.normal(sum(widths))
+        weight, tables["w_scale"] = d.matrices(*[1] * (d.format in ENCODINGS), sum(widths), k)
+        bias = d.normal(sum(widths))
         return lambda: lora.linear(x, weight, a, b, plan(), bias=bias, out=y, **tables)
     if call == "expand":
         return lambda: lora.expand(y, lora.shrink(x, a, plan(), **ranks), b, plan(), **tables)

@@ -40,6 +40,7 @@ FAMILIES = (
     Family("lora.linear, padded", partial(_linear, rank=64, extras=_PADDED), rows=_LINEAR_ROWS),
     Family("lora.linear, crowded", partial(_wide_linear, slots=17, extras=_PADDED), rows=[1500]),
     Family("lora.linear, DoRA", partial(_wide_linear, extras=_DORA), rows=(5, 1400, 1500)),
+    Family("lora.linear, quantised", _linear, ("fp8", FOUR_BIT[2])),
     Family("experts", calls.experts, EVERY_FORMAT),
     Family("experts, GPT-OSS", partial(calls.experts, activation="gpt_oss"), ["mxfp4"]),
     Family("GEMM", calls.gemm, (*EVERY_FORMAT, "fp8-ue8m0")),

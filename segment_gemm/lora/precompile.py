@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from segment_gemm.gemm.explanation import weights_stand_in
 from segment_gemm.runtime import calls, checks, devices, warming
 from segment_gemm.runtime.rehearsal import Explanation, Rehearsal, meta
 from segment_gemm.scheduler.linear import row_ranges
 from segment_gemm.scheduler.lora import keeps_rank_first
+from segment_gemm.weights.packed import PackedWeights, fields_of
 
 from . import delta, fused_linear, planning
 from .delta import Slices
@@ -22,11 +24,14 @@ ROW_COUNTS = sorted({*warming.ROW_COUNTS, *row_ranges()})
 
 def explain(
     x: Tensor,
-    weight: Tensor | None,
+    weight: Tensor | PackedWeights | None,
     a: Slices,
     b: Slices,
     plan: planning.Plan,
     *,
+    w_scale: Tensor | None = None,
+    x_fp8: Tensor | None = None,
+    x_scale: Tensor | None = None,
     bias: Tensor | None = None,
     ranks: Tensor | None = None,
     scales: Tensor | None = None,
@@ -47,12 +52,12 @@ def explain(
     lora = calls.LinearAdapters(*delta.lora_fields(plan, a, b))
     args["plan"] = replace(plan, _buffer=rehearsal.stand_in("plan", lora.plan))
     args["backend"], out = backend, rehearsal.stand_in("out", out)
+    base = {"weight": weight, "bias": bias, "w_scale": w_scale, "x_fp8": x_fp8, "x_scale": x_scale}
     if weight is not None:
-        weight, bias = rehearsal.stand_in("weight", weight), rehearsal.stand_in("bias", bias)
-        call = functools.partial(fused_linear.linear, weight=weight, bias=bias, out=out, **args)
-        return rehearsal.run(call, backend)
-    if bias is not None:
-        raise ValueError("bias is that of lora.linear; pass its weight as well, or leave it out")
+        args |= {name: weights_stand_in(rehearsal, name, value) for name, value in base.items()}
+        return rehearsal.run(functools.partial(fused_linear.linear, out=out, **args), backend)
+    if name := next((name for name, value in base.items() if value is not None), None):
+        raise ValueError(f"{name} is that of lora.linear; pass its weight as well, or leave it out")
     if out is None:
         checks.tensor("x", x, 2, checks.FLOATS)
         widths = (each.shape[-2] for each in lora.b if (checks.ndim_of(each) or 0) > 1)
@@ -72,6 +77,8 @@ def warmup(
     affine: bool = False,
     linear: bool = False,
     bias: bool = False,
+    weight: Tensor | PackedWeights | None = None,
+    w_scale: Tensor | None = None,
     rank_first: bool = False,
     out_dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
@@ -79,16 +86,18 @@ def warmup(
     """Compile `plan`, `add_delta`, `shrink` and `expand` for one projection and any token count.
 
     `ranks`, `scales` and `affine` say whether the calls will pass them, the scales in fp32.
-    `linear` also compiles that call, with a `bias` or without. `out_dtype` is that of `y`, if it is
-    not `dtype`. `rank_first` says that each `b` will be the `.mT` of [slots, R, out].
+    `linear` also compiles that call, with a `bias` or without. If its weight is quantised, pass
+    the `weight` and any `w_scale`, which may be on the meta device. `out_dtype` is that of `y`, if
+    it is not `dtype`. `rank_first` says that each `b` will be the `.mT` of [slots, R, out].
     """
     checks.floating("dtype", dtype)
     for name, size in (("d_in", d_in), ("max_rank", max_rank), *(("d_outs", n) for n in d_outs)):
         checks.count(name, size, least=1)
     checks.count("the number of d_outs", len(d_outs), least=1)
     checks.count("num_slots", num_slots, 1, planning.MAX_SLOTS)
-    if bias and not linear:
-        raise ValueError("bias is that of lora.linear; pass linear=True as well, or leave it out")
+    for name, given in (("bias", bias or None), ("weight", weight), ("w_scale", w_scale)):
+        if given is not None and not linear:
+            raise ValueError(f"{name} is that of lora.linear; pass linear=True as well, or omit it")
     checks.floating("out_dtype", out_dtype := out_dtype or dtype)
     if linear and out_dtype != dtype:
         raise ValueError(f"out_dtype is {out_dtype}, but lora.linear gives {dtype}; leave one out")
@@ -97,7 +106,10 @@ def warmup(
     by_output = [meta(dtype, num_slots, width, max_rank) for width in d_outs]
     b, facts = by_rank if rank_first else by_output, devices.facts(devices.resolve(device))
     of_a_pool = by_rank if keeps_rank_first(max_rank, checks.format_of(dtype), facts) else by_output
-    weight, biases = meta(dtype, sum(d_outs), d_in), meta(dtype, sum(d_outs)) if bias else None
+    weight = meta(dtype, sum(d_outs), d_in) if weight is None else weight
+    base = weights_stand_in(Rehearsal(None), "weight", weight)
+    w_scale = Rehearsal(None).stand_in("w_scale", w_scale)
+    biases = meta(dtype, sum(d_outs)) if bias else None
     tables: dict[str, Any] = {
         "ranks": meta(torch.int32, num_slots) if ranks else None,
         "scales": meta(torch.float32, num_slots) if scales else None,
@@ -110,10 +122,11 @@ def warmup(
         delta.add_delta(y, x, a, b, plan, **tables)
         delta.expand(y, delta.shrink(x, a, plan, ranks=tables["ranks"]), b, plan, **tables)
         if linear:
-            fused_linear.linear(x, weight, a, b, plan, bias=biases, **tables)
+            fused_linear.linear(x, base, a, b, plan, w_scale=w_scale, bias=biases, **tables)
         if affine:
             lora = calls.LinearAdapters(*delta.lora_fields(plan, a, of_a_pool, **tables))
-            call = calls.LoraLinear(y, x, calls.Weights(weight), biases, None, lora, "auto")
+            held = calls.Weights(*fields_of(base, w_scale, "w_scale"))
+            call = calls.LoraLinear(y, x, held, None, None, biases, None, lora, "auto")
             _calls_of_a_pool(call, linear)
 
     warming.compile_calls(each_call, device, ROW_COUNTS)

@@ -10,7 +10,9 @@ from segment_gemm.scheduler.lora import CROWD, has_crowds, layout
 from segment_gemm.scheduler.menus import GLUON_TILE
 
 from . import sorting
+from .fp8 import quantize_fp8
 from .gemm import product
+from .packed import matrix
 
 
 def _sort(buffer: Tensor, keys: Tensor, call: calls.LoraPlan[Tensor]) -> Tensor:
@@ -108,8 +110,21 @@ def add_delta(call: calls.LoraAddDelta[Tensor]) -> None:
     expand(call.expand(h))
 
 
+def _quantized_product(call: calls.LoraLinear[Tensor]) -> Tensor:
+    x, weight, values, scales = call.x, call.weight, call.x_fp8, call.x_scale
+    if weight.name:
+        return product(x, matrix(weight, 0))
+    if values is None:
+        values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty((len(x), call.scales_per_row), dtype=torch.float32)
+        quantize_fp8(call.quantize(values, scales))
+    return product(values, weight.values, scales, weight.scales)
+
+
 def linear(call: calls.LoraLinear[Tensor]) -> None:
-    if call.bias is None:
+    if call.weight.scales is not None:
+        call.out.copy_(_quantized_product(call) + (0 if call.bias is None else call.bias))
+    elif call.bias is None:
         torch.mm(call.x, call.weight.values.T, out=call.out)
     else:
         torch.addmm(call.bias, call.x, call.weight.values.T, out=call.out)

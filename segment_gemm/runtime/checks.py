@@ -219,15 +219,15 @@ def w_scale(
     column_major: bool = True,
     by_row_blocks: bool = False,
 ) -> None:
-    """For weights of `shape`, with the dtype and device of `like`."""
-    count, rows, columns = shape
+    """For weights of `shape`, a bank or one matrix, with the dtype and device of `like`."""
+    *count, rows, columns = shape
     forms = {
-        "each weight": (count,),
-        "each output channel": (count, rows, 1) if column_major else (count, 1, columns),
-        "128x128 blocks": (count, ceil_div(rows, SCALE_BLOCK), ceil_div(columns, SCALE_BLOCK)),
+        "each weight": (*count,),
+        "each output channel": (*count, rows, 1) if column_major else (*count, 1, columns),
+        "128x128 blocks": (*count, ceil_div(rows, SCALE_BLOCK), ceil_div(columns, SCALE_BLOCK)),
     }
     if by_row_blocks:
-        forms["1x128 blocks"] = (count, rows, ceil_div(columns, SCALE_BLOCK))
+        forms["1x128 blocks"] = (*count, rows, ceil_div(columns, SCALE_BLOCK))
     _scale(name, scale, like, forms)
 
 

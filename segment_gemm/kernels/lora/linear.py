@@ -18,7 +18,7 @@ from segment_gemm.scheduler import lora
 from segment_gemm.scheduler.menus import GLUON_TILE
 from segment_gemm.scheduler.tiles import ceil_div, power_of_two
 
-from . import concurrent, fold, launch
+from . import concurrent, fold, launch, quantized
 
 SUM_COLUMNS = 1024  # for one CTA of `sum_base`
 ADDED_ROWS = 32  # for one of `fold.add_splits`
@@ -26,6 +26,8 @@ RESCALED_COLUMNS = 2048  # and of `fold.rescale`
 
 
 def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
+    if call.weight.scales:
+        return quantized.linear(program, call)
     weight, b = call.weight.values, [launch.stack(each) for each in call.lora.b]
     operands = scheduler.Operands(
         tma_reads_base=not (tma.why_not("x", call.x) or tma.why_not("weight", weight)),

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Generic
 
+from segment_gemm.scheduler.formats import SCALE_BLOCK, Format
+
 from .common import Call, Count, T, Weights
+from .gemm import QuantizeFp8
 
 
 @dataclass
@@ -89,15 +92,31 @@ class LoraAddDelta(Call, Generic[T]):
 
 @dataclass
 class LoraLinear(Call, Generic[T]):
-    BATCHED = "out x h lora_plan lora_capacity"
+    BATCHED = "out x x_fp8 x_scale h lora_plan lora_capacity"
 
     out: T
     x: T
     weight: Weights[T]  # one matrix
+    x_fp8: T | None  # x as an FP8 weight takes it, if the caller has already quantised it
+    x_scale: T | None
     bias: T | None
     h: T | None  # shrink's partial sums, if the caller already has them
     lora: LinearAdapters[T]
     backend: str
+
+    @property
+    def format(self) -> Format:
+        return self.weight.format(self.x)
+
+    @property
+    def scales_per_row(self) -> int:
+        """Of x, once it is quantised for an FP8 weight: as many as that has along K."""
+        scales = self.weight.scales
+        return scales.shape[1] if scales is not None and scales.ndim else 1
+
+    def quantize(self, values: T, scales: T) -> QuantizeFp8[T]:
+        columns = SCALE_BLOCK if self.scales_per_row > 1 else -1
+        return QuantizeFp8(scales, values, self.x, rows=1, columns=columns, backend=self.backend)
 
     def delta(self) -> LoraAddDelta[T]:
         """What it adds to the base product."""

@@ -1,6 +1,7 @@
 """Reads the shapes of a model's layers, on one tensor-parallel rank, from its config.json."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from segment_gemm.moe.experts import ACTIVATIONS, MAX_EXPERTS, MAX_TOP_K
@@ -9,8 +10,14 @@ from segment_gemm.moe.loading.families import EXPERTS, SHARED_EXPERTS, SHARED_WI
 from segment_gemm.weights import hub
 from segment_gemm.weights.files import CONFIG
 from segment_gemm.weights.hub import Config
-from segment_gemm.weights.schemes import MODELOPT_FILE, Quantization, settings_beside, settings_in
-from segment_gemm.weights.stored import Scheme
+from segment_gemm.weights.schemes import (
+    MODELOPT_FILE,
+    Quantization,
+    Unlisted,
+    settings_beside,
+    settings_in,
+)
+from segment_gemm.weights.stored import GPT_OSS_MXFP4, Scheme
 
 MAX_SIZE = 2**20
 
@@ -171,6 +178,23 @@ class Model:
         if (quantization := Quantization.of(self.config)) is None:
             return None
         return quantization.expert_scheme(self._size("num_hidden_layers", default=1) // 2)
+
+    def projection_scheme(self, projection: str) -> Scheme | None:
+        """Likewise for a projection. With no tensors to go by, it reads which ones were skipped."""
+        if (quantization := Quantization.of(self.config)) is None:
+            return None
+        layer = self._size("num_hidden_layers", default=1) // 2
+        module = projection.removeprefix("shared-").removeprefix("gate").removesuffix("kv")
+        parents = ["mlp"] if module in ("up", "down") else ["self_attn"]
+        if projection.startswith("shared-"):
+            parents = ["mlp.shared_experts", "mlp.shared_expert"]
+        names = [f"model.layers.{layer}.{each}.{module.partition('-')[0]}_proj" for each in parents]
+        if not any(map(quantization.skips, names)):
+            for name in names:
+                with suppress(Unlisted):
+                    scheme = quantization.scheme_of(name)
+                    return None if scheme.format is GPT_OSS_MXFP4 else scheme  # only its experts
+        return None
 
     def _attention(self) -> list[Widths]:
         heads, own_heads = self._size(*HEADS), self._shard(*HEADS)

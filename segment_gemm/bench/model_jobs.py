@@ -103,8 +103,12 @@ def suite(setup: Setup, on_cpu: bool, names: Sequence[str] | None = None) -> Sui
         jobs.append(_on(moe_lora.JOB, loads))
     if set(ADAPTED) & set(parts):
         projections = _projections(model, on_cpu, notes)
-        notes.append(f"Adapters: {setup.adapters} of rank {setup.rank}. Projections are in bf16.")
-        jobs += [job for job in _adapter_jobs(setup, projections, tokens) if job.name in parts]
+        notes.append(f"Adapters: {setup.adapters} of rank {setup.rank}.")
+        notes.append("Projections are in bf16, but for any that follow.")
+        bases = {
+            each: _base(model, each, notes) if "linear" in parts else {} for each in projections
+        }
+        jobs += [job for job in _adapter_jobs(setup, bases, tokens) if job.name in parts]
     for job in jobs:
         if not on_cpu and (small := [load.name for load in job.workloads if _stays_cached(load)]):
             notes.append(
@@ -165,9 +169,29 @@ def _in_4_bits(layer: ExpertShape, scheme: Scheme, notes: list[str]) -> Moe4:
         notes.append(f"The intermediate size is padded to {layer.intermediate}, for whole groups.")
     if (group := math.gcd(whole, layer.hidden, layer.intermediate)) != scheme.group:
         notes.append(f"Scales are repeated for groups of {group}, which divide both widths.")
+    return Moe4("", "", 0, **layer._asdict(), **_encoding(scheme), group=group)
+
+
+def _encoding(scheme: Scheme) -> dict[str, Any]:
     asymmetric = "zero_points" in scheme.format.fields and not scheme.symmetric
-    encoding: dict[str, Any] = {"format": scheme.format.kind, "zero_points": asymmetric}
-    return Moe4("", "", 0, **layer._asdict(), **encoding, group=group)
+    return {"format": scheme.format.kind, "zero_points": asymmetric}
+
+
+def _base(model: Model, projection: Widths, notes: list[str]) -> dict[str, Any]:
+    """The fields of an `AdaptedLinear` that give its base the model's format."""
+    name, k = projection.name, projection.d_in
+    try:
+        if (scheme := model.projection_scheme(name)) is None:
+            return {}
+        is_fp8, whole = scheme.format.kind == stored.FP8, scheme.group or 128
+        if not scheme.fits_linear or (not is_fp8 and k % min(whole, 32)):
+            raise ValueError(f"lora.linear is not timed on {scheme} with {k} inputs")
+    except ValueError as reason:
+        notes.append(f"The base of {name} is timed in bf16, since {reason}.")
+        return {}
+    notes.append(f"The base of {name} is {scheme}, and alone it runs on our own GEMM.")
+    group = scheme.group if is_fp8 else math.gcd(whole, k)
+    return _encoding(scheme) | {"height": scheme.height, "group": group}
 
 
 def _sizes(layer: ExpertShape) -> str:
@@ -193,7 +217,7 @@ def _shapes(projections: Sequence[Widths]) -> str:
     return ", ".join(f"{p.name} {p.d_in} to {'+'.join(map(str, p.d_outs))}" for p in projections)
 
 
-def _adapter_jobs(setup: Setup, projections: Sequence[Widths], batches: Sequence[int]) -> list[Job]:
+def _adapter_jobs(setup: Setup, bases: dict[Widths, Any], batches: Sequence[int]) -> list[Job]:
     deltas, layers = [], []
     for tokens in batches:
         regime, slots, rank = _regime(tokens), setup.adapters, setup.rank
@@ -201,8 +225,8 @@ def _adapter_jobs(setup: Setup, projections: Sequence[Widths], batches: Sequence
         # The LoRA job's requests have equal lengths.
         most = step.singles or -(-tokens // PROMPT_TOKENS)
         requests = max(count for count in range(1, most + 1) if tokens % count == 0)
-        for name, d_in, d_outs in projections:
-            layers.append(layer := AdaptedLinear(step, name, d_in, d_outs))
+        for (name, d_in, d_outs), base in bases.items():
+            layers.append(layer := AdaptedLinear(step, name, d_in, d_outs, **base))
             length = tokens // requests
             deltas.append(Lora(layer.name, regime, requests, length, slots, rank, d_in, d_outs))
     return [_on(lora.JOB, deltas), _on(linear.JOB, layers)]
@@ -256,7 +280,7 @@ def _rotation(load: Any) -> tuple[int, int]:
     if isinstance(load, Moe):
         experts = load.top_k * min(load.tokens, load.experts // load.top_k)
         return experts * load.expert_bytes(), MAX_EXPERT_COPIES
-    read = load.weight_bytes() if isinstance(load, Lora) else 2 * load.weights(adapters=0)
+    read = load.weight_bytes() if isinstance(load, Lora) else load.base_bytes
     return read, MAX_COPIES
 
 
@@ -275,5 +299,8 @@ def _bytes_held(load: Moe | Lora | AdaptedLinear, device: torch.device) -> int:
     if isinstance(load, Lora):
         tokens, weights = load.tokens, 2 * load.adapters * load.adapter_size
     else:
-        tokens, weights = load.step.tokens, 2 * load.weights(adapters=load.step.slots)
+        tokens, weights = (
+            load.step.tokens,
+            read + 2 * (load.weights(load.step.slots) - load.weights(0)),
+        )
     return copies * weights + 16 * tokens * (load.d_in + sum(load.d_outs))

@@ -10,12 +10,14 @@ from segment_gemm.scheduler.formats import SCALE_BLOCK
 
 from . import stored
 from .hub import Config, Folder, language_model, sections, setting
+from .regexes import Regexes
 from .rules import Rules
 from .settings import check_keys, refusal
 from .stored import Scheme, StoredFormat
 
 MODELOPT_FILE = "hf_quant_config.json"
 KEYS = ("quantization_config", "compression_config")
+SKIPPED = "ignore ignored_layers exclude exclude_modules modules_to_not_convert".split()
 FP8_BLOCK_SHAPES = ([SCALE_BLOCK, SCALE_BLOCK], [1, SCALE_BLOCK])
 # Settings may tell matrices apart by name. These are the usual ones of an expert's.
 EXPERT_MATRICES = (
@@ -405,7 +407,7 @@ class Quantization:
         implied = next((name for key, name in IMPLIED_METHODS.items() if key in settings), None)
         name = _first(settings, "quant_method", default=implied)
         method = _choose("quant_method", name, METHODS)
-        self._scheme_of = method.open(settings)
+        self._scheme_of, self._settings = method.open(settings), settings
         _require(settings, "method", name, default=name)  # GPTQModel's name for it
         check_keys(settings, ("quant_method", "method", *method.keys))
 
@@ -424,6 +426,19 @@ class Quantization:
         except ValueError as error:
             kind = Unlisted if isinstance(error, Unlisted) else ValueError
             raise kind(f"{name}: {error}") from error
+
+    def skips(self, name: str) -> bool:
+        """A guess from the lists of skipped modules: regexes, globs or parts of names."""
+        own, regexes = self._settings, Regexes("a list of skipped modules")
+        own = own | setting(own, "quantization", dict, {})
+        listed = [str(each) for key in SKIPPED for each in setting(own, key, list, [])]
+        listed += [f"re:{key[2:]}" for key in setting(own, "dynamic", dict, {}) if key[:2] == "-:"]
+        return any(
+            regexes.matches(each[3:], name)
+            if each.startswith("re:")
+            else fnmatch.fnmatchcase(f".{name}.", f"*.{each}.*")
+            for each in (each.replace("language_model.", "") for each in listed)
+        )
 
     def expert_scheme(self, layer: int) -> Scheme:
         """With no tensors to go by: that of a layer's experts, under the usual names."""

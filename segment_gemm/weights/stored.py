@@ -213,6 +213,12 @@ class Scheme(NamedTuple):
             return f"{name} is {self}, and the kernels take groups of {SCALE_BLOCK}"
         return None
 
+    @property
+    def fits_linear(self) -> bool:
+        """Whether `lora.linear` takes it. Only experts take FP8 scales in 1x128 blocks."""
+        by_row_blocks = self.format.kind == FP8 and self.group and self.height == 1
+        return not (self.why_not("") or by_row_blocks)
+
     def __str__(self) -> str:
         if self.height is None:
             return f"{self.format.name} with one scale"

@@ -129,6 +129,50 @@ def test_experts_run_in_the_models_own_format_and_pass_the_check(changes, job, f
         assert list(result) == ["error"], (case.name, result)
 
 
+GPTQ = quantised("gptq", bits=4, group_size=128)
+
+
+@pytest.mark.parametrize(
+    ("changes", "fields"),
+    [
+        (quantised("fp8", weight_block_size=[128, 128]), {"format": "fp8", "height": 128}),
+        (quantised("fp8"), {"format": "fp8", "height": None}),
+        (
+            compressed("float-quantized", type="float", num_bits=8, strategy="channel"),
+            {"format": "fp8", "height": 1, "group": None},
+        ),
+        (quantised("awq", bits=4, group_size=128), {"zero_points": True, "group": 64}),
+        (quantised("modelopt", quant_algo="NVFP4"), {"format": "nvfp4"}),
+    ],
+)
+def test_projections_run_in_the_models_own_format_and_pass_the_check(changes, fields):
+    (job,), _ = suite(Setup("m", DENSE | changes, ["linear"], [5], tp=2), on_cpu=True)
+    assert fields.items() <= vars(job.workloads[-1]).items()
+    for case in runner.select([job], CPU, "auto", re.compile("down")):
+        result = runner.run_case(case, CPU, timed=False)
+        assert list(result) == ["error"], (case.name, result)
+
+
+@pytest.mark.parametrize(
+    ("settings", "plain"),
+    [
+        ({"modules_to_not_convert": ["lm_head", "mlp.gate", "model.layers.1"]}, ""),
+        ({"modules_to_not_convert": ["model.layers.*.self_attn"]}, "qkv o"),
+        ({"ignore": ["re:.*shared_experts.*"]}, "shared-gateup shared-down"),
+        ({"ignore": ["model.language_model.layers.12.self_attn.o_proj"]}, "o"),
+        ({"dynamic": {"-:.*attn.*": {}}}, "qkv o"),
+        ({"dynamic": {".*q_proj": {"bits": 8}}}, "qkv"),
+        ({"quant_method": "bitsandbytes"}, "qkv o shared-gateup shared-down"),
+    ],
+)
+def test_projections_that_are_skipped_or_in_another_format_are_in_bf16(settings, plain):
+    config = MOE | {"num_hidden_layers": 24, "n_shared_experts": 1}
+    config["quantization_config"] = GPTQ["quantization_config"] | settings
+    (job,), notes = suite(Setup("m", config, ["linear"], [1]), on_cpu=True)
+    assert [each.projection for each in job.workloads if each.format == "bf16"] == plain.split()
+    assert sum("on our own GEMM" in note for note in notes) == 4 - len(plain.split())
+
+
 def test_peers_that_have_only_swiglu_decline_another_gate():
     (job,), _ = suite(Setup("m", MOE | {"hidden_act": "gelu"}, ["moe"], [1]), on_cpu=False)
     for case in runner.select([job], torch.device("cuda"), "auto", re.compile("vllm|triton")):

@@ -17,16 +17,17 @@ from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_
 from segment_gemm.bench.operands import FourBit
 from segment_gemm.bench.peers import moe4 as peers
 from segment_gemm.bench.peers.moe import swiglu_only
-from segment_gemm.bench.workloads import MOE4, MOE4_CPU, Moe4
+from segment_gemm.bench.workloads import MOE4, MOE4_CPU, AdaptedLinear, Moe4
 from segment_gemm.weights.packed import PackedWeights, pack_4bit
 
 CODE_RMS = {"int4": 4.6, "mxfp4": 2.9, "nvfp4": 2.9}  # of uniform codes; the scales undo it
 
 
-def _weights(load: Moe4, n: int, k: int, generator: torch.Generator) -> FourBit:
+def weights_of(load: Moe4 | AdaptedLinear, n: int, k: int, generator: torch.Generator) -> FourBit:
     source: dict[str, Any] = {"generator": generator, "device": generator.device}
-    groups = load.experts, n, k // load.group
-    codes = torch.randint(256, (load.experts, n, k // 2), dtype=torch.uint8, **source)
+    count = load.experts if isinstance(load, Moe4) else 1
+    groups = count, n, k // (load.group or k)
+    codes = torch.randint(256, (count, n, k // 2), dtype=torch.uint8, **source)
     scales, size = torch.rand(groups, **source) + 0.5, k**-0.5 / CODE_RMS[load.format]
     global_scale = None
     if load.format == "nvfp4":
@@ -35,13 +36,13 @@ def _weights(load: Moe4, n: int, k: int, generator: torch.Generator) -> FourBit:
         scales = ((scales * size).log2().round() + 127).byte()
     else:
         scales = (scales * size).bfloat16()
-    biased = load.activation == "gpt_oss"
+    biased = isinstance(load, Moe4) and load.activation == "gpt_oss"
     return FourBit(
         load.format,
         codes,
         scales,
         torch.randint(16, groups, dtype=torch.uint8, **source) if load.zero_points else None,
-        torch.randn(load.experts, n, dtype=torch.bfloat16, **source) if biased else None,
+        torch.randn(count, n, dtype=torch.bfloat16, **source) if biased else None,
         global_scale,
     )
 
@@ -51,7 +52,7 @@ def inputs(load: Moe4, device: torch.device) -> Inputs:
     ids = torch.tensor(load.topk_ids, dtype=torch.int32, device=device)
     x, weights = random(load.tokens, load.hidden), random(*ids.shape).float().softmax(1)
     banks = [
-        [_weights(load, n, k, generator) for n, k in load.shapes]
+        [weights_of(load, n, k, generator) for n, k in load.shapes]
         for _ in range(weight_copies(load.weight_bytes(), device, MAX_EXPERT_COPIES))
     ]
     w13, w2 = (each.each_in_fp32() for each in banks[0])

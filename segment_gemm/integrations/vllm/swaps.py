@@ -61,16 +61,8 @@ class _Stack:
         target = self._stack.data_ptr() + 2 * slot * height * width
         filled = self.filled[::-1] if self._transposed else self.filled
         self._slot, self.source = -1, None
-        return (
-            address,
-            target,
-            height,
-            width,
-            *filled,
-            self._transposed,
-            rank_address,
-            rank,
-        ), source
+        write = address, target, height, width, *filled, self._transposed, rank_address, rank
+        return write, source
 
 
 class Swaps:

@@ -49,10 +49,8 @@ def write_slots(table_ptr: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr) ->
     stride_row, stride_column = tl.where(transposed, 1, width), tl.where(transposed, width, 1)
     for start in range(first, count, step):
         at = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
-        values = tl.load(source + at, at < count)
-        tl.store(
-            target + at // columns * stride_row + at % columns * stride_column, values, at < count
-        )
+        places = target + at // columns * stride_row + at % columns * stride_column
+        tl.store(places, tl.load(source + at, at < count), at < count)
 
     for start in range(first + tl.where(filled_width == width, count, 0), height * width, step):
         at = start + tl.arange(0, BLOCK)

@@ -255,6 +255,25 @@ def test_experts_that_are_stacked(name, transposed, joint, inner, tmp_path):
     assert_is_twin(loaded(checkpoint, tmp_path), twin_of(checkpoint, tmp_path), name)
 
 
+AS_COMPRESSED = files.AUTOROUND | {"packing_format": "auto_round:llm_compressor"}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("awq", files.AUTOROUND | {"packing_format": "auto_round:auto_awq", "sym": True}),
+        ("ct mxfp4", AS_COMPRESSED | {"data_type": "mx_fp"}),
+        ("ct nvfp4", AS_COMPRESSED | {"data_type": "nv_fp4_with_static_gs", "group_size": 16}),
+        ("modelopt fp8", files.quark("fp8_e4m3", "per_tensor", symmetric=True)),
+        ("ct fp8 blocks", files.quark("fp8_e4m3", "per_block", block_size=[128, 128])),
+    ],
+)
+def test_a_library_that_saves_anothers_layout(name, settings, tmp_path):
+    checkpoint = Checkpoint(name)
+    checkpoint.config["quantization_config"] = settings
+    assert_is_twin(loaded(checkpoint, tmp_path), twin_of(checkpoint, tmp_path), name)
+
+
 @pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1)])
 def test_a_stack_may_have_one_scale_for_each_expert_or_for_all(shape, tmp_path):
     checkpoint = Checkpoint("ct fp8 rows")

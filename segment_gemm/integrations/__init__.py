@@ -14,8 +14,9 @@ def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Any:
     """A Transformers model on the back end, whose 4-bit or FP8 experts stay quantised.
 
     `source` is a folder or a Hub id, and `options`, such as `device_map`, go to Transformers.
-    Other quantised layers are dequantised, which `transformers_layers` reports. FP8 experts take
-    their rows unquantised, unless `row_dtype` is torch.float8_e4m3fn, which is faster in prefill.
+    Linear layers stay quantised if `lora.linear` takes their format; `transformers_layers` names
+    any that do not. FP8 weights take their rows unquantised, unless `row_dtype` is
+    torch.float8_e4m3fn, which is faster in prefill.
     """
     (backend := _transformers("backend")).register()
     loaded = _transformers("pretrained").load(source, options)
@@ -31,8 +32,9 @@ def register_transformers() -> None:
 def transformers_layers(model: nn.Module) -> dict[str, str]:
     """The path of each experts module that runs on segment_gemm, and how it runs.
 
-    Each layer that `from_pretrained` dequantised follows. Some families accept the back end's name
-    and never call it. It warns of those, and of experts that Transformers has dequantised.
+    Each other layer that `from_pretrained` packed or dequantised follows. Some families accept the
+    back end's name and never call it. It warns of those, and of experts that Transformers has
+    dequantised.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it should be a torch.nn.Module")

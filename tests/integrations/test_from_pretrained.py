@@ -17,9 +17,10 @@ import transformers as tf
 from adapters import logits, tokens, tuned
 from quantized_files import CASES, GPTQ, INT4_GROUP, ct
 from quantized_models import Model
-from support import DEVICE, FACTS, GPU
+from support import DEVICE, FACTS, GPU, assert_rows, dequantized, randn
 
 import segment_gemm as sg
+from segment_gemm.lora.model import bypasses
 from segment_gemm.moe import hf_experts
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -54,6 +55,10 @@ def test_each_format_with_and_without_adapters_on_its_experts(name, tmp_path):
     own, plain = (hf_experts.weights(each.get_submodule(EXPERTS)) for each in (model, twin))
     for packed, weights in zip(own, plain, strict=True):
         torch.testing.assert_close(packed.dequantize(), weights, rtol=3e-7, atol=0)
+    if name != "gpt-oss":  # whose attention is plain
+        exact = twin.get_submodule(ATTENTION).weight[None]
+        packed = model.get_submodule(ATTENTION).packed
+        torch.testing.assert_close(packed.dequantize(), exact, rtol=3e-7, atol=0)
     assert_close(logits(model, ids), unadapted := logits(twin, ids))
 
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
@@ -89,10 +94,64 @@ def test_stacked_experts_in_a_model_under_another_name(tmp_path):
 
 
 def test_fp8_experts_quantise_their_rows_on_request(tmp_path):
-    saved, ids = made(tmp_path, "fp8 blocks"), tokens(3)
+    saved, ids = made(tmp_path, "fp8 blocks", packers={"self_attn": None}), tokens(3)
     got, want = logits(loaded(saved, row_dtype=files.E4M3), ids), logits(saved.twin, ids)
     assert_close(got, want, 0.08)
     assert (got - want).norm() > 1e-3 * want.norm()
+
+
+@pytest.mark.parametrize(("name", "block"), [("fp8 blocks", 128), ("ct fp8 rows", -1)])
+def test_fp8_linear_layers_quantise_their_rows_on_request(name, block, tmp_path):
+    saved = made(tmp_path, name, hidden_size=256)
+    path, x = "model.layers.0.self_attn.q_proj", randn(5, 256)
+    want = dequantized(*sg.quantize_fp8(x, (1, block))) @ saved.twin.get_submodule(path).weight.T
+    assert_rows(loaded(saved, row_dtype=files.E4M3).get_submodule(path)(x), want, roundings=2)
+
+
+@pytest.mark.parametrize("name", ["awq", "fp8 tensor"])
+def test_packed_linear_layers_keep_their_bias_and_take_dora(name, tmp_path):
+    saved, ids = made(tmp_path, name, attention_bias=True), tokens(2)
+    with torch.no_grad():
+        saved.tensors[f"{ATTENTION}.bias"] = (
+            saved.twin.get_submodule(ATTENTION).bias.normal_().cpu()
+        )
+    oracle = tuned(saved.twin, target_modules=["q_proj", "v_proj", "o_proj"], use_dora=True)
+    pool = sg.lora.attach(model := loaded(saved), max_rank=8)
+    adapters.load(pool, "a", oracle)
+    with pool.use(["a", None]):
+        got = logits(model, ids)
+    for row, each in enumerate([oracle, saved.twin]):
+        assert_close(got[row], logits(each, ids)[row])
+    pool.detach()
+    layer = model.get_submodule(ATTENTION)
+    assert layer(randn(0, layer.in_features)).shape == (0, 128)
+    with pytest.raises(ValueError, match="not supported"):  # or PEFT's merge would be lost
+        tuned(model, target_modules=["o_proj"])
+
+
+def test_a_dense_model_stays_packed(tmp_path, monkeypatch):
+    monkeypatch.setitem(moe_models.FAMILIES, "llama", {})
+    saved, ids = made(tmp_path, "ct int4", "llama"), tokens(3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*segment_gemm")
+        model = loaded(saved)
+    assert list(sg.transformers_layers(model).values()) == ["linear, int4"] * 7
+    assert_close(logits(model, ids), logits(saved.twin, ids))
+
+
+def test_a_layer_whose_weight_the_model_reads_is_dequantised(tmp_path, monkeypatch):
+    kind = tf.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeAttention
+    original = kind.forward
+
+    def forward(self, hidden_states, **options):
+        return original(self, hidden_states.to(self.o_proj.weight.dtype), **options)
+
+    monkeypatch.setattr(kind, "forward", forward)
+    monkeypatch.setattr(bypasses, "_forward_source", bypasses._forward_source.__wrapped__)
+    saved, ids = made(tmp_path, "awq"), tokens(3)
+    model = loaded(saved)
+    assert sg.transformers_layers(model)[ATTENTION].startswith("dequantised")
+    assert_close(logits(model, ids), logits(saved.twin, ids))
 
 
 def test_the_report_names_what_is_packed_and_what_was_dequantised(tmp_path):
@@ -106,8 +165,10 @@ def test_the_report_names_what_is_packed_and_what_was_dequantised(tmp_path):
         report = sg.transformers_layers(model := loaded(saved))
     assert report[EXPERTS] == "fused silu, int4"
     assert report["model.layers.1.mlp.experts"] == "fused silu"
+    assert report["model.layers.0.self_attn.q_proj"] == "linear, int4"
+    assert report["lm_head"] == "dequantised from GPTQ in groups of 32"
     assert report[ATTENTION] == "dequantised from GPTQ INT8 in groups of 32"
-    assert {"lm_head", "model.layers.0.mlp.gate"} < report.keys()
+    assert "model.layers.0.mlp.gate" in report
     assert_close(logits(model, ids := tokens(3)), logits(saved.twin, ids))
 
 
@@ -180,6 +241,7 @@ def changed(saved, tensors=(), config=()):
             "no place for .*up_proj.weight",
         ),
         ({f"{EXPERTS}.3.up_proj.bias": torch.ones(128)}, {}, "no place for .*up_proj.bias"),
+        ({f"{ATTENTION}.weight": torch.ones(128, 32)}, {}, "no place for .*o_proj.weight"),
         ({f"{ATTENTION}.pre_quant_scale": torch.ones(32)}, {}, "no place for .*pre_quant_scale"),
         ({"lm_head.weight_scale": torch.ones(1)}, {}, "no place for lm_head.weight_scale"),
         ({}, {"num_local_experts": 3, "num_experts": 3}, r"no place for .*experts\.3\."),

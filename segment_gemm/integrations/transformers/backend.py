@@ -16,6 +16,7 @@ from segment_gemm.weights import fp8, schemes
 
 from . import training
 from .gates import gate_of
+from .linear import PackedLinear
 from .scales import scales_of
 
 NO_EXPERTS = "it has no experts that use Transformers' expert back ends"
@@ -84,7 +85,7 @@ def _method_of(holder: Any) -> Any:
 
 
 def layers(model: nn.Module) -> dict[str, str]:
-    """Warns if none of them are experts, or if Transformers has dequantised those."""
+    """Warns if it runs no experts and no linear layer, or if Transformers has dequantised those."""
     modules = dict(model.named_modules())
     stacked = {path: each for path, each in modules.items() if hf_experts.is_stacked(each)}
     ours = [path for path, each in stacked.items() if not hf_experts.why_not(each)]
@@ -94,7 +95,12 @@ def layers(model: nn.Module) -> dict[str, str]:
         vars(each).get("is_quantized") is False or _method_of(each) in schemes.METHODS
         for each in modules.values()
     )
-    if not report:
+    packed = {
+        path: f"linear, {each.packed.encoding.partition('-')[0]}"
+        for path, each in modules.items()
+        if isinstance(each, PackedLinear)
+    }
+    if not report and (stacked or not packed):
         causes = filter(None, map(hf_experts.why_not, stacked.values()))
         cause = "its experts' scales are not served" if stacked else NO_EXPERTS
         message = f"segment_gemm runs no layer of this {type(model).__name__}"
@@ -103,6 +109,7 @@ def layers(model: nn.Module) -> dict[str, str]:
         warnings.warn(DEQUANTIZED, stacklevel=3)
         report = {path: f"{how}, dequantised by Transformers" for path, how in report.items()}
     formats = {path: vars(each).get("dequantized_from") for path, each in modules.items()}
+    report |= packed
     return report | {path: f"dequantised from {name}" for path, name in formats.items() if name}
 
 

@@ -1,10 +1,11 @@
-"""A whole quantised checkpoint, as experts to keep packed and plain tensors for Transformers."""
+"""A whole quantised checkpoint, as weights to keep packed and plain tensors for Transformers."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from segment_gemm.lora.model.bypasses import reader_of
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.loading.experts import Expert, ExpertFiles, Share
 from segment_gemm.weights import matrix
@@ -37,6 +39,18 @@ class PackedExperts(NamedTuple):
 
     def fills(self, source: OpenFiles, weights: list[Quantized]) -> Iterator[Callable[[], None]]:
         return self.files.fills(source, weights, self.experts)
+
+
+class PackedMatrix(NamedTuple):
+    """A linear layer's, with the same methods."""
+
+    cut: Cut
+
+    def allocate(self, device: torch.device) -> list[Quantized]:
+        return [matrix.allocate([self.cut], 1, device)]
+
+    def fills(self, source: OpenFiles, weights: list[Quantized]) -> Iterator[Callable[[], None]]:
+        yield partial(matrix.fill, source, weights[0], 0, [self.cut])
 
 
 @dataclass
@@ -73,7 +87,7 @@ class Checkpoint:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._left = dict(headers)  # those that are no part of a quantised matrix
         self._stems: set[str] = set()
-        self.packed: dict[str, PackedExperts] = {}  # by the module's path
+        self.packed: dict[str, PackedExperts | PackedMatrix] = {}  # by the module's path
         self.dequantized: dict[str, str] = {}  # the format that each module was stored in
         self._matrices: dict[str, StoredMatrix] = {}
 
@@ -93,7 +107,7 @@ class Checkpoint:
                 del self._left[key]
 
     def state_dict(self, files: ExitStack, dtype: torch.dtype) -> dict[str, Any]:
-        """All but the packed experts, not yet read. `files` keeps them open."""
+        """All but the packed weights, not yet read. `files` keeps them open."""
         paths = {header.path for header in self._left.values()}
         held = {path: files.enter_context(opened(path)) for path in paths}
         plain = {key: held[header.path].get_slice(key) for key, header in self._left.items()}
@@ -135,13 +149,29 @@ class Checkpoint:
         self.packed[path] = PackedExperts(files, experts)
 
     def _add_other(self, path: str, stem: str, header: TensorHeader) -> None:
-        """Only experts stay packed, since `lora.linear` takes no quantised weight."""
         if hf_experts.is_stacked(self._model.get_submodule(path)):
             raise ValueError(f"{header.key} holds quantised experts under a name that is not read")
         stored = StoredMatrix(stem, stem, self._quantization.scheme_of(stem), self._left)
-        stored.check(stored.size())
+        stored.check(size := stored.size())
         self._claim(stored, self._left)
-        self._matrices[stem], self.dequantized[path] = stored, str(stored.scheme)
+        if stored.scheme.fits_linear and self._is_plain_linear(path, f"{stem}.weight", size):
+            self.packed[path] = PackedMatrix(Cut(stored, None, range(size[0]), range(size[1])))
+        else:
+            self._matrices[stem], self.dequantized[path] = stored, str(stored.scheme)
+
+    def _is_plain_linear(self, path: str, key: str, size: tuple[int, int]) -> bool:
+        """Whether it would get the stored matrix unchanged, and only its own forward reads it."""
+        model, module = self._model, self._model.get_submodule(path)
+        transforms = self._renamings, self._converters, model.base_model_prefix, self._own
+        tied = model.all_tied_weights_keys
+        return (
+            type(module) is torch.nn.Linear
+            and module.weight.shape == size
+            and rename_source_key(key, *transforms)[1] is None
+            and module is not model.get_output_embeddings()
+            and f"{path}.weight" not in (*tied, *tied.values())
+            and reader_of(model, path, "weight", any_use=True) is None
+        )
 
     def _claim(self, stored: StoredMatrix, headers: Mapping[str, TensorHeader]) -> None:
         self._stems.add(stored.key)

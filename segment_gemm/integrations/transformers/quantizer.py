@@ -1,4 +1,4 @@
-"""The quantiser that keeps a model's experts out of Transformers' loading, and then reads them."""
+"""The quantiser that keeps packed weights out of Transformers' loading, and then reads them."""
 
 from typing import Any
 
@@ -12,7 +12,8 @@ from segment_gemm.moe.loading.reader import MIN_READ, READS
 from segment_gemm.weights.files import OpenFiles
 from segment_gemm.weights.fp8 import Fp8Weights
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, PackedMatrix
+from .linear import PackedLinear
 
 
 class PackedConfig(QuantizationConfigMixin):
@@ -37,23 +38,26 @@ class Quantizer(HfQuantizer):
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise ValueError(
-                f"device_map puts the model on {sorted(places)}, and packed experts cannot be "
+                f"device_map puts the model on {sorted(places)}, and packed weights cannot be "
                 "offloaded; it should fit on the GPUs"
             )
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         """A buffer of the packed size takes the weights' place, so that `device_map` counts it."""
+        fp8_rows, has_fp8 = vars(self.quantization_config)["fp8_rows"], False
         for path, packed in self._checkpoint.packed.items():
             module, weights = model.get_submodule(path), packed.allocate(torch.device("meta"))
-            for name in (hf_experts.up_name(module), hf_experts.DOWN):
+            if is_linear := isinstance(packed, PackedMatrix):
+                module.__class__ = PackedLinear
+            for name in ["weight"] if is_linear else (hf_experts.up_name(module), hf_experts.DOWN):
                 # No parameter, so it is not loaded; but the model's initialisation can draw it.
                 setattr(module, name, module._parameters.pop(name).data)
-            module.keeps_rows = not vars(self.quantization_config)["fp8_rows"]
-            if not (module.keeps_rows or isinstance(weights[0], Fp8Weights)):
-                raise ValueError(f"row_dtype is for FP8 experts, and {path} is in 4 bits")
+            module.keeps_rows, has_fp8 = not fp8_rows, has_fp8 or isinstance(weights[0], Fp8Weights)
             size = sum(buffer.nbytes for each in weights for buffer in each.buffers())
             room = torch.empty(size, dtype=torch.uint8, device="meta")
             module.register_buffer("room", room, persistent=False)
+        if fp8_rows and not has_fp8:
+            raise ValueError("row_dtype is for FP8 experts and linear layers, and there are none")
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         checkpoint = vars(self).pop("_checkpoint")
@@ -64,10 +68,15 @@ class Quantizer(HfQuantizer):
         for module, packed, device in zip(
             modules, checkpoint.packed.values(), devices, strict=True
         ):
-            hf_experts.hold(module, weights := packed.allocate(device))
+            weights = packed.allocate(device)
+            if isinstance(module, PackedLinear):
+                del module.weight
+                module.packed = weights[0]
+            else:
+                hf_experts.hold(module, weights)
             steps += packed.fills(source, weights)
         with torch.no_grad(), source:
-            for step in logging.tqdm(steps, desc="Packing experts"):
+            for step in logging.tqdm(steps, desc="Packing weights"):
                 step()
         for path, stored in checkpoint.dequantized.items():
             model.get_submodule(path).dequantized_from = stored

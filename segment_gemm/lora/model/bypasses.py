@@ -14,13 +14,13 @@ from torch import nn
 _HARMLESS = r"\.(dtype|device|shape|size|ndim|is_\w+)\b| is | = |\[(None|[\w.]*pad_token_id)"
 
 
-def reader_of(model: nn.Module, path: str, attribute: str) -> str | None:
+def reader_of(model: nn.Module, path: str, attribute: str, any_use: bool = False) -> str | None:
     """The class of a module above `path` whose forward reads that attribute of it."""
-    parts = path.split(".")
+    parts, unless = path.split("."), "" if any_use else f"(?!{_HARMLESS})"
     for depth in range(len(parts)):
         kind: type = type(model.get_submodule(".".join(parts[:depth])))
         use = re.escape(".".join(["self", *parts[depth:], attribute]))
-        if re.search(rf"\b{use}\b(?!{_HARMLESS})", _forward_source(kind)):
+        if re.search(rf"\b{use}\b{unless}", _forward_source(kind)):
             return kind.__name__
     return None
 

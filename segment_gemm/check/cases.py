@@ -97,7 +97,7 @@ def cases_for(device: Device) -> list[Case]:
     """A CPU has no kernels for more rows to reach, so it gets only the fewest."""
     paths = [path for path in usable_paths(device) if path != "torch"] if device.cuda else ["torch"]
     return [
-        Case(family if device.cuda else family._replace(rows=family.rows[:1]), format, path)
+        Case(family if device.cuda else family._replace(rows=ROWS[:1]), format, path)
         for path in paths
         for family in FAMILIES
         for format in family.formats

@@ -42,6 +42,14 @@ def test_the_parts_that_a_value_asks_for(monkeypatch, value, parts):
     assert requested(plugin.switch.SWITCH, plugin.switch.PARTS) == parts
 
 
+@pytest.mark.parametrize(
+    "value,parts", [("1", ("lora",)), ("1,moe4", ("lora", "moe4")), ("moe", ("moe",)), ("0", ())]
+)
+def test_other_parts_than_a_usual_one_must_be_named(monkeypatch, value, parts):
+    monkeypatch.setenv(plugin.switch.SWITCH, value)
+    assert requested(plugin.switch.SWITCH, plugin.switch.PARTS, usual="lora") == parts
+
+
 @pytest.mark.parametrize("value", ["yes", "lora,moe8", "0,moe4", "moe,"])
 def test_a_bad_value_is_refused_where_vllm_does_not_swallow_the_error(monkeypatch, value):
     monkeypatch.setenv(plugin.switch.SWITCH, value)

@@ -8,9 +8,11 @@ import vllm
 from vllm import envs, platforms
 from vllm.logger import init_logger
 
+from ..engine import self_check
 from ..engine.hooks import tried
+from ..engine.switch import requested
 from . import compat
-from .switch import SWITCH
+from .switch import PARTS, SWITCH
 
 logger = init_logger("vllm.segment_gemm")  # vLLM prints only the loggers under its own
 
@@ -34,6 +36,8 @@ def register(parts: tuple[str, ...]) -> None:
 def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kwargs: Any) -> Any:
     """We get the model before anything is traced, profiled or captured."""
     why = why_not(worker)
+    if untried := not (why or platforms.current_platform.is_device_capability(90)):
+        parts = requested(SWITCH, PARTS, usual="lora")
     changed = {} if why else check_hooks(parts)
     if why or not (parts := tuple(part for part in parts if part not in changed)):
         why = why or "; ".join(dict.fromkeys(changed.values()))
@@ -41,22 +45,55 @@ def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kw
         return load(*args, **kwargs)
     for part, why in changed.items():
         logger.warning("segment_gemm leaves %s to vLLM, as %s.", part, why)
-    install(parts)
+    left = {part: f"vLLM's hooks for {part} have changed" for part in changed}
+    # Experts cannot be given back once they are built. Linear layers are tried at their own sizes.
+    install(parts := _passing(parts, left, worker, "moe", "moe4") if untried else parts)
     result = load(*args, **kwargs)
+    install(parts := _passing(parts, left, worker, "lora") if untried else parts)
     from .swaps import keep_residents
     from .takeover import take_over
 
     keep_residents(worker)
-    models = [each for each in (worker.get_model(), worker.get_draft_model()) if each is not None]
-    logger.info_once("%s", take_over(models, parts, changed))
+    logger.info_once("%s", take_over(_models(worker), parts, left, swaps=not untried))
     return result
+
+
+def _models(worker: Any) -> list[Any]:
+    return [each for each in (worker.get_model(), worker.get_draft_model()) if each is not None]
+
+
+def _passing(
+    parts: tuple[str, ...], left: dict[str, str], worker: Any, *due: str
+) -> tuple[str, ...]:
+    """The parts, less those that are `due` for a self-check and fail it, which join `left`."""
+    for part in parts:
+        if part in due and (fault := tried(_self_check, part, worker)):
+            left[part] = "its self-check failed"
+            logger.warning("segment_gemm leaves %s to vLLM, as %s: %s.", part, left[part], fault)
+    return tuple(part for part in parts if part not in left)
+
+
+def _self_check(part: str, worker: Any) -> str:
+    if part != "lora":
+        config = worker.vllm_config
+        rank = config.lora_config.max_lora_rank if config.lora_config else 0
+        quantized = ["fp8"] if part == "moe" else ["mxfp4", "int4-g128-bf16"]
+        formats = [self_check.FORMATS[config.model_config.dtype]] * (part == "moe")
+        formats += quantized if config.quant_config else []
+        return self_check.of_experts(str(worker.device), formats, rank)
+    for layer in (each for model in _models(worker) for each in model.modules()):
+        if isinstance(layer, compat.BaseLinearLayerWithLoRA):
+            slots = layer.lora_a_stacked, layer.lora_b_stacked
+            if fault := self_check.of_adapters(*slots, layer.punica_wrapper.plan.capacity):
+                return fault
+    return ""
 
 
 def why_not(worker: Any) -> str:
     """Why everything stays with vLLM here, if it does."""
     platform = platforms.current_platform
-    if not (platform.is_cuda() and platform.is_device_capability(90)):
-        return "its kernels have been measured against vLLM's only on Hopper GPUs"
+    if not (platform.is_cuda() and platform.has_device_capability(80)):
+        return "its kernels need an NVIDIA GPU of compute capability 8.0 or higher"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and its order of summation depends on the batch"
     if (wrapper := platform.get_punica_wrapper()) not in (compat.STOCK_WRAPPER, _WRAPPER):

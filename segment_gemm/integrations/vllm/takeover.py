@@ -1,6 +1,6 @@
 """Goes through a loaded model, takes the layers that we serve, and compiles their kernels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,14 +15,15 @@ from .switch import SWITCH
 
 
 def take_over(
-    models: Sequence[nn.Module], parts: tuple[str, ...], changed: Collection[str] = ()
+    models: Sequence[nn.Module],
+    parts: tuple[str, ...],
+    left: Mapping[str, str] = {},
+    swaps: bool = True,
 ) -> str:
-    """Returns the line for the log. vLLM has `changed` the hooks of some parts that are missing."""
+    """Returns the line for the log. `left` says why a part that was asked for is missing."""
 
     def why_not_part(part: str) -> str:
-        if part in changed:
-            return f"vLLM's hooks for {part} have changed"
-        return "" if part in parts else f"{SWITCH} leaves out {part}"
+        return "" if part in parts else left.get(part, f"{SWITCH} leaves out {part}")
 
     # A part's module may not even import if its hooks have changed.
     if "lora" in parts:
@@ -62,7 +63,7 @@ def take_over(
         batch.put_away_metadata()
     if uses:
         warm_up([*uses.values()])
-    for model in models:
+    for model in models if swaps else ():
         if hasattr(manager := getattr(model, "lora_manager", None), "activate_adapter"):
             Swaps(manager, [layer for layer in model.modules() if layer in uses])
     return report("vLLM", verdicts)

@@ -8,8 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from segment_gemm import lora, moe
 from segment_gemm.integrations import vllm as plugin
+from segment_gemm.integrations.engine import self_check
 
 LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
 EXPERTS = "vllm.model_executor.layers.fused_moe.experts.triton_moe:TritonExperts"
@@ -24,15 +27,22 @@ def startup(engine, monkeypatch):
 
 @pytest.fixture
 def load(engine, startup, monkeypatch):
-    """Has a worker on Hopper load a model of one layer, and returns the log's lines."""
-    monkeypatch.setattr(engine.Host, "is_cuda", lambda _: True)
-    monkeypatch.setattr(engine.Host, "is_device_capability", lambda _, wanted: wanted == 90)
+    """Has a worker load a model of one layer, by default on Hopper, and returns the log's lines."""
+    from vllm.platforms.interface import DeviceCapability
+
     layer, said, loaded = engine.adapted(engine.linear.ReplicatedLinear(8, 8), 1), [], []
     for level in ("warning", "info_once"):
         monkeypatch.setattr(startup.logger, level, lambda text, *args: said.append(text % args))
 
-    def load():
+    def load(capability=90, quant_config=None):
+        found = classmethod(lambda *_, **__: DeviceCapability(*divmod(capability, 10)))
+        monkeypatch.setattr(engine.Host, "is_cuda", lambda _: True)
+        monkeypatch.setattr(engine.Host, "get_device_capability", found)
         worker = SimpleNamespace(get_model=lambda: loaded[0], get_draft_model=lambda: None)
+        worker.device, model = "cpu", SimpleNamespace(dtype=torch.float16)
+        worker.vllm_config = SimpleNamespace(
+            model_config=model, lora_config=layer.lora_config, quant_config=quant_config
+        )
         startup._load_model(engine.PARTS, worker, loaded.append, layer)
         assert loaded == [layer]
         return said
@@ -62,16 +72,75 @@ def test_on_hopper_it_joins_a_users_worker_on_vllms_own_platform(startup):
     assert used == f"vllm.platforms.cuda {plugin.__name__}.batch.Batch"
 
 
-def test_it_takes_over_once_the_model_is_loaded(load):
+def test_it_takes_over_once_the_model_is_loaded(startup, load, monkeypatch):
+    monkeypatch.setattr(startup, "_self_check", pytest.fail)  # Hopper needs none
     (line,) = load()
     assert line.startswith("segment_gemm took over: 1 linear layers")
 
 
 def test_other_hardware_stays_with_vllm(engine, startup, load, monkeypatch):
-    monkeypatch.setattr(engine.Host, "is_device_capability", lambda *_: False)
     monkeypatch.setattr(startup, "install", pytest.fail)
-    (line,) = load()
-    assert "takes over nothing" in line and "Hopper" in line
+    (line,) = load(75)
+    assert "takes over nothing" in line and "8.0 or higher" in line
+
+
+@pytest.fixture
+def installed(startup, monkeypatch):
+    """The parts of each call of `install`. The last one keys vLLM's compile cache."""
+    self_check._of_adapters.cache_clear()
+    monkeypatch.setattr(startup, "install", (calls := []).append)
+    return calls
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+def test_other_gpus_serve_only_lora_unless_experts_are_named(load, installed, capability):
+    (line,) = load(capability)
+    assert line.startswith("segment_gemm took over: 1 linear layers")
+    assert set(installed) == {("lora",)} and self_check._of_adapters.cache_info().misses == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "quantized", "parts", "formats"),
+    [
+        ("1,moe", False, ("lora", "moe"), [["fp16"]]),
+        ("moe,moe4", True, ("moe", "moe4"), [["fp16", "fp8"], ["mxfp4", "int4-g128-bf16"]]),
+    ],
+)
+def test_named_experts_are_checked_first(
+    load, installed, monkeypatch, value, quantized, parts, formats
+):
+    checked = []
+    monkeypatch.setenv(plugin.switch.SWITCH, value)
+    monkeypatch.setattr(self_check, "of_experts", lambda _, each, rank: checked.append(each))
+    assert len(load(89, quant_config=quantized)) == 1
+    assert set(installed) == {parts} and checked == formats
+
+
+def unbuilt(*args, **options):
+    raise RuntimeError("out of shared memory")
+
+
+@pytest.mark.parametrize("wrong", [True, False])
+def test_lora_stays_with_vllm_if_its_self_check_fails(load, installed, monkeypatch, wrong):
+    add_delta = lora.add_delta
+
+    def without_our_delta(y, *args, backend, **options):
+        return add_delta(y, *args, backend=backend, **options) if backend == "torch" else y
+
+    monkeypatch.setattr(lora, "add_delta", without_our_delta if wrong else unbuilt)
+    warning, line = load(80)
+    assert warning.startswith("segment_gemm leaves lora to vLLM, as its self-check failed: ")
+    assert ("wrong rows" if wrong else "out of shared memory") in warning
+    assert line.startswith("segment_gemm took over: nothing.") and "self-check failed" in line
+    assert installed[-1] == ()
+
+
+def test_experts_that_fail_their_self_check_are_never_installed(load, installed, monkeypatch):
+    monkeypatch.setenv(plugin.switch.SWITCH, "lora,moe")
+    monkeypatch.setattr(moe, "fused_experts", unbuilt)
+    warning, line = load(120)
+    assert warning.startswith("segment_gemm leaves moe to vLLM") and "shared memory" in warning
+    assert set(installed) == {("lora",)} and "took over: 1 linear layers" in line
 
 
 def test_a_platform_keeps_a_lora_wrapper_of_its_own(engine, startup, load, monkeypatch):
@@ -110,7 +179,7 @@ def test_the_log_says_which_part_stays_with_vllm(startup, load, monkeypatch):
     monkeypatch.setattr(startup, "install", installed.append)
     monkeypatch.delattr(pkgutil.resolve_name(LINEAR), "_apply_sync")
     warning, line = load()
-    assert installed == [("moe", "moe4")]
+    assert set(installed) == {("moe", "moe4")}
     assert warning.startswith("segment_gemm leaves lora to vLLM, as in vLLM 0.")
     assert line.endswith("1 linear layers with LoRA, as vLLM's hooks for lora have changed.")
 

@@ -132,10 +132,10 @@ def gemm_with_a_broken_kernel(d, rows):
 
 
 def crash(d, rows):
-    if d.device == "cpu":
+    if not GPU:
         os._exit(1)
     x, outside = d.normal(rows), d.integers(rows, rows, 1)
-    return lambda: [x[outside]]  # a failed assertion on the GPU, which spoils the context
+    return lambda: [x[outside].cpu()]  # a failed assertion on the GPU, which spoils the context
 
 
 def hang(d, rows):

@@ -155,11 +155,15 @@ def base(problem: lora.LoraProblem, device: Device) -> Base:
 def keeps_up(problem: lora.LoraProblem, device: Device) -> bool:
     """Whether the base GEMM is near enough to cuBLAS's speed for a hidden shrink to make it up.
 
-    cuBLAS has tiles of more sizes, which count once there are several waves to fill.
+    cuBLAS has tiles of more sizes, which count once there are several waves to fill. While reading
+    the weight takes as long as multiplying, they count only beside the shrink of padded slots.
     """
     gemm, tuning = base(problem, device), device.tuning
     if _shrink_us(gemm, problem, device) > tuning.late_shrink * _gemm_us(gemm, problem, device):
         return False
+    balanced_rows = rounded_rows(int(tuning.flops_per_us / tuning.memory_bytes_per_us))
+    if problem.rows <= balanced_rows and not problem.rank_first:
+        return True
     waves = ceil_div(gemm.ctas(problem), device.sms)
     computed = waves * device.sms * gemm.tile.m * gemm.tile.n / gemm.splits
     useful = problem.rows * problem.n / (computed * gemm.slowdown(tuning))
@@ -200,11 +204,11 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     problem = problem._replace(rows=rounded_rows(problem.rows))
     tuning, rows, width = device.tuning, problem.rows, lora.usual_width(problem, device.tuning)
     low, tall = shrink_tiles(problem, gemm, device)
-    if problem.rank_first:
-        splits = tuning.padded_splits if rows > 16 else lora.MAX_SPLITS
-        return shrink_on(problem, low, max(min(splits, problem.k // low.k), 1), gemm, device)
     most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
-    tile = tall if rows > most_low else low
+    tile = tall if rows > most_low and not problem.rank_first else low
+    if problem.rank_first or rows > tuning.lora_decode_rows:  # the number of tiles is a guess
+        splits = tuning.usual_splits if rows > 16 else lora.MAX_SPLITS
+        return shrink_on(problem, tile, max(min(splits, problem.k // tile.k), 1), gemm, device)
     # A CTA for each SM, and more as A grows beside the base weight.
     wanted = device.sms * (1 + _rows_of_a(problem, tuning) / problem.n) / (2 if tile.n <= 16 else 1)
     tiles = expected_tiles(rows, problem.slots, width, tile.m, tile.n)

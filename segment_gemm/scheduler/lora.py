@@ -215,7 +215,7 @@ def _padded_shrink(problem: LoraProblem, tuning: Tuning) -> ShrinkChoice:
     has_prompts = problem.rows > tuning.lora_prefill_rows
     tile = Tile("pointer", 64, 64, 64, stages=4) if has_prompts else SOME_ROWS
     row_tiles = ceil_div(problem.rows, 64) + min(problem.slots, 32) * 3 // 4
-    wanted = tuning.padded_splits if not has_prompts else tuning.padded_ctas // row_tiles
+    wanted = tuning.usual_splits if not has_prompts else tuning.padded_ctas // row_tiles
     count = power_of_two_within(max(min(wanted, MAX_SPLITS, problem.k // tile.k), 1))
     return ShrinkChoice(tile, ceil_div(usual_width(problem, tuning), tile.n), count)
 

@@ -68,6 +68,7 @@ class Tuning:
     lora_prefill_rows: int = 512  # and above this to be mostly prompts
     adapters_with_prompts: int = 8  # that a longer batch is taken to have
     usual_rank: int = 64  # grids are sized for at most this; CTAs loop over any further ranks
+    usual_splits: int = 4  # of a shrink whose work the host cannot foresee
     narrow_shrink_k: int = 3072  # a shallower K has too few steps to share among a CTA's warps
     tall_expand_rows: int = 400  # from here 64-row tiles win
     tall_expand_rows_rank_16: int = 1600  # later, as reading so thin a B again costs little
@@ -75,12 +76,11 @@ class Tuning:
     small_expand: int = 400_000  # elements of y, up to which narrow tiles fill more SMs
     large_expand: int = 12_000_000  # and from which several waves of wide tiles win
     huge_expand: int = 80_000_000  # and twice as many
-    # Padded slots. These come from an H200, with ranks of 8 to 64 in 32 slots, on four models.
+    # Padded slots. These were fitted with ranks of 8 to 64 in 32 slots, on four models.
     unpadded_rank: int = 16  # slots up to this rank have too little padding to matter
     wide_expand: int = 12_288  # columns of y
     streamed_expand: int = 1_000_000  # elements of y, above which CTAs take spans of it
-    padded_splits: int = 4  # of a shrink of single tokens
-    padded_ctas: int = 300  # of one with prompts
+    padded_ctas: int = 300  # of a shrink with prompts
 
     # A linear layer with LoRA.
     concurrent_rows: int = 160  # up to here the base GEMM always runs beside shrink

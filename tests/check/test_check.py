@@ -163,7 +163,7 @@ def test_a_broken_kernel_is_named_and_a_crash_hides_nothing(monkeypatch, tmp_pat
     assert f"torch         {torch.__version__}" in text and "checking" not in text + log
     saved = json.loads((tmp_path / "check.json").read_text())
     crashed, broken, passed = saved["cases"]
-    assert ("CUDA" if GPU else "its process died") in crashed["fault"]
+    assert re.search("its process died" + "|CUDA" * GPU, crashed["fault"])  # torch may abort
     assert broken["fault"].startswith("wrong rows") and "pointer_gemm" in broken["kernels"]
     assert passed["fault"] == "" and saved["versions"]["segment_gemm"] == sg.__version__
 

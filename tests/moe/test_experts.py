@@ -244,9 +244,9 @@ def test_long_inputs_run_in_chunks(backend, force, monkeypatch, gate):
     )
 
 
-def assert_near(got, want):
+def assert_near(got, want, most=0.06):
     """Quantising each GEMM's input moves a row by 4% of its norm, and one in 10,000 by 10%."""
-    most = 0.06 if GPU else 0.2  # the interpreter rounds to FP8 wrongly
+    most = most if GPU else 0.2  # the interpreter rounds to FP8 wrongly
     assert (got - want).norm() <= most * want.norm()
     assert ((got - want).norm(dim=1) <= 2.5 * most * want.norm(dim=1)).all()
 
@@ -290,7 +290,8 @@ def test_fp8_weights_with_a_clamped_silu(backend, tokens):
     w13, w2, gate = fp8(3, 256, 128), fp8(3, 128, 128), {"activation": "clamped_silu", "limit": 1}
     given = {"w13_scale": scales(3, 2, 1, size=0.3), "w2_scale": scales(3, 1, 1, size=0.1)}
     want = expected(x, *map(dequantized, (w13, w2), given.values()), ids, weights, **gate)
-    assert_near(fused_experts(x, w13, w2, ids, weights, backend=backend, **given, **gate), want)
+    got = fused_experts(x, w13, w2, ids, weights, backend=backend, **given, **gate)
+    assert_near(got, want, most=0.08)  # the clamp shrinks the large values, and not the errors
 
 
 @needs_fp8

@@ -11,6 +11,7 @@ from .gemm.quantize import quantize_fp8
 from .gemm.torch_forms import grouped_mm
 from .gemm.wrapper import SegmentGEMMWrapper
 from .integrations import from_pretrained, register_transformers, transformers_layers
+from .runtime.devices import is_batch_invariant, set_batch_invariant
 from .weights.packed import PackedWeights, pack_4bit
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "grouped_mm",
+    "is_batch_invariant",
     "lora",
     "masked_gemm",
     "moe",
@@ -31,6 +33,7 @@ __all__ = [
     "parallel",
     "quantize_fp8",
     "register_transformers",
+    "set_batch_invariant",
     "transformers_layers",
     "warmup",
 ]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import devices
 from .cache import Replay
 from .torch_compat import TensorGuards, dual_level, increment_versions, share_storage
 
@@ -27,6 +28,7 @@ class Bound:
         inputs: list[tuple[str, Tensor]],  # with their fields' names, in the record's order
     ) -> None:
         self._run, self._values, self._shape = replay.variant.program.run, replay.values, shape
+        self._invariant = devices.invariant
         self._types = [*map(type, guarded.values())]
         self._present = [example is not None for example in guarded.values()]
         examples = compress(guarded.values(), self._present)
@@ -46,6 +48,8 @@ class Bound:
     def accepts(self, *guarded: Any) -> bool:
         """Whether they are like their examples, and no tracer or autograd has to see the call."""
         if [*map(type, guarded)] != self._types or torch.is_grad_enabled() or dual_level() != -1:
+            return False
+        if self._invariant is not devices.invariant:
             return False
         if not self._guards.check(*(tensors := [*compress(guarded, self._present)])):
             return False

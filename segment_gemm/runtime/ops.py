@@ -96,7 +96,8 @@ class Op(Generic[Record]):
         """
         if TensorGuards is None or may_be_intercepted():
             return None
-        replay = programs.get((*keys.describe(call, self._tensors, [], []), self._name))
+        described = keys.describe(call, self._tensors, [], [])
+        replay = programs.get((*described, self._name, devices.invariant))
         if not replay or (program := replay.variant.program).tf32 is not None:  # it can be switched
             return None
         if program.prologue and shape != replay.shape:  # torch would see the other shapes
@@ -110,6 +111,7 @@ class Op(Generic[Record]):
         return self.record(Operand.of_each(values, []))
 
     def _traced(self, out: Tensor | None, args: Any) -> Tensor:
+        devices.is_batch_invariant()  # torch's CUDA graphs of the other mode must not be replayed
         checked = self.check(self.record((out, *args)))
         if dual_level() != -1:
             autograd.refuse_tangents([t for _, t in _named(self._names, (out, *args))], traced=True)
@@ -139,9 +141,10 @@ class Op(Generic[Record]):
         tensors: list[Tensor] = []
         addresses: list[int] = []
         try:
-            key = (*keys.describe((out, *args), self._tensors, tensors, addresses), self._name)
+            described = keys.describe((out, *args), self._tensors, tensors, addresses)
         except subclasses.Wrapped:
             return self._unwrapped(out, args, intercepted=False)
+        key = (*described, self._name, devices.invariant)
         if dual_level() != -1:
             autograd.refuse_tangents(tensors, traced=False)
         if torch.is_grad_enabled() and (inputs := [t for t in tensors if t.requires_grad]):

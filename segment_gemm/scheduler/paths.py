@@ -19,6 +19,7 @@ class Device:
     gluon: bool = False
     cuda: bool = False
     interpreted: bool = False
+    invariant: bool = False  # the rest of a batch must not change a row's bits
     tuning: Tuning = field(default=H100, repr=False)
 
     @property

@@ -20,7 +20,7 @@ from segment_gemm.lora.planning import Plan
 from segment_gemm.lora.pool.selection.batch import Batch
 from segment_gemm.lora.pool.selection.forward import Forward, TokenAdapters, Traced, is_swapped
 from segment_gemm.lora.pool.selection.selections import BASE_MODEL
-from segment_gemm.runtime import autograd
+from segment_gemm.runtime import autograd, devices
 
 _layers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -58,6 +58,7 @@ def tokens(layer: Any, handle: int, x: Tensor) -> TokenAdapters:
 
     `layer` is the one that has `handle`, or one whose tokens are laid out in the same way.
     """
+    devices.is_batch_invariant()  # torch's CUDA graphs of the other mode must not be replayed
     forward, shape = layer.batch.traced or Forward(BASE_MODEL), layer.token_shape(x)
     swapped = is_swapped(x, shape)
     if (kept := forward.kept_positions(layer.target, shape)) is not None:

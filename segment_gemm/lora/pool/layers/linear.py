@@ -219,7 +219,7 @@ class Linear(Layer):
         return fused_linear.arguments(rows, weight, bias, h, fields)
 
     def takes_h(self, rows: int) -> bool:
-        return _takes_h(rows, self._problem, self.batch.device)
+        return _takes_h(rows, self._problem, self.batch.device, devices.invariant)
 
     def affine_in_use(self) -> list[Tensor]:
         """A graph must be ready for adapters with gains or biases."""
@@ -317,5 +317,6 @@ def families(targets: Sequence[Target], dtypes: dict[str, torch.dtype]) -> list[
 
 
 @lru_cache(maxsize=4096)
-def _takes_h(rows: int, layer: LoraProblem, device: torch.device) -> bool:
+def _takes_h(rows: int, layer: LoraProblem, device: torch.device, invariant: bool) -> bool:
+    """The mode is among the device's facts, and so must be in the key."""
     return scheduler.shares_shrink(layer._replace(rows=rows), devices.facts(device))

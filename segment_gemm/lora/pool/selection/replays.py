@@ -18,6 +18,7 @@ from torch import Tensor
 
 from segment_gemm.lora.pool.slots.memory import on_host
 from segment_gemm.lora.pool.slots.streams import SlotOrder
+from segment_gemm.runtime import devices
 from segment_gemm.scheduler.lora import MAX_NAMES
 
 from .selections import TABLE_COLUMNS, Selection, Selections
@@ -32,6 +33,7 @@ class Captured:
 
     batches: set[int] = field(default_factory=set)  # the numbers of rows
     inputs: list[Any] = field(default_factory=list)  # once freed, they could be another request's
+    invariant: bool = field(default_factory=devices.is_batch_invariant)
 
 
 @functools.cache
@@ -48,6 +50,11 @@ def watch_graphs(kind: Any) -> None:
     def replay_with_selections(graph: Any) -> None:
         with ExitStack() as stack:
             for replays, captured in vars(graph).get(_READS, {}).items():
+                if captured.invariant != devices.invariant:
+                    raise RuntimeError(
+                        f"this CUDA graph was captured with set_batch_invariant"
+                        f"({captured.invariant}), and keeps that mode's kernels; capture it again"
+                    )
                 stack.enter_context(replays.lock)
                 replays.show(captured.batches)
             replay(graph)

@@ -1,4 +1,4 @@
-"""Runs each case in a process of its own, since a kernel that crashes spoils a CUDA context."""
+"""Runs the cases in other processes. One that fails is replaced, as a crash spoils its context."""
 
 import faulthandler
 import multiprocessing
@@ -7,10 +7,16 @@ import textwrap
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from itertools import chain
+from queue import LifoQueue
 from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
+
+from segment_gemm.runtime import devices, warming
+from segment_gemm.runtime.operands import Launch
 
 from .cases import Case
 
@@ -26,33 +32,51 @@ class Result(NamedTuple):
 
 
 def run(cases: Sequence[Case], device: str, workers: int) -> list[Result]:
+    launches = [_launches(case, device) for case in cases]
+    if device != "cpu":
+        warming.fill_disk_cache(chain(*launches), devices.facts(torch.device(device)))
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(["torch"])
     bar = tqdm(desc="checking", total=len(cases), unit="case", leave=False, disable=None)
+    idle: LifoQueue[ProcessPoolExecutor] = LifoQueue()
+    for _ in range(workers):
+        idle.put(ProcessPoolExecutor(1, context))
 
-    def isolated(case: Case) -> Result:
-        kernels: set[str] = set()
+    def isolated(case: Case, own: list[Launch]) -> Result:
+        worker = idle.get()
         try:
-            for rows in case.family.rows if case.path != "torch" else ():
-                kernels |= {each.kernel.fn.__name__ for each in case.launches(device, rows)}
-            with ProcessPoolExecutor(1, context) as worker:
-                fault = worker.submit(_fault, case, device, MOST_SECONDS).result()
+            fault = worker.submit(_fault, case, device, MOST_SECONDS).result()
         except BrokenProcessPool:
             fault = f"its process died, or was stopped after {MOST_SECONDS} s"
         except Exception as error:
             fault = f"{type(error).__name__}: {error}".strip()
+        if fault:
+            worker.shutdown()
+        idle.put(ProcessPoolExecutor(1, context) if fault else worker)
         bar.update()
-        return Result(case.path, case.family.name, case.format, fault, sorted(kernels))
+        kernels = sorted({each.kernel.fn.__name__ for each in own})
+        return Result(case.path, case.family.name, case.format, fault, kernels)
 
     with bar, ThreadPoolExecutor(workers) as threads:
-        return list(threads.map(isolated, cases))
+        results = list(threads.map(isolated, cases, launches))
+        list(threads.map(ProcessPoolExecutor.shutdown, idle.queue))
+    return results
+
+
+def _launches(case: Case, device: str) -> list[Launch]:
+    sizes = case.family.rows if case.path != "torch" else ()
+    with suppress(Exception):  # the case's own process will meet it too, and report it
+        return [launch for rows in sizes for launch in case.launches(device, rows)]
+    return []
 
 
 def _fault(case: Case, device: str, most_seconds: float) -> str:
     faulthandler.dump_traceback_later(most_seconds, exit=True)
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
-    return case.fault(device, graph=device != "cpu")
+    fault = case.fault(device, graph=device != "cpu")
+    faulthandler.cancel_dump_traceback_later()
+    return fault
 
 
 def report(results: Sequence[Result]) -> str:

@@ -1,20 +1,25 @@
 """Compiles the kernels of a public call ahead of time, by rehearsing it at every size."""
 
+import multiprocessing
+import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from functools import partial
 
 import torch
 from tqdm import tqdm
 
 from segment_gemm import runtime
+from segment_gemm.scheduler import Device
 
 from . import devices
+from .operands import Launch
 from .program import Program
 from .rehearsal import Rehearsal
 
 # Each is a tenth more than the last, and no tile's range of row counts falls between two.
 ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
+_inherited: list[Launch] = []  # by forked processes, since a launch cannot be pickled
 
 
 def compile_calls(
@@ -50,3 +55,20 @@ def load(todo: Iterable[Program]) -> None:
     with ThreadPoolExecutor() as threads:
         loaded, title = threads.map(Program.load, programs), "segment_gemm: compiling"
         list(tqdm(loaded, title, len(programs), delay=2, leave=False, disable=None))
+
+
+def fill_disk_cache(launches: Iterable[Launch], device: Device) -> None:
+    """For a command with hundreds of kernels, which threads would keep on a few cores.
+
+    A kernel that fails here is compiled again by whoever loads it, and raises there.
+    """
+    distinct = {runtime.compiler.specialization(launch): launch for launch in launches}
+    _inherited[:] = sorted(distinct.values(), key=lambda each: not each.kernel.is_gluon())
+    cores = min(len(os.sched_getaffinity(0)), 32)
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as workers:
+        todo = [workers.submit(_compile, nth, device.capability) for nth in range(len(distinct))]
+        list(tqdm(as_completed(todo), "compiling", len(todo), leave=False, disable=None))
+
+
+def _compile(nth: int, capability: int) -> None:
+    runtime.compiler.compile_kernel(_inherited[nth], capability, None)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import DEVICE, GPU, H100, HALF, KERNEL_PATHS, ints, kernels_of, randn, warmed
 
+import segment_gemm as sg
 from segment_gemm import lora
 from segment_gemm.integrations.engine import linear
 from segment_gemm.integrations.engine.steps import Steps
@@ -52,6 +53,29 @@ def test_only_the_first_layer_of_a_step_is_scheduled(repeats):
         assert len(repeats) == 2
 
 
+def quantized_base(kind, rows, scale_dtype=torch.float16):
+    """The arguments of `Adapters.linear` by name, but for the bias."""
+    x, n = randn(rows, K), sum(WIDTHS)
+    if kind == "int4":
+        codes = torch.randint(256, (1, n, K // 2), dtype=torch.uint8, device=DEVICE)
+        return {"x": x, "weight": sg.pack_4bit(codes, randn(1, n, 1).to(scale_dtype), "int4")}
+    weight, w_scale = sg.quantize_fp8(randn(n, K), (1, -1), backend="torch")
+    x_fp8, x_scale = sg.quantize_fp8(x, (1, -1), backend="torch")
+    return {"x": x, "weight": weight, "w_scale": w_scale, "x_fp8": x_fp8, "x_scale": x_scale}
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int4"])
+def test_a_repeat_reads_its_own_quantised_base(repeats, kind):
+    """The third 4-bit weight has tensors like the others', in another encoding."""
+    steps, layers = two_layers()
+    steps.begin([7, 0, 3, 3, 7], [3, 7])
+    for own, dtype in zip([*layers, layers[0]], [torch.half] * 2 + [torch.bfloat16], strict=True):
+        given = quantized_base(kind, 5, dtype)
+        want = lora.linear(**given, a=own.a, b=own.b, plan=steps.plan, ranks=own.ranks)
+        assert torch.equal(own.linear(**given, bias=None), want)
+    assert len(repeats) == (2 if kind == "fp8" else 1)
+
+
 def test_a_call_that_differs_is_checked_like_any_other(repeats):
     steps, (first, second) = two_layers()
     x, y, weight = randn(5, K), randn(5, sum(WIDTHS)), randn(sum(WIDTHS), K)
@@ -68,11 +92,18 @@ def test_a_call_that_differs_is_checked_like_any_other(repeats):
     assert not repeats
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_warming_up_compiles_what_any_step_launches_and_nothing_else(monkeypatch, fused):
+@pytest.mark.parametrize("base", [None, "plain", "fp8", "int4"])
+def test_warming_up_compiles_what_any_step_launches_and_nothing_else(monkeypatch, base):
+    monkeypatch.setattr(linear, "FUSED_FP8_ROWS", 150)
     steps = Steps(meta(torch.int32, 300), SLOTS)
     own = layer_of(steps, meta(torch.int32, SLOTS), lambda *shape: meta(HALF, *shape))
-    use = linear.Use(own, meta(HALF, sum(WIDTHS), K) if fused else None)
+    n, fp8 = sum(WIDTHS), torch.float8_e4m3fn
+    use = {
+        None: linear.Use(own),
+        "plain": linear.Use(own, meta(HALF, n, K)),
+        "fp8": linear.Use(own, meta(fp8, n, K), w_scale=meta(torch.float32, n, 1), x_scale="row"),
+        "int4": linear.Use(own, sg.PackedWeights((1, n, K), "int4-g128-bf16", "meta")),
+    }[base]
 
     def warm_up(device):
         monkeypatch.setattr(devices, "resolve", lambda _: device)

@@ -11,15 +11,24 @@ from torch import Tensor
 
 from segment_gemm import lora
 from segment_gemm.lora import delta, fused_linear, precompile
-from segment_gemm.runtime import keys, warming
+from segment_gemm.runtime import devices, keys, warming
 from segment_gemm.runtime.bound import Bound
 from segment_gemm.runtime.rehearsal import meta_like
+from segment_gemm.weights.packed import PackedWeights, fields_of
 
 from .steps import Steps
 
+# Above this, the engine's own FP8 product and then `add_delta` are faster than `lora.linear`.
+FUSED_FP8_ROWS = 512
+_GIVEN = "x", "weight", "bias", "weight_scales", "x_fp8", "x_scale"
 _OWN = "lora_a", "lora_b", "lora_ranks"
 # By plan, then by the adapters' layout, then by call.
 _last_calls: WeakKeyDictionary[lora.Plan, dict[Any, dict[str, Bound | None]]] = WeakKeyDictionary()
+
+
+def fuses_fp8(rows: int) -> bool:
+    """The two ways round differently, so the batch-invariant mode keeps to one."""
+    return rows <= FUSED_FP8_ROWS or devices.invariant
 
 
 class Adapters:
@@ -37,13 +46,26 @@ class Adapters:
         self.last = _last_calls.setdefault(steps.plan, {}).setdefault(layout, {})
         self._fields = delta.lora_fields(steps.plan, a, b, ranks)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if (last := self.last.get("linear")) and last.accepts(x, weight, bias):
-            return last.run(x, weight, bias, *self._own)
-        y = lora.linear(x, weight, self.a, self.b, self.steps.plan, bias=bias, ranks=self.ranks)
-        call = fused_linear.arguments(x, weight, bias, None, self._fields)
-        guarded = {"x": x, "weight": weight, "bias": bias}
-        self.last["linear"] = fused_linear.linear_op.bind(call, y.shape, guarded, _OWN)
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor | PackedWeights,
+        bias: Tensor | None,
+        w_scale: Tensor | None = None,
+        x_fp8: Tensor | None = None,
+        x_scale: Tensor | None = None,
+    ) -> Tensor:
+        # Two 4-bit encodings may have tensors of the same shapes, so each has its own last call.
+        values, scales, encoding, _ = fields_of(weight, w_scale, "w_scale")
+        given = x, values, bias, scales, x_fp8, x_scale
+        if (last := self.last.get(encoding)) and last.accepts(*given):
+            return last.run(*given, *self._own)
+        fp8: dict[str, Any] = {"w_scale": w_scale, "x_fp8": x_fp8, "x_scale": x_scale}
+        adapters = self.a, self.b, self.steps.plan
+        y = lora.linear(x, weight, *adapters, bias=bias, ranks=self.ranks, **fp8)
+        call = fused_linear.arguments(x, weight, bias, None, self._fields, **fp8)
+        guarded = dict(zip(_GIVEN, given, strict=True))
+        self.last[encoding] = fused_linear.linear_op.bind(call, y.shape, guarded, _OWN)
         return y
 
     def add_delta(self, y: Tensor, x: Tensor) -> None:
@@ -56,12 +78,25 @@ class Adapters:
 
 
 class Use(NamedTuple):
-    """How a layer will be called: as `linear` if it has a `weight`, and else as `add_delta`."""
+    """How a layer will be called: as `linear` if it has a `weight`, and else as `add_delta`.
+
+    One with a `w_scale` is called as either, by `fuses_fp8`.
+    """
 
     adapters: Adapters
-    weight: Tensor | None = None
+    weight: Tensor | PackedWeights | None = None
     bias: Tensor | None = None
     out_dtype: torch.dtype | None = None
+    w_scale: Tensor | None = None
+    x_scale: str = ""  # if the engine passes its own FP8 rows, "row" or "tensor": what has a scale
+
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for layers that launch the same kernels."""
+        values, scales, encoding, _ = fields_of(self.weight, self.w_scale, "w_scale")
+        layouts = (
+            None if t is None else (t.shape, t.stride()) for t in (values, scales, self.bias)
+        )
+        return id(self.adapters.last), *layouts, encoding, self.out_dtype, self.x_scale
 
 
 def warm_up(uses: Sequence[Use]) -> None:
@@ -69,9 +104,10 @@ def warm_up(uses: Sequence[Use]) -> None:
 
     It then runs them at each size, since recording a new range of sizes takes milliseconds too.
     """
-    kinds = {(id(u.adapters.last), u.weight is None, u.bias is None, u.out_dtype): u for u in uses}
+    kinds = {use.kind(): use for use in uses}
     capacities = {use.adapters.steps.plan.capacity for use in uses}
-    counts = sorted({*precompile.ROW_COUNTS, *capacities}, reverse=True)  # so memory is reused
+    edges = *capacities, FUSED_FP8_ROWS, FUSED_FP8_ROWS + 1
+    counts = sorted({*precompile.ROW_COUNTS, *edges}, reverse=True)  # so memory is reused
 
     def each_call(seen: Callable[[Tensor], Tensor], rows: int) -> None:
         for use in kinds.values():
@@ -92,9 +128,17 @@ def _call(use: Use, rows: int, seen: Callable[[Tensor], Tensor]) -> None:
     plan = replace(steps.plan, _buffer=seen(steps.plan._buffer))
     lora.plan(seen(steps.token_slots)[:rows], plan.num_slots, out=plan)
     x = a[0].new_empty(rows, a[0].shape[-1])
-    if use.weight is None:
+    if use.weight is None or (use.w_scale is not None and not fuses_fp8(rows)):
         y = x.new_empty(rows, sum(each.shape[-2] for each in b), dtype=use.out_dtype)
         delta.add_delta(y, x, a, b, plan, ranks=ranks)
-    else:
-        bias = None if use.bias is None else seen(use.bias)
-        fused_linear.linear(x, seen(use.weight), a, b, plan, bias=bias, ranks=ranks)
+        return
+    given = {"bias": use.bias, "w_scale": use.w_scale}
+    options: dict[str, Any] = {name: seen(t) for name, t in given.items() if t is not None}
+    if use.x_scale:
+        options["x_fp8"] = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        options["x_scale"] = x.new_empty((rows, 1) if use.x_scale == "row" else ()).float()
+    if isinstance(weight := use.weight, Tensor):
+        weight = seen(weight)
+    elif x.is_meta:
+        weight = PackedWeights(weight.shape, weight.encoding, "meta")
+    fused_linear.linear(x, weight, a, b, plan, ranks=ranks, **options)

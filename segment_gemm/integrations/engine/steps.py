@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segment_gemm import lora
+from segment_gemm import is_batch_invariant, lora
 
 
 class Steps:
@@ -14,7 +14,8 @@ class Steps:
 
     When no token has an adapter it is `idle`, and the layers launch only their base kernels. The
     engine captures separate CUDA graphs for that case. It is not idle before its first step, since
-    a vision tower is captured then, in graphs that must serve every batch.
+    a vision tower is captured then, in graphs that must serve every batch. Nor is it ever in the
+    batch-invariant mode, where a row must meet the same kernels whatever the others have.
     """
 
     def __init__(self, token_slots: Tensor, num_slots: int) -> None:
@@ -26,7 +27,7 @@ class Steps:
         ids = np.fromiter(token_ids, np.int64, len(token_ids))
         present, places = np.unique(ids, return_inverse=True)
         slots = [slot_ids.index(each) if each > 0 else -1 for each in present.tolist()]
-        self.idle = all(slot < 0 for slot in slots)
+        self.idle = all(slot < 0 for slot in slots) and not is_batch_invariant()
         self.fill(np.array(slots, np.int32)[places])
 
     def fill(self, token_slots: np.ndarray) -> None:

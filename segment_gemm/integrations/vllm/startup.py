@@ -8,6 +8,8 @@ import vllm
 from vllm import envs, platforms
 from vllm.logger import init_logger
 
+from segment_gemm import set_batch_invariant
+
 from ..engine import self_check
 from ..engine.hooks import tried
 from ..engine.switch import requested
@@ -45,6 +47,8 @@ def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kw
         return load(*args, **kwargs)
     for part, why in changed.items():
         logger.warning("segment_gemm leaves %s to vLLM, as %s.", part, why)
+    if envs.VLLM_BATCH_INVARIANT:
+        set_batch_invariant(True)
     left = {part: f"vLLM's hooks for {part} have changed" for part in changed}
     # Experts cannot be given back once they are built. Linear layers are tried at their own sizes.
     install(parts := _passing(parts, left, worker, "moe", "moe4") if untried else parts)
@@ -94,8 +98,6 @@ def why_not(worker: Any) -> str:
     platform = platforms.current_platform
     if not (platform.is_cuda() and platform.has_device_capability(80)):
         return "its kernels need an NVIDIA GPU of compute capability 8.0 or higher"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and its order of summation depends on the batch"
     if (wrapper := platform.get_punica_wrapper()) not in (compat.STOCK_WRAPPER, _WRAPPER):
         return f"the platform has a LoRA wrapper of its own, {wrapper}"
     if not all(hasattr(worker, name) for name in ("get_model", "get_draft_model")):

@@ -8,9 +8,12 @@ from sglang.srt.environ import envs
 from sglang.srt.lora.utils import get_batch_token_counts
 from sglang.srt.runtime_context import get_exec, get_parallel
 
+from segment_gemm import is_batch_invariant
+
 from ..engine.steps import Steps
 
 BACKENDS = ("csgmv", "triton", "triton_v2")
+EAGER_ROWS = 16384  # at first. The kernels are compiled for up to this many
 SPARE_ROWS = 1024  # SGLang may pad an eager step for a collective, after it has told the back end
 
 
@@ -22,6 +25,7 @@ def why_not(manager: Any) -> str:
         "attention is data-parallel": manager.attn_dp_enabled,
         "attention is context-parallel": get_parallel().attn_cp_size > 1,
         "enable_two_batch_overlap is set": get_exec().overlap.enable_two_batch_overlap,
+        "enable_torch_compile is set": get_exec().graph.enable_torch_compile,
         "SGLANG_EXPERIMENTAL_LORA_OPTI is set": envs.SGLANG_EXPERIMENTAL_LORA_OPTI.get(),
         "an adapter already has a slot": manager.memory_pool.uid_to_buffer_id.keys() - {None},
     }
@@ -29,20 +33,11 @@ def why_not(manager: Any) -> str:
 
 
 class Step(Steps):
-    """With each slot's rank and scale. SGLang's own tables move, and may be unaligned."""
+    """With each slot's rank. SGLang's own table moves, and may be unaligned."""
 
     def __init__(self, capacity: int, slots: int, device: torch.device) -> None:
         super().__init__(torch.empty(capacity, dtype=torch.int32, device=device), slots)
-        # Rows start 16 bytes apart, as in the calls that were compiled ahead.
-        self._tables = torch.zeros(2, -(-slots // 4) * 4, dtype=torch.int32, device=device)
-        self.ranks, self.scales = self._tables[0, :slots], self._tables[1, :slots].view(torch.float)
-
-    def set_slots(self, ranks: list[int], scales: list[float]) -> None:
-        held = self._tables
-        new = torch.zeros(held.shape, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
-        new.numpy()[0, : len(ranks)] = ranks
-        new.numpy().view(np.float32)[1, : len(scales)] = scales
-        held.copy_(new, non_blocking=True)
+        self.ranks = self.token_slots.new_zeros(slots)
 
 
 class Batch:
@@ -57,7 +52,10 @@ class Batch:
         self._init_decode = backend.init_decode_cuda_graph_batch_info
         self._init_prefill = backend.init_prefill_cuda_graph_batch_info
         self._kept: list[Step] = []  # another stream may still be reading one that is outgrown
-        self.step = self._eager = self._new_step(2 * SPARE_ROWS)
+        self.step = self._eager = self._new_step(EAGER_ROWS)
+        # Our kernels then serve every batch, since a row's bits may differ on SGLang's.
+        self._never_idle = is_batch_invariant()
+        backend.skip_inactive_dense_lora &= not self._never_idle
         backend.prepare_lora_batch = self.prepare
         backend.init_decode_cuda_graph_batch_info = self.init_decode
         backend.init_prefill_cuda_graph_batch_info = self.init_prefill
@@ -98,7 +96,9 @@ class Batch:
         # A request with no adapter has a slot too, of rank 0.
         slots = [slot if lora_ranks[slot] else -1 for slot in weight_indices]
         # A graph is captured on a batch with no adapter, and must serve those that have some.
-        self.step.idle = not any(graphs) and max(slots, default=-1) < 0
+        self.step.idle = not (self._never_idle or any(graphs)) and max(slots, default=-1) < 0
         if not self.step.idle:
-            self.step.set_slots(lora_ranks, scalings)
+            held = self.step.ranks
+            new = torch.tensor(lora_ranks, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
+            held.copy_(new, non_blocking=True)
             self.step.fill(np.repeat(np.array(slots, np.int32), lengths))

@@ -100,7 +100,6 @@ class Experts:
             self.factors = a.chunk(slices, 2), halves, *down
 
     def _options(self, held: Any, batch: Batch | None) -> dict[str, Any]:
-        """Unlike a linear layer's, the adapters' B already holds the scale."""
         step = batch and batch.step
         return {
             "activation": self.activation,

@@ -1,11 +1,12 @@
 """Joins SGLang's model runner, and decides which layers to take once its model is loaded.
 
-SGLang swallows what a plug-in raises while it is registered, so that changes nothing but one hook.
-The hook first decides, without changing a layer, and by facts that all ranks share. A failure there
-leaves the layer to SGLang. A failure after that stops start-up, since the ranks could disagree.
+SGLang swallows what a plug-in raises while it is registered, so that changes nothing but the hooks.
+We first decide, without changing a layer, and by facts that all ranks share. A failure there leaves
+the layer to SGLang. A failure after that stops start-up, since the ranks could disagree.
 """
 
 import logging
+from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,14 +16,17 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from segment_gemm.runtime import devices
 
+from ..engine import ranks
 from ..engine.hooks import Hook, tried
+from . import adapters
+from .switch import SWITCH
 
 logger = logging.getLogger(__name__)
 NOTHING = "segment_gemm takes over nothing, as %s."
 
 _LORA, _MOE = "sglang.srt.lora", "sglang.srt.layers.moe"
 _BACKEND = f"{_LORA}.backend.base_backend:BaseLoRABackend"
-JOINED = Hook("sglang.srt.model_executor.model_runner:ModelRunner.initialize", 1, replaced=True)
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 # As of SGLang 1.0.1.
 HOOKS = (
     Hook(f"{_BACKEND}.uses_max_rank_spaced_lora_layout"),
@@ -37,20 +41,33 @@ HOOKS = (
 
 
 def register(parts: tuple[str, ...]) -> None:
-    if why := JOINED.why_not():
-        logger.warning(NOTHING, f"in SGLang {sglang.__version__}, {why}")
-    else:
-        HookRegistry.register(JOINED.path.replace(":", "."), partial(join, parts), HookType.AFTER)
+    joined: dict[Hook, Any] = {
+        Hook(f"{_RUNNER}.initialize", 1, replaced=True): partial(join, parts),
+        Hook(f"{_LORA}.lora_config:LoRAConfig.__init__", 1): adapters.read_config,
+        Hook(f"{_LORA}.lora:LoRAAdapter._process_weight", 4, replaced=True): adapters.read_tensor,
+        Hook(f"{_LORA}.lora:LoRAAdapter._normalize_weights", 1, replaced=True): adapters.stack,
+    }
+    if why := _changed(joined):
+        return logger.warning(NOTHING, why)
+    for hook, ours in joined.items():
+        HookRegistry.register(hook.path.replace(":", "."), ours, HookType.AROUND)
 
 
-def join(parts: tuple[str, ...], _result: None, runner: Any) -> None:
+def _changed(hooks: Iterable[Hook]) -> str:
+    why = next(filter(None, map(Hook.why_not, hooks)), "")
+    return why and f"in SGLang {sglang.__version__}, {why}"
+
+
+def join(parts: tuple[str, ...], initialize: Any, runner: Any) -> None:
     """We get the model before any adapter has a slot, and before anything is run or captured."""
-    if why := tried(why_not, runner):
-        logger.warning(NOTHING, why)
-    else:
-        from .takeover import take_over
+    why = tried(why_not, runner)
+    ranks.agree(SWITCH, f"{SWITCH}={','.join(parts)}" + (why and f" but is off, as {why}"))
+    initialize(runner)
+    if why:
+        return logger.warning(NOTHING, why)
+    from .takeover import take_over
 
-        logger.info("%s", take_over(runner.model, runner.lora_manager, parts))
+    logger.info("%s", take_over(runner.model, runner.lora_manager, parts))
 
 
 def why_not(runner: Any) -> str:
@@ -59,12 +76,10 @@ def why_not(runner: Any) -> str:
 
     if not is_hopper(runner.device):
         return "its kernels are tuned only for Hopper GPUs"
-    if get_exec().deterministic.enable_deterministic_inference:
-        return "deterministic inference is on, and its order of summation depends on the batch"
     if get_exec().graph.cuda_graph_persistence:
         return "cuda_graph_persistence is set, and a saved graph may hold SGLang's kernels"
-    if why := next(filter(None, map(Hook.why_not, HOOKS)), ""):
-        return f"in SGLang {sglang.__version__}, {why}"
+    if why := _changed(HOOKS):
+        return why
     import_module(f"{__package__}.takeover")
     return ""
 

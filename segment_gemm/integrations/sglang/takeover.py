@@ -4,7 +4,10 @@ from typing import Any
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.lora import layers as lora
+from sglang.srt.runtime_context import get_exec
 from torch import nn
+
+from segment_gemm import set_batch_invariant
 
 from ..engine.hooks import tried
 from ..engine.report import report
@@ -40,10 +43,12 @@ def take_over(model: nn.Module, manager: Any, parts: tuple[str, ...]) -> str:
         only = " (the adapters only)" * (not why and not linear.is_fused(layer))
         verdicts.append((f"linear layers with LoRA{only}", why))
 
+    if get_exec().deterministic.enable_deterministic_inference:
+        set_batch_invariant(True)
     steps, warmed = None, set[object]()
     if (linears and not why) or any(map(experts.has_lora, our_experts.values())):
         steps = batch.Batch(manager.lora_backend)
-    if steps is not None and not why:
+    if steps is not None and linears and not why:
         linear.take_over(linears, manager, steps)
     for layer, adapted in our_experts.items():
         experts.take_over(layer, adapted, steps, warmed)

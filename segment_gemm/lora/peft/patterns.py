@@ -21,23 +21,23 @@ class Patterns:
             raise ValueError(
                 f"{name} has {len(regexes)} regexes; it should have at most {MAX_REGEXES}"
             )
-        self._values, self._matcher = values, Regexes(name, r"(.*\.)?({})$")
+        self.values, self._matcher = values, Regexes(name, r"(.*\.)?({})$")
         self._regexes = {key: self._matcher.compile(key) for key in regexes}
 
     def candidates(self, path: str) -> list[float]:
         """As `matching`, but quick for the thousands of dotted names that some configs list."""
-        if self._regexes or not self._values:
+        if self._regexes or not self.values:
             return list(self.matching(path))
         parts = path.split(".")
         ends = (".".join(parts[start:]) for start in range(len(parts)))
-        return [self._values[end] for end in ends if end in self._values]
+        return [self.values[end] for end in ends if end in self.values]
 
     def matching(self, path: str) -> Iterator[float]:
         """The values of the keys that match, in the file's order."""
-        if not self._values:
+        if not self.values:
             return
         lengths = {len(path), *(len(path) - at - 1 for at, each in enumerate(path) if each == ".")}
-        for key, value in self._values.items():
+        for key, value in self.values.items():
             if key in self._regexes:
                 if self._matcher.matches(key, path):
                     yield value

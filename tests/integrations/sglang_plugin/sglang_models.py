@@ -98,9 +98,12 @@ def projections(config):
 
 
 class Files:
-    """`targets` are what the adapters change; the one named "q and down" changes at most those."""
+    """`targets` are what the adapters change; the one named "q and down" changes at most those.
 
-    def __init__(self, folder, config, targets=("_proj",)):
+    `settings` go into each adapter's config.
+    """
+
+    def __init__(self, folder, config, targets=("_proj",), settings=None):
         torch.manual_seed(0)
         self.folder, self.config, self.deltas = folder, config, {None: {}}
         sizes = projections(config)
@@ -130,20 +133,28 @@ class Files:
             paths = [path for path in sizes if path.endswith(targets)]
             if name == "q and down":
                 paths = [path for path in paths if path.endswith(("q_proj", "v_proj", "down_proj"))]
-            self._write_adapter(name, rank, {path: sizes[path] for path in paths})
+            self.write_adapter(name, rank, {path: sizes[path] for path in paths}, **settings or {})
 
-    def _write_adapter(self, name, rank, sizes):
+    def write_adapter(self, name, r, sizes, **settings):
+        """Returns its tensors and its config."""
+
+        def own(pattern, usual):
+            return next((v for end, v in settings.get(pattern, {}).items() if end in path), usual)
+
         factors, self.deltas[name] = {}, {}
         for path, (outputs, inputs) in sizes.items():
+            rank, alpha = own("rank_pattern", r), own("alpha_pattern", ALPHA)
             a, b = randn(rank, inputs), randn(outputs, rank) / 4
             factors[f"base_model.model.{path}.lora_A.weight"] = a
             factors[f"base_model.model.{path}.lora_B.weight"] = b
-            self.deltas[name][f"{path}.weight"] = ALPHA / rank * b @ a
+            scale = alpha / (rank**0.5 if settings.get("use_rslora") else rank)
+            self.deltas[name][f"{path}.weight"] = scale * b @ a
         (self.folder / name).mkdir()
         save_file(factors, self.folder / name / "adapter_model.safetensors")
         targets = sorted({path.split(".")[-1] for path in sizes})
-        settings = {"peft_type": "LORA", "r": rank, "lora_alpha": ALPHA, "target_modules": targets}
-        (self.folder / name / "adapter_config.json").write_text(json.dumps(settings))
+        config = {"peft_type": "LORA", "r": r, "lora_alpha": ALPHA, "target_modules": targets}
+        (self.folder / name / "adapter_config.json").write_text(json.dumps(config | settings))
+        return factors, config | settings
 
     def merged(self, adapter):
         deltas = self.deltas[adapter]

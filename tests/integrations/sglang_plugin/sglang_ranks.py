@@ -64,6 +64,11 @@ BATCHES = (
     ((2, 6, 3, 1), ("r5", "q and down", "r8", "r16")),
     ((4, 2), ("r24", None)),
 )
+PATTERNS = {
+    "use_rslora": True,
+    "rank_pattern": {"k_proj": 2, "layers.1.self_attn.o_proj": 28, "up_proj": 7},
+    "alpha_pattern": {"v_proj": 5, "layers.0.self_attn.q_proj": 0, "down_proj": 1.5},
+}
 place = SimpleNamespace(count=itertools.count())
 
 
@@ -112,9 +117,9 @@ def assert_near(got, want, tolerance):
 class Engine:
     """What SGLang's scheduler builds. `options` are the server's, and `line` is our log."""
 
-    def __init__(self, config, targets=("_proj",), dtype="float32", **options):
+    def __init__(self, config, targets=("_proj",), dtype="float32", settings=None, **options):
         folder = place.folder / f"{place.rank}-{next(place.count)}"
-        self.files, self.dtype = Files(folder, config, targets), getattr(torch, dtype)
+        self.files, self.dtype = Files(folder, config, targets, settings), getattr(torch, dtype)
         self.tolerance = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}[dtype]
         if targets:
             paths = {name: str(folder / name) for name in RANKS}
@@ -251,4 +256,4 @@ if __name__ == "__main__":
         check_whole(LLAMA | {"num_key_value_heads": 1}, dtype="float16", **V2)
         check_whole(QWEN, **V2).check_graphs()
         check_whole(QWEN, ep_size=place.world)
-        check_whole(QWEN)
+        check_whole(QWEN, settings=PATTERNS)

@@ -89,7 +89,7 @@ def test_an_eager_step_may_be_long_or_padded(ranks):
 
 
 def test_the_head_stays_right_on_sglangs_kernels(ranks):
-    engine = ranks.Engine(LLAMA, targets=("_proj", "lm_head"), dtype="float16")
+    engine = ranks.Engine(LLAMA, ("_proj", "lm_head"), "float16", ranks.PATTERNS)
     assert "left to SGLang: 1 ParallelLMHeadWithLoRA, as it has no kernels" in engine.line
     engine.check_model(ranks.BATCHES[::2])
 

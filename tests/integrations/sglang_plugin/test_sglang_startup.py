@@ -81,13 +81,29 @@ def test_one_unknown_linear_layer_keeps_them_all_with_sglang(ranks, monkeypatch)
     assert_stock(engine)
 
 
-def test_deterministic_mode(ranks, monkeypatch):
+@pytest.mark.parametrize("backend", ["csgmv", "triton_v2"])
+def test_deterministic_mode_runs_every_batch_on_the_same_kernels(ranks, backend, monkeypatch):
     from sglang.srt.runtime_context import get_exec
 
-    engine = ranks.Engine(LLAMA, targets=())
-    assert ranks.startup.why_not(engine.runner) == ""
-    with get_exec().deterministic.override(enable_deterministic_inference=True):
-        assert ranks.startup.why_not(engine.runner).startswith("deterministic inference is on")
+    from segment_gemm.integrations.sglang import takeover
+
+    def take_over(*args, real=takeover.take_over):
+        with get_exec().deterministic.override(enable_deterministic_inference=True):
+            return real(*args)
+
+    modes = []
+    monkeypatch.setattr(takeover, "take_over", take_over)
+    monkeypatch.setattr(sg.moe, "warmup", lambda *_, **__: modes.append(sg.is_batch_invariant()))
+    linears, experts = (
+        calls_of(monkeypatch, sg.lora, "linear"),
+        calls_of(monkeypatch, sg.moe, "fused_experts"),
+    )
+    try:
+        ranks.Engine(QWEN, lora_backend=backend).check_model([((5, 2), (None, None))])
+    finally:
+        sg.set_batch_invariant(False)
+    assert modes and all(modes)
+    assert len(linears) == 8 and [options["lora"] is None for _, options in experts] == [False] * 4
 
 
 def test_another_gpu(ranks, monkeypatch):

@@ -47,7 +47,7 @@ def _block(
 
 
 @gluon.jit
-def _decoded(
+def decoded(
     words: gl.tuple,
     scale_words: gl.tuple,
     step: gl.tensor,
@@ -101,7 +101,7 @@ def _multiply(
         for start in gl.static_range(0, 4, BATCH):
             weights = ()  # type: Any
             for place in gl.static_range(start, start + BATCH):
-                weights += (_decoded(words, scale_words, s, place, ENCODING, shared.x.dtype),)
+                weights += (decoded(words, scale_words, s, place, ENCODING, shared.x.dtype),)
             for place in gl.static_range(start, start + BATCH):
                 x = shared.x.index(slot).slice(0, WIDTH).slice(place * SLICE, SLICE, 1)
                 x, w = x.permute((1, 0)), weights[place - start]

@@ -184,9 +184,9 @@ def _check_shrink(call: calls.LoraShrink[Tensor]) -> Tensor:
     rows, k = x.shape
     shape: tuple[int, ...] = slices, rows, rank
     if call.split:
-        format, tuning = checks.format_of(x.dtype), devices.facts(x.device).tuning
+        format, device = checks.format_of(x.dtype), devices.facts(x.device)
         problem = scheduler.LoraProblem(rows, lora.slots, rank, slices, k, 0, format)
-        shape = scheduler.splits(problem, tuning), *shape
+        shape = scheduler.shrink(problem, device).splits, *shape
     if call.out is None:
         return x.new_empty(shape, dtype=torch.float32)
     checks.tensor("out", call.out, len(shape), (torch.float32,), x.device)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.gemm.linear import Linear
 from segment_gemm.reference.moe import CLAMPED_GATES, activate
 from segment_gemm.runtime import autograd, checks, devices
 from segment_gemm.scheduler.paths import BACKENDS
@@ -39,9 +40,9 @@ class SharedExpert(nn.Module):
     def __init__(self, hidden: int, inner: int, gated: bool, scaled: bool, **like: Any) -> None:
         super().__init__()
         self.layout = "halves" if gated else "plain"
-        self.w13 = nn.Linear(hidden, inner * (2 if gated else 1), bias=False, **like)
-        self.w2 = nn.Linear(inner, hidden, bias=False, **like)
-        self.gate = nn.Linear(hidden, 1, bias=False, **like) if scaled else None
+        self.w13 = Linear(hidden, inner * (2 if gated else 1), bias=False, **like)
+        self.w2 = Linear(inner, hidden, bias=False, **like)
+        self.gate = Linear(hidden, 1, bias=False, **like) if scaled else None
 
     @property
     def width(self) -> int:

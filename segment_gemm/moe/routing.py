@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from segment_gemm import kernels
+from segment_gemm.gemm.linear import linear
 from segment_gemm.reference import router as reference
 from segment_gemm.runtime import autograd, calls, checks, ops
 
@@ -113,10 +114,7 @@ class Router(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         with autograd.without_autocast(x):
-            if not self.fp32:
-                return super().forward(x)
-            bias = None if self.bias is None else self.bias.float()
-            return nn.functional.linear(x.float(), self.weight.float(), bias)
+            return linear(x, self.weight, self.bias, self.fp32)
 
     def choose(self, logits: Tensor, backend: str) -> tuple[Tensor, Tensor]:
         return route(logits, self.rule, correction_bias=self.correction_bias, backend=backend)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from segment_gemm.moe.expert_lora import ExpertLora
 from segment_gemm.moe.layer import MoE, Routing, routing_of, rows_of
 from segment_gemm.moe.loading.experts import Share
-from segment_gemm.runtime import checks
+from segment_gemm.runtime import checks, devices
 from segment_gemm.scheduler.tiles import ceil_div
 from segment_gemm.weights import fp8
 from segment_gemm.weights.fp8 import Quantized
@@ -207,6 +207,11 @@ class ParallelMoE(nn.Module):
         return self._call(rows, capacity, lora).view(x.shape)
 
     def _call(self, rows: Tensor, capacity: int | None, lora: ExpertLora | None) -> Tensor:
+        if devices.invariant and max(self._ep.size, self._tp.size) > 2:
+            raise ValueError(
+                "set_batch_invariant is on, but the order of a sum over more than two ranks "
+                "depends on the batch; turn that mode off, or use groups of at most two ranks"
+            )
         own = RankAdapters(lora, rows)
         if torch.is_grad_enabled():
             inputs = rows, *self.parameters(), *own.tensors()

@@ -197,6 +197,11 @@ class Op(Generic[Record]):
         if path != "torch":
             for name, tensor in _named(self._names, (out, *args)):
                 subclasses.check_memory(name, tensor)
+        elif devices.invariant and not out.is_cpu and not out.is_meta:
+            raise ValueError(
+                "backend is 'torch', whose sums depend on the batch, and set_batch_invariant is "
+                "on; leave the backend out, or turn that mode off"
+            )
         staged = self._stage(call)
         if path == "torch":
             with autograd.without_autocast(out):

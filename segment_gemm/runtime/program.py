@@ -71,7 +71,7 @@ class Program:
 
     def precision(self, dtype: torch.dtype) -> str:
         """How `tl.dot` is to multiply operands of `dtype`."""
-        if dtype != torch.float32:
+        if dtype != torch.float32 or self.device.invariant:
             return "ieee"
         self.tf32 = devices.tf32_allowed()
         return "tf32" if self.tf32 else "ieee"
@@ -97,7 +97,8 @@ class Program:
         """
         pdl = self.device.dependent_launch
         options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl and early}
-        options["enable_fp_fusion"] = True  # Triton 3.9 warns that its default is about to change
+        # Whether a product and a sum are fused, and so rounded once, depends on a tile's layouts.
+        options["enable_fp_fusion"] = not self.device.invariant
         if registers:
             options["maxnreg"] = registers
         if all(grid):

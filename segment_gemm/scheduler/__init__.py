@@ -1,16 +1,15 @@
 """Pure functions from a problem and a device's facts to every decision about its launches.
 
-These decisions let the rest of a batch change a row's order of summation, or its rounding:
+Tensor cores give the same bits on any tile that walks K in one chain. So only these decisions let
+the rest of a batch change a row's bits, and each is fixed if the device is `invariant`:
 
-- `gemm.regimes`: ROWWISE sums without tensor cores, and K_IN_2 and K_IN_4 share K among warps.
+- `menus.menu_for`: ROWWISE sums without tensor cores, and K_IN_2 and K_IN_4 share K among warps.
 - `gemm.scales_sums`: a low tile scales its sums, and a taller one the 4-bit weights.
-- `lora.shrink` and `lora.splits`: how many CTAs share K, and the tile's `k_slices`.
-- `moe.shrink`: the tile's `k_slices`.
-- `linear.choose`: the folded form rounds y once, and the others round the base product first.
-- `lora.has_crowds`: in that form, a row among many adapters is rounded as in the others.
-- `concurrent.base` and `concurrent.shrink`: how many CTAs share K.
-- `linear.folded_shrink`: an early shrink does not split K, and one that runs first may.
-- `linear.shares_shrink`: a shared shrink has more slices, and so may split K another way.
+- `tiles.fit`: a shallower FP8 tile adds its products in fp32 more often.
+- `lora.shrink`, `concurrent.shrink` and `moe.shrink`: how many CTAs or warps share K.
+- `moe.rank_step`: how much of an adapter's rank is added to a tile at a time.
+- `linear.choose`: the folded form rounds y once, and cuBLAS has orders of its own.
+- `concurrent.base`: how many CTAs share K.
 """
 
 from .paths import BACKENDS, Device, path_for, usable_paths

@@ -100,7 +100,7 @@ _TILES = (
 def base_menu(problem: lora.LoraProblem, device: Device) -> list[Base]:
     rows, menu = problem.rows, []
     height = rounded_rows(rows)
-    for splits in range(1, MAX_BASE_SPLITS + 1):
+    for splits in range(1, 2 if device.invariant else MAX_BASE_SPLITS + 1):
         if rows <= 64:  # with a shorter pipeline, two CTAs share an SM
             shares = ceil_div(problem.n, 64) * splits > device.sms
             tiles = [_tile(height, 64, 128, stages=5 if height == 64 else 4 if shares else 6)]
@@ -161,6 +161,8 @@ def keeps_up(problem: lora.LoraProblem, device: Device) -> bool:
     gemm, tuning = base(problem, device), device.tuning
     if _shrink_us(gemm, problem, device) > tuning.late_shrink * _gemm_us(gemm, problem, device):
         return False
+    if device.invariant:  # the other form has no cuBLAS either
+        return True
     balanced_rows = rounded_rows(int(tuning.flops_per_us / tuning.memory_bytes_per_us))
     if problem.rows <= balanced_rows and not problem.rank_first:
         return True
@@ -206,6 +208,8 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     low, tall = shrink_tiles(problem, gemm, device)
     most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
     tile = tall if rows > most_low and not problem.rank_first else low
+    if device.invariant:
+        return shrink_on(problem, tile, lora.fixed_splits(problem.k), gemm, device)
     if problem.rank_first or rows > tuning.lora_decode_rows:  # the number of tiles is a guess
         splits = tuning.usual_splits if rows > 16 else lora.MAX_SPLITS
         return shrink_on(problem, tile, max(min(splits, problem.k // tile.k), 1), gemm, device)

@@ -211,9 +211,10 @@ def tile_for(problem: GemmProblem, device: Device, path: str) -> Tile:
     return tile
 
 
-def scales_sums(encoding: Encoding, tile: Tile) -> bool:
+def scales_sums(encoding: Encoding, tile: Tile, device: Device) -> bool:
     """Whether a pointer tile applies a 4-bit group's scale to its few sums, not to its weights."""
-    return tile.m * tile.k_slices <= 8 and encoding.codes == "int4" and encoding.group == PACKED_K
+    few = tile.m * tile.k_slices <= 8 and not device.invariant
+    return few and encoding.codes == "int4" and encoding.group == PACKED_K
 
 
 def tiles_per_ticket(k: int, device: Device) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import concurrent, lora
 from .formats import HALF
-from .menus import GLUON_TILE, MANY_WAVES
+from .menus import GLUON_TILE, MANY_WAVES, always_slices_k
 from .paths import Device
 from .tiles import Tile, ceil_div, power_of_two
 from .tuning import Tuning
@@ -18,7 +18,7 @@ _ROW_STEPS = ((128, 8192), (1024, 32768))
 
 
 class Form(Enum):
-    """Its value is the reason that `explain` gives. UNFUSED is torch's GEMM, shrink and expand."""
+    """Its value is the reason that `explain` gives. UNFUSED is a GEMM, shrink and expand."""
 
     CONCURRENT = "few enough rows for shrink to finish while the base GEMM runs"
     FOLDED = "expand as more stages of the base GEMM costs less than a second pass over y"
@@ -63,13 +63,17 @@ def choose(
         return FormChoice(Form.UNFUSED, "the fused forms are for 16-bit operands")
     if not operands.tma_reads_base:
         return FormChoice(Form.UNFUSED, "TMA cannot address x or the weight")
+    if always_slices_k(problem.n, problem.k, device):
+        return FormChoice(Form.UNFUSED, "so thin a weight has a batch-invariant tile of its own")
     if problem.rows <= tuning.concurrent_rows:
         return FormChoice(Form.CONCURRENT, Form.CONCURRENT.value)
     form = Form.UNFUSED
     if problem.rows <= tuning.most_concurrent_rows:
         problem = problem._replace(rows=concurrent.rounded_rows(problem.rows))
         form = Form.CONCURRENT if concurrent.keeps_up(problem, device) else form
-    if problem.rows <= lora.UNFOLDED_ROWS:
+    if device.invariant and form is Form.UNFUSED:
+        return FormChoice(form, "neither cuBLAS nor the folded form would give the same bits")
+    if problem.rows <= lora.UNFOLDED_ROWS or device.invariant:
         return FormChoice(form, form.value)
     if no_fold := _why_not_folded(problem, widths, operands, device):
         return FormChoice(form, no_fold if form is Form.UNFUSED else form.value)

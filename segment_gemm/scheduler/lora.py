@@ -21,6 +21,7 @@ HEIGHTS = (8, 16, 64)  # of row tiles; a plan has a table for each
 MAX_SLOTS = 4096
 MAX_NAMES = 2**16  # in one selection of a pool
 MAX_SPLITS = 8  # of K, in shrink
+SPLIT_GRAIN = 256  # of K: every tile's step divides it
 MAX_STREAMED_RANK = 128
 # Each adapter in a tile of the folded GEMM is more steps of that tile, so a plan sets the rows of
 # crowded tiles apart, for an expand of their own. A server's single tokens are such rows.
@@ -124,6 +125,7 @@ class ExpandChoice(NamedTuple):
 
 
 FEW_ROWS = Tile("pointer", 8, 16, 128, stages=3, swap_ab=True, k_slices=4)
+FEW_ROWS_UNSLICED = replace(FEW_ROWS, k=SPLIT_GRAIN, stages=4, warps=2, k_slices=1)
 SOME_ROWS = Tile("pointer", 16, 64, 128, stages=4, swap_ab=True)
 
 # For each depth of rank, expand's tiles by (rows, columns), and how many CTAs fit an SM's
@@ -194,9 +196,24 @@ def _splits(problem: LoraProblem, tile: Tile, wanted_ctas: int, tuning: Tuning) 
     return max(1, min(most, round(wanted_ctas / max(usual_tiles(problem, tile, tuning), 1))))
 
 
-def splits(problem: LoraProblem, tuning: Tuning) -> int:
-    """How many ways a shrink on its own splits K."""
-    return _splits(problem, *_shrink_tile(problem, tuning), tuning)
+def fixed_splits(k: int) -> int:
+    """For the same bits in any batch. They suit a decode, which has no other way to fill the GPU.
+
+    They do not follow the rank or the slices, so padding or sharing a shrink changes nothing.
+    """
+    return max(min(k // (2 * SPLIT_GRAIN), MAX_SPLITS), 1)
+
+
+def split_steps(choice: ShrinkChoice, k: int, device: Device) -> int:
+    """The tile's steps in one split. Fixed splits must end at the same K on every tile."""
+    step = choice.tile.k * choice.tile.k_slices
+    grain = SPLIT_GRAIN if device.invariant else step
+    return ceil_div(k, choice.splits * grain) * (grain // step)
+
+
+def sums_first(choice: ExpandChoice, splits: int, device: Device) -> bool:
+    """Whether a launch adds up h before expand, whose tall tiles would each add every split."""
+    return device.invariant and choice.tile.m == HEIGHTS[-1] and splits > 2
 
 
 def _evicts_x_first(problem: LoraProblem, device: Device) -> bool:
@@ -210,24 +227,32 @@ def _evicts_x_first(problem: LoraProblem, device: Device) -> bool:
     return x_bytes > device.tuning.l2_resident_bytes and problem.rows > device.tuning.evicting_rows
 
 
-def _padded_shrink(problem: LoraProblem, tuning: Tuning) -> ShrinkChoice:
+def _padded_shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
     """Many of its CTAs find no ranks, so only the first column of them is counted."""
+    tuning = device.tuning
     has_prompts = problem.rows > tuning.lora_prefill_rows
     tile = Tile("pointer", 64, 64, 64, stages=4) if has_prompts else SOME_ROWS
     row_tiles = ceil_div(problem.rows, 64) + min(problem.slots, 32) * 3 // 4
     wanted = tuning.usual_splits if not has_prompts else tuning.padded_ctas // row_tiles
     count = power_of_two_within(max(min(wanted, MAX_SPLITS, problem.k // tile.k), 1))
+    count = fixed_splits(problem.k) if device.invariant else count
     return ShrinkChoice(tile, ceil_div(usual_width(problem, tuning), tile.n), count)
 
 
 def shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
     tuning = device.tuning
     if problem.rank_first and problem.rows > tuning.lora_decode_rows and problem.n:
-        return _padded_shrink(problem, tuning)
+        return _padded_shrink(problem, device)
     tile, wanted_ctas = _shrink_tile(problem, tuning)
     if tile.m == 64 and tile.n <= 32 and _evicts_x_first(problem, device):
         tile, wanted_ctas = replace(tile, stages=1), 400
-    count = _splits(problem, tile, wanted_ctas, tuning)
+    count = fixed_splits(problem.k)
+    if not device.invariant:
+        count = _splits(problem, tile, wanted_ctas, tuning)
+    elif tile.k_slices > 1:
+        tile = FEW_ROWS_UNSLICED
+    elif tile.m == 64 and tile.stages > 1:  # the splits are short, so several CTAs share an SM
+        tile = replace(tile, k=64, stages=4, warps=4)
     if problem.format == FP32:
         warps = 8 if tile.m == 64 else 4
         tile = Tile("pointer", max(tile.m, 16), min(tile.n, 32), 32, stages=3, warps=warps)

@@ -12,6 +12,7 @@ from .tiles import Kernel, Tile, fit, power_of_two
 from .tuning import Tuning
 
 GLUON_TILE = Tile("gluon", 128, 256, 64, stages=4, per_sm=1)
+SLICED_TILE = Tile("pointer", 16, 16, 128, stages=5, swap_ab=True, k_slices=4)
 GLUON_STAGE_BYTES = 128  # of K
 PRODUCER_SCAN = 64  # problems that the Gluon kernel's producer warp can scan for itself
 # From here a barrier for each wave costs less than drifting apart does. It is compiled into the
@@ -104,9 +105,10 @@ def _packed_menu(problem: GemmProblem, device: Device, gluon: bool) -> Menu:
         Regime.ROWS_32: replace(tile, m=32),
         Regime.ROWS_64: replace(tile, m=64, stages=3),
     }
-    if device.mma_reads_smem and problem.k >= tuning.packed_k_in_2:
+    shares_k = device.mma_reads_smem and not device.invariant
+    if shares_k and problem.k >= tuning.packed_k_in_2:
         menu[Regime.K_IN_2] = replace(tile, m=4, n=32, warps=2, k_slices=2)
-    if device.mma_reads_smem and problem.k >= tuning.packed_k_in_4:
+    if shares_k and problem.k >= tuning.packed_k_in_4:
         menu[Regime.K_IN_4] = replace(tile, m=2, n=32, k_slices=4)
     if device.mma_reads_smem and problem.k <= tuning.packed_shallow_k and problem.n > 128:
         menu[Regime.ROWS_8] = replace(tile, n=256, stages=3)
@@ -134,8 +136,8 @@ def _thin_k_menu(problem: GemmProblem, kernel: Kernel, tuning: Tuning) -> Menu:
     return {Regime.ROWS_16: few, Regime.ROWS_64: many}
 
 
-def _thin_n_menu(problem: GemmProblem, kernel: Kernel, tuning: Tuning) -> Menu:
-    width = power_of_two(16, problem.n, tuning.thin)
+def _thin_n_menu(problem: GemmProblem, kernel: Kernel, device: Device) -> Menu:
+    width = power_of_two(16, problem.n, device.tuning.thin)
     if width == 16:
         few = Tile("pointer", 16, 16, 256, stages=5, swap_ab=True)
         many = Tile(kernel, 64, 16, 256, stages=4)
@@ -143,7 +145,8 @@ def _thin_n_menu(problem: GemmProblem, kernel: Kernel, tuning: Tuning) -> Menu:
         few = Tile(kernel, 16, 64, 256, stages=5, swap_ab=True)
         many = Tile(kernel, 64, width, 128, stages=3)
     menu = {Regime.ROWS_16: few, Regime.ROWS_64: many}
-    if problem.k >= tuning.rowwise_k and not (problem.listed or problem.masked):
+    by_row = not (problem.listed or problem.masked or device.invariant)
+    if by_row and problem.k >= device.tuning.rowwise_k:
         menu[Regime.ROWWISE] = Tile("rowwise", 1, 4, 2048, stages=1)
     return menu
 
@@ -173,15 +176,23 @@ def _half_menu(problem: GemmProblem, device: Device, kernel: Kernel) -> Menu:
     return menu
 
 
+def always_slices_k(n: int, k: int, device: Device) -> bool:
+    """With no row-wise kernel, a few rows by so thin a weight wait for one long chain of products.
+    So a CTA's warps share K, and for the same bits they do so in every batch."""
+    return device.invariant and n <= SLICED_TILE.n and k >= SLICED_TILE.k * SLICED_TILE.k_slices
+
+
 def _triton_menu(problem: GemmProblem, device: Device, kernel: Kernel) -> Menu:
     if problem.format == FP8:
         return _fp8_menu(kernel)
     if problem.format == FP32:
         return _fp32_menu(problem)
+    if always_slices_k(problem.n, problem.k, device):
+        return {Regime.ROWS_16: SLICED_TILE, Regime.ROWS_64: SLICED_TILE}
     if problem.k <= device.tuning.thin:
         return _thin_k_menu(problem, kernel, device.tuning)
     if problem.n <= device.tuning.thin:
-        return _thin_n_menu(problem, kernel, device.tuning)
+        return _thin_n_menu(problem, kernel, device)
     return _half_menu(problem, device, kernel)
 
 

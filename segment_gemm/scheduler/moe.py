@@ -124,9 +124,10 @@ def register_cap(format: Format, adapted: bool) -> int | None:
     return ALL_REGISTERS if format.packed and adapted else None
 
 
-def rank_step(rank: int, tile: Tile) -> int:
-    """How much of an adapter's rank a pointer tile takes at a time."""
-    return power_of_two(16, rank, 64 if tile.m <= 32 and tile.n <= 64 and tile.k > 32 else 32)
+def rank_step(rank: int, tile: Tile, device: Device) -> int:
+    """How much of an adapter's rank a pointer tile takes at a time. The Gluon kernel takes 32."""
+    has_room = tile.m <= 32 and tile.n <= 64 and tile.k > 32
+    return power_of_two(16, rank, 64 if has_room and not device.invariant else 32)
 
 
 class ExpertShrinkChoice(NamedTuple):
@@ -158,7 +159,7 @@ def shrink(problem: lora.LoraProblem, experts: int, device: Device) -> ExpertShr
     elif height == 64:
         tile = Tile("pointer", 64, power_of_two(16, width, 64), 64, stages=4)
     elif by_pair and (width < 64 or pairs <= 64):
-        tile = lora.FEW_ROWS
+        tile = lora.FEW_ROWS_UNSLICED if device.invariant else lora.FEW_ROWS
     else:
         tile = replace(lora.SOME_ROWS, m=height)
     lanes = 1 if by_pair else min(problem.slots, 4)

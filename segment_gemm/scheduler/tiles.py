@@ -85,6 +85,8 @@ def fit(tile: Tile, device: Device, format: Format) -> Tile:
         tile = replace(tile, warps=8)  # four cannot hold both the product and the sum
     in_registers = not device.mma_reads_smem and tile.m >= 64
     if in_registers and tile.m * tile.n * tile.k > _OPERAND_ELEMENTS_PER_WARP * tile.warps:
+        if device.invariant and format.scaled:  # its sums are promoted after every step
+            return fit(replace(tile, m=tile.m // 2), device, format)
         return fit(replace(tile, k=tile.k // 2), device, format)
     # Where operands pass through registers, one stage of the pipeline lives there.
     staged = not device.mma_reads_smem or (tile.k_slices > 1 and tile.kernel == "pointer")

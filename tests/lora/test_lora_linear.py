@@ -205,7 +205,7 @@ def test_the_kernels_around_the_folded_product():
 
     def build(program, lora_h, counter, h, y, terms, buffer, ranks):
         view = kernels.lora.launch.PlanView(buffer, rows, 3, rows)
-        kernels.lora.linear.add_splits(program, lora_h, counter, h)
+        kernels.lora.launch.add_splits(program, lora_h, counter, h)
         kernels.lora.linear.rescale(program, y, [terms], view, ranks, 8)
 
     launch(build, lora_h, counter, h, y, terms, plan._buffer, ints([8, 3, 0]))

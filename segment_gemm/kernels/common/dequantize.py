@@ -13,6 +13,7 @@ import triton.language as tl
 
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Bank, Matrix, Operand, bank
+from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.formats import PACKED_K, PACKED_WORDS, Encoding
 from segment_gemm.scheduler.gemm import scales_sums
 from segment_gemm.scheduler.tiles import Tile, ceil_div
@@ -48,9 +49,9 @@ class Loop:
         return max(last_step, 0) // PACKED_WORDS
 
 
-def loop_of(packed: calls.Weights[Operand], tile: Tile) -> Loop:
-    encoding = packed.encoding
-    return Loop(encoding, packed.depth, tile.stages, tile.k_slices, scales_sums(encoding, tile))
+def loop_of(packed: calls.Weights[Operand], tile: Tile, device: Device) -> Loop:
+    sums = scales_sums(packed.encoding, tile, device)
+    return Loop(packed.encoding, packed.depth, tile.stages, tile.k_slices, sums)
 
 
 class _Half(NamedTuple):

@@ -48,7 +48,7 @@ def _scaled_step(
     """FP8 tensor cores sum with few bits, so each step's product is added to `acc` in fp32."""
     following = load_each(both, next_k, depth)
     product = tl.dot(_widened(left, right), _widened(right, left), input_precision=PRECISION)
-    return acc + product * (now[0][:, None] * now[1][None, :]), following
+    return tl.fma(product, now[0][:, None] * now[1][None, :], acc), following
 
 
 @triton.jit
@@ -73,9 +73,9 @@ def pointer_product(
 
     With K_SLICES above 1, each warp takes its own part of every step. That shortens the chain of
     dependent tensor-core instructions when a tile is too small to share among the warps.
-    FP8 operands need `scales`, from `scales.sides`. With SWAP_AB, TMA can load the rows of w
-    instead, from `w_box`. Without SWAP_AB, EVICT_X_FIRST marks x to leave L2 first. That needs a
-    loop of one stage, for the reason in `l2_hints`.
+    FP8 operands need `scales`, from `scales.sides`, and then `scales.by_channel`. With SWAP_AB, TMA
+    can load the rows of w instead, from `w_box`. Without SWAP_AB, EVICT_X_FIRST marks x to leave L2
+    first. That needs a loop of one stage, for the reason in `l2_hints`.
     """
     x, w = PointerRows(x_rows, x_live, stride_xk), PointerRows(w_rows, w_live, stride_wk)
     if SWAP_AB:
@@ -180,5 +180,5 @@ def tma_product(
                 acc = tl.dot(left, right, acc)
             else:
                 scale = load_scales(x_side, k, depth) * load_scales(w_side, k, depth)
-                acc += tl.dot(left, right) * scale[None, :]
+                acc = tl.fma(tl.dot(left, right), scale[None, :], acc)
     return acc.T if SWAP_AB else acc

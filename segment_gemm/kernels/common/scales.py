@@ -145,7 +145,18 @@ def sides(
     inside: tl.tensor,
     weight: tl.tensor,
 ) -> Any:
+    """Those that a main loop applies. It leaves the scales of whole channels to `by_channel`."""
+    inside = inside & ((scales.w_shift | scales.w_step) != 0)
     return of_rows(scales, rows, live, weight), of_columns(scales, n, inside, weight)
+
+
+@triton.jit
+def by_channel(
+    acc: tl.tensor, scales: Scales, n: tl.tensor, inside: tl.tensor, weight: tl.tensor
+) -> tl.tensor:
+    """Every kernel applies these once, to the finished sums, so that all round alike."""
+    channels = of_columns(scales, n, inside & ((scales.w_shift | scales.w_step) == 0), weight)
+    return acc * load_scales(channels, 0, 1)[None, :]
 
 
 @triton.jit

@@ -81,7 +81,7 @@ def launch(
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         SCAN_WIDTH=tile.scan_width,
-        LOOP=loop_of(call.weights, tile),
+        LOOP=loop_of(call.weights, tile, program.device),
         PRECISION=program.precision(call.x.dtype),
         warps=tile.warps,
         stages=tile.stages,

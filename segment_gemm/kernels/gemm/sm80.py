@@ -10,7 +10,7 @@ from segment_gemm.kernels.common import packing
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
 from segment_gemm.kernels.common.mainloop import pointer_product
 from segment_gemm.kernels.common.product import Product
-from segment_gemm.kernels.common.scales import Scales, sides
+from segment_gemm.kernels.common.scales import Scales, by_channel, sides
 from segment_gemm.kernels.common.segments import (
     Segments,
     bounds_of,
@@ -81,6 +81,7 @@ def pointer_gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP_AB: tl.constexpr,
+    K_SLICES: tl.constexpr,
     SCAN_WIDTH: tl.constexpr,
     K_MAJOR: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -125,11 +126,13 @@ def pointer_gemm(
             K * usable.to(tl.int32),
             BLOCK_K,
             SWAP_AB,
-            1,
+            K_SLICES,
             PRECISION,
             None,
             None if scales is None else sides(scales, entry.start + m, m < rows, n, n < N, weight),
         )
+        if scales is not None:
+            acc = by_channel(acc, scales, n, n < N, weight)
         acc = tl.where(usable, acc, filler(weight))
         outs = out_ptr + m[:, None] * ld_out + n.to(tl.int64) * out.stride_col
         tl.store(outs, acc.to(out.ptr.dtype.element_ty), (m < rows)[:, None] & (n < N))
@@ -172,6 +175,7 @@ def launch(
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
         SWAP_AB=tile.swap_ab,
+        K_SLICES=tile.k_slices,
         SCAN_WIDTH=tile.scan_width,
         K_MAJOR=k_major,
         ALIGNED=sum(flag.value for flag, operand in flags if operand.is_vectorizable()),

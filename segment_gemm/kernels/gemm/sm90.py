@@ -7,7 +7,7 @@ from segment_gemm.kernels.common import packing, tma
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
 from segment_gemm.kernels.common.mainloop import tma_product
 from segment_gemm.kernels.common.product import Product
-from segment_gemm.kernels.common.scales import Scales, load_scales, of_columns
+from segment_gemm.kernels.common.scales import Scales, by_channel
 from segment_gemm.kernels.common.segments import (
     Segments,
     filler,
@@ -71,8 +71,7 @@ def tma_gemm(
             x_desc, row, end, w_desc, weight, col, K, K_MAJOR, SWAP_AB, 0, scales, K_SLICES, STAGES
         )
         if scales is not None:
-            channels = of_columns(scales, n, (n < N) & (scales.w_shift == 0), weight)
-            acc *= load_scales(channels, 0, 1)[None, :]
+            acc = by_channel(acc, scales, n, n < N, weight)
         acc = tl.where(weight >= 0, acc, filler(weight))
         if TMA_STORE:
             result = acc.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_N)

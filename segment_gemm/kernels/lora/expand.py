@@ -175,7 +175,8 @@ def expand(
                         w_more = trimmed(w_more, r_b + done, rank, RANKED)
                         lora_h_more = summed(h, h_rows, live, r_h + done, rank, R, RANKED, SPLITS)
                         acc = _product(lora_h_more.to(DTYPE), w_more, acc, SWAP_AB, PRECISION)
-                acc = acc * scale + old
+                # Given a plain sum, Triton may start the product from `old`, and round otherwise.
+                acc = tl.fma(acc, scale, old)
                 if affine is not None:
                     base, stride_pair, stride_term, stride_col = pick(affine, slice_id)
                     gains = base + slot * stride_pair + (col + n) * stride_col

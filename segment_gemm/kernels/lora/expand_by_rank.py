@@ -72,7 +72,7 @@ def expand_by_rank(
             w = tl.load(b_ptrs, inside & (r[None, :] + done < rank), 0.0)
             lora_h = summed(h, h_rows, live, r[:, None] + done, rank, R, RANKED, SPLITS)
             acc = tl.dot(w, lora_h.to(DTYPE), acc)
-        acc = acc * scale_of(scales, slice_id, slot) + old
+        acc = tl.fma(acc, scale_of(scales, slice_id, slot), old)
         if affine is not None:
             base, stride_pair, stride_term, stride_col = pick(affine, slice_id)
             gains = base + slot * stride_pair + n * stride_col

@@ -61,7 +61,7 @@ def _stream(
         else:
             w = trimmed(load_ranked(b_ptrs, inside, r, rank, R, RANKED), r, rank, RANKED)
         old = tl.load(y_ptrs, span.live & inside, 0.0) if ACCUMULATE else 0.0
-        acc = tl.dot(lora_h, w) * span.scale + old
+        acc = tl.fma(tl.dot(lora_h, w), span.scale, old)
         if affine is not None:
             gains = affine.ptr + n * affine.stride_col
             acc = acc * tl.load(gains, inside) + tl.load(gains + affine.stride_row, inside)

@@ -26,7 +26,7 @@ def add_splits(
     BLOCK_R: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Adds up lora_h[slice, row], and zeroes the counter from which the next kernel draws tiles.
+    """Adds up lora_h[slice, row], and zeroes any counter from which the next kernel draws tiles.
 
     The grid is (row tiles, slices). What shrink left unwritten is added too, and never used.
     """
@@ -39,7 +39,8 @@ def add_splits(
         lora_h = summed(h, h_rows, rows < T, r, R, R, False, SPLITS)
         outs = lora_h_ptr + (slice_id * T + rows) * R + r
         tl.store(outs, lora_h.to(lora_h_ptr.dtype.element_ty), (rows < T) & (r < R))
-    tl.store(counter_ptr, 0, first + slice_id == 0)
+    if counter_ptr is not None:
+        tl.store(counter_ptr, 0, first + slice_id == 0)
 
 
 @triton.jit

@@ -14,8 +14,9 @@ from segment_gemm.runtime.operands import VECTOR, Hint, Matrix, Operand, bank, m
 from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import lora as scheduler
-from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles
+from segment_gemm.scheduler.tiles import Tile, ceil_div, max_tiles, power_of_two
 
+from . import fold
 from .crowds import CROWD_ROWS, find_crowds
 from .expand import LoraH
 from .expand import expand as expand_kernel
@@ -25,6 +26,7 @@ from .shrink import ShrinkWork, sum_splits
 from .shrink import shrink as shrink_kernel
 
 MAX_CTAS = 65535  # on a grid's second or third axis; the kernels stride over what is left
+ADDED_ROWS = 32  # for one CTA of `fold.add_splits`
 
 ShrinkCall = calls.LoraShrink[Operand] | calls.LoraAddDelta[Operand]
 
@@ -174,7 +176,7 @@ def launch_shrink(
             T=rows,
             K=Hint(k),
             R=Hint(rank),
-            steps=ceil_div(k, choice.splits * tile.k * tile.k_slices),
+            steps=scheduler.split_steps(choice, k, program.device),
             planes=len(call.lora.a),
         )
         program.launch(
@@ -215,6 +217,22 @@ def shrink(program: Program, call: calls.LoraShrink[Operand]) -> None:
         )
 
 
+def add_splits(program: Program, lora_h: Operand, counter: Operand | None, h: Operand) -> None:
+    slices, rows, rank = h.shape[-3:]
+    program.announce("sum", "shrink leaves partial sums, and the next kernel reads h whole")
+    program.launch(
+        fold.add_splits,
+        (ceil_div(rows, ADDED_ROWS), slices),
+        lora_h,
+        counter,
+        lora_h_of(h),
+        rows,
+        Hint(rank),
+        BLOCK_M=ADDED_ROWS,
+        BLOCK_R=power_of_two(16, rank, 32),
+    )
+
+
 def expand(
     program: Program,
     call: calls.LoraExpand[Operand],
@@ -225,6 +243,9 @@ def expand(
     only_ranks = bool(lora.ranks and not (lora.scales or lora.affine))
     problem = problem._replace(rank_first=_is_rank_first(program, lora.b), only_ranks=only_ranks)
     choice = (rule or scheduler.expand)(problem, program.device)
+    if call.h.ndim == 4 and scheduler.sums_first(choice, call.h.shape[0], program.device):
+        add_splits(program, h := program.scratch(dtype, *call.h.shape[1:]), None, call.h)
+        call = replace(call, h=h)
     tile, view = choice.tile, PlanView.of(call.lora, rows)
     widths = [weights.shape[-2] for weights in call.lora.b]
     grid: tuple[int, ...] = sum(ceil_div(width, tile.n) for width in widths), view.row_ctas(tile.m)

@@ -16,12 +16,11 @@ from segment_gemm.scheduler import concurrent as concurrent_scheduler
 from segment_gemm.scheduler import linear as scheduler
 from segment_gemm.scheduler import lora
 from segment_gemm.scheduler.menus import GLUON_TILE
-from segment_gemm.scheduler.tiles import ceil_div, power_of_two
+from segment_gemm.scheduler.tiles import ceil_div
 
 from . import concurrent, fold, launch, quantized
 
 SUM_COLUMNS = 1024  # for one CTA of `sum_base`
-ADDED_ROWS = 32  # for one of `fold.add_splits`
 RESCALED_COLUMNS = 2048  # and of `fold.rescale`
 
 
@@ -55,7 +54,10 @@ def _unfused(program: Program, call: calls.LoraLinear[Operand]) -> None:
         else:
             torch.addmm(tensors[call.bias.slot], x, weight.T, out=out)
 
-    program.prologue = base_product
+    if not program.device.invariant:
+        program.prologue = base_product
+    elif all(call.out.shape):
+        quantized.base_product(program, call)
     if call.h:
         launch.expand(program, call.delta().expand(call.h))
     else:
@@ -69,6 +71,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     choice = concurrent_scheduler.base(problem, program.device)
     tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
     is_split = choice.splits > 1
+    bias = None if program.device.invariant else call.bias  # the other form adds it afterwards too
     base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
     weight = pointers.as_bank([call.weight.values])
     x_boxes = [tma.ragged(call.x, height, tile.k) if height else None for height in choice.heights]
@@ -80,7 +83,7 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
         *x_boxes,
         *w_boxes,
         matrix(base),
-        Vector(call.bias, Hint(call.bias.strides[0])) if call.bias else None,
+        Vector(bias, Hint(bias.strides[0])) if bias else None,
         rows,
         Hint(n),
         k,
@@ -106,6 +109,8 @@ def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
             BLOCK=SUM_COLUMNS,
             SPLITS=concurrent_scheduler.MAX_BASE_SPLITS,
         )
+    if call.bias and not bias:
+        quantized.launch_bias(program, call.out, call.bias)
     launch.expand(program, delta.expand(h))
 
 
@@ -119,12 +124,12 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
     lora_h = program.scratch(call.x.dtype, 1, problem.slices, rows, rank)
     counter = program.scratch(torch.int32, 1)
     if call.h:
-        add_splits(program, lora_h, counter, call.h)
+        launch.add_splits(program, lora_h, counter, call.h)
     elif (choice := scheduler.folded_shrink(problem, program.device)).splits == 1:
         launch.launch_shrink(program, delta, choice, lora_h, counter)
         late = choice.row_ctas
     else:
-        add_splits(program, lora_h, counter, launch.launch_shrink(program, delta, choice))
+        launch.add_splits(program, lora_h, counter, launch.launch_shrink(program, delta, choice))
     stacked = replace(lora_h, shape=(problem.slices * rows, rank), strides=(rank, 1))
     b = [_by_expert(weights) for weights in own.b]
     program.announce(
@@ -143,22 +148,6 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
         launch.expand(program, replace(delta, lora=crowded).expand(lora_h), lora.expand_of_crowds)
     if own.affine:
         rescale(program, call.out, own.affine, view, own.ranks, rank)
-
-
-def add_splits(program: Program, lora_h: Operand, counter: Operand, h: Operand) -> None:
-    slices, rows, rank = h.shape[-3:]
-    program.announce("sum", "shrink leaves partial sums, and the base GEMM reads h whole")
-    program.launch(
-        fold.add_splits,
-        (ceil_div(rows, ADDED_ROWS), slices),
-        lora_h,
-        counter,
-        launch.lora_h_of(h),
-        rows,
-        Hint(rank),
-        BLOCK_M=ADDED_ROWS,
-        BLOCK_R=power_of_two(16, rank, 32),
-    )
 
 
 def _by_expert(b: Operand) -> Operand:

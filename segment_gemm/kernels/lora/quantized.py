@@ -33,19 +33,27 @@ def add_bias(y: Matrix, bias: Vector, N: tl.tensor, BLOCK: tl.constexpr, PDL: tl
 
 def linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
     """It has no use for a caller's `h`."""
-    rows, n = call.out.shape
-    if not (rows and n):
-        return
-    program.form = Note("quantised", f"the weight is {call.format.name}, so no GEMM is fused")
+    if all(call.out.shape):
+        program.form = Note("quantised", f"the weight is {call.format.name}, so no GEMM is fused")
+        base_product(program, call)
+        launch.add_delta(program, call.delta())
+
+
+def base_product(program: Program, call: calls.LoraLinear[Operand]) -> None:
+    """With its bias. In the batch-invariant mode it also takes unquantised weights."""
     base = _one_segment(program, call)
     choice = scheduler.choose(gemm.problem_of(base), program.device, program.path)
     program.announce("base GEMM", choice.reason, choice.tile)
     gemm.segment_gemm(program, base, choice.tile)
     if call.bias:
-        program.announce("bias", "the segment GEMM adds none")
-        grid, bias = (rows, ceil_div(n, BIAS_COLUMNS)), Vector(call.bias, Hint(*call.bias.strides))
-        program.launch(add_bias, grid, matrix(call.out), bias, Hint(n), BLOCK=BIAS_COLUMNS)
-    launch.add_delta(program, call.delta())
+        launch_bias(program, call.out, call.bias)
+
+
+def launch_bias(program: Program, y: Operand, bias: Operand) -> None:
+    (rows, n), vector = y.shape, Vector(bias, Hint(*bias.strides))
+    program.announce("bias", "the segment GEMM adds none")
+    grid = rows, ceil_div(n, BIAS_COLUMNS)
+    program.launch(add_bias, grid, matrix(y), vector, Hint(n), BLOCK=BIAS_COLUMNS)
 
 
 def _one_segment(program: Program, call: calls.LoraLinear[Operand]) -> calls.SegmentGemm[Operand]:
@@ -54,10 +62,10 @@ def _one_segment(program: Program, call: calls.LoraLinear[Operand]) -> calls.Seg
     end = program.scratch(torch.int64, 1)
     program.announce("segment", "the GEMM reads where its one segment ends from the device")
     program.launch(pointers.write_words, (1,), end, (Word(x.shape[0]),), warps=1)
-    if call.format.scaled and weight.scales:
-        scales = weight.scales.at_least(weight.scales.ndim + 1)
+    if not weight.name:
+        scales = weight.scales and weight.scales.at_least(weight.scales.ndim + 1)
         weight = replace(weight, values=pointers.as_bank([weight.values]), scales=scales)
-        if not call.x_fp8:
+        if scales and not call.x_fp8:
             x = program.scratch(torch.float8_e4m3fn, *x.shape)
             x_scale = program.scratch(torch.float32, x.shape[0], call.scales_per_row)
             program.announce("quantise", "an FP8 weight takes FP8 rows")

@@ -225,6 +225,6 @@ def add_delta(
                 else:
                     product = tl.dot(h, w.T, input_precision=PRECISION)
                 # A select, since zero times a NaN of this adapter would reach the other rows.
-                acc = tl.where(mine[:, None], acc + scale * product, acc)
+                acc = tl.where(mine[:, None], tl.fma(product, scale, acc), acc)
         slot = next_slot(slots, slot)
     return acc

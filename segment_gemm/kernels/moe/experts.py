@@ -22,7 +22,7 @@ from segment_gemm.kernels.common.intrinsics import (
 )
 from segment_gemm.kernels.common.mainloop import WeightBox, pointer_product
 from segment_gemm.kernels.common.packing import coordinates_of
-from segment_gemm.kernels.common.scales import Scales, sides
+from segment_gemm.kernels.common.scales import Scales, by_channel, sides
 from segment_gemm.kernels.common.segments import swizzle_tile
 from segment_gemm.kernels.common.sorting import Keys, bucket_of
 from segment_gemm.runtime import l2_hints
@@ -153,6 +153,8 @@ def expert_gemm(
                 if w_desc is None
                 else WeightBox(w_desc, expert * w_desc.block_shape[0], col * w_desc.block_shape[1]),
             )
+            if scales is not None:
+                acc = by_channel(acc, scales, w_rows, w_live, expert)
         if BLOCK_R:
             acc = add_delta(
                 acc,

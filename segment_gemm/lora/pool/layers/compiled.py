@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.gemm import linear as plain
 from segment_gemm.lora.model.patches import TransparentForward
 from segment_gemm.lora.planning import Plan
 from segment_gemm.lora.pool.selection.batch import Batch
@@ -150,7 +151,7 @@ def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor, plan: Tensor, handle: int
 ) -> Tensor:
     if (layer := _layers[handle]).idle():
-        return torch.nn.functional.linear(layer.flat(x), weight, bias)
+        return plain.linear(layer.flat(x), weight, bias)
     y: Tensor = layer.fused(x, weight, bias, _opened(layer, choices, plan))
     return y
 

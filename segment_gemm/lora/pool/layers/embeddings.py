@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from segment_gemm.gemm.linear import linear
 from segment_gemm.lora.delta import expand
 from segment_gemm.lora.model.targets import Target
 from segment_gemm.lora.pool.selection.batch import Batch
@@ -97,7 +98,7 @@ class OutputEmbedding(Linear):
             self._replace_logits(y, replaced.ids[slots], scores, _of_tokens(ranks, tokens) > 0)
         for table in replaced.tables(selection, capturing):
             ids, places = table.index
-            scores = (self.flat(x) @ table.values.T)[:, places].to(y.dtype)
+            scores = linear(self.flat(x), table.values)[:, places].to(y.dtype)
             chosen = _of_tokens(replaced.numbers, tokens) == table.number
             self._replace_logits(y, ids.expand(len(y), -1), scores, chosen)
         super().add(y, x, tokens, capturing)

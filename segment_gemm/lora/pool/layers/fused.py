@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.gemm import linear as plain
 from segment_gemm.lora.fused_linear import linear_op
 from segment_gemm.lora.model.patches import ForwardPatch
 from segment_gemm.runtime import devices
@@ -26,7 +27,7 @@ def can_fuse(layer: Layer) -> TypeGuard[Linear]:
     return (
         type(layer) is Linear
         and layer.target.shard is None
-        and type(module).forward is nn.Linear.forward
+        and type(module).forward in (nn.Linear.forward, plain.Linear.forward)
         and "forward" not in vars(module)
         # It has a fast path that skips its layers' forward, unless they have hooks.
         and not isinstance(layer.target.parent, nn.TransformerEncoderLayer)
@@ -86,12 +87,16 @@ class FusedForward(ForwardPatch):
     traceable = True
 
     def __init__(self, layer: Linear) -> None:
-        super().__init__(layer.target.path, layer.target.module, layer, layer.idle)
+        super().__init__(layer.target.path, layer.target.module, layer, self._is_left_to_torch)
         self._layer, self._key = layer, f"{layer.handle} {_kind_of(layer)}"
         # Its default, which is quicker for torch.compile to check on the module than on its class.
         vars(self._module).setdefault("_compiled_call_impl", None)
         self._held: dict[str, Any] = self._module._parameters
         self._last: _Step | None = None
+
+    def _is_left_to_torch(self) -> bool:
+        """A row with no adapter must not get cuBLAS's bits only when no other row has one."""
+        return self._layer.idle() and not devices.invariant
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
@@ -125,6 +130,8 @@ class FusedForward(ForwardPatch):
         layer, x, weight, bias = self._layer, input, module.weight, module.bias
         if torch.compiler.is_dynamo_compiling() or not _is_plain(layer, x, weight, bias):
             return self._changed(x, self.original(x))
+        if devices.invariant and layer.idle():
+            return plain.linear(x, weight, bias)
         call = layer.fused_call(x, weight, bias, layer.tokens_of(x))
         y = linear_op(*call).view(*x.shape[:-1], -1)
         # Longer batches may share a shrink.

@@ -1,5 +1,6 @@
 """The benchmark checks before it times, hides no failure, and does its sums right."""
 
+import contextlib
 import json
 import os
 import re
@@ -303,6 +304,33 @@ def test_vllm_may_quantise_rows_with_powers_of_two(gain, passes, monkeypatch):
     result = runner.run_case(peer._replace(workload=peer.job.cpu_workloads[1]), CPU, timed=False)
     assert result["error"] > moe_peers.FP8_TOLERANCE
     assert ("failed" not in result) == passes
+
+
+def flashinfer_by_its_docs(x, ids, weights, w1, w2, num_experts, top_k, use_fused_finalize):
+    up, gate = (half.flatten(1, 2) for half in w1.unflatten(1, (-1, 2, 32)).unbind(2))
+    assert (ids.dtype, num_experts, top_k) == (torch.int32, len(w2), ids.shape[1])
+    return moe.layer_in_fp32(x, torch.cat([gate, up], 1), w2, ids, weights)
+
+
+def sonicmoe_by_its_docs(x, scores, tokens, experts, w1, b1, w2, b2, count, **options):
+    w1, w2 = w1.permute(2, 0, 1), w2.permute(2, 0, 1)
+    pairs = x[tokens], torch.cat([w1[:, ::2], w1[:, 1::2]], 1), w2, experts[:, None]
+    y = torch.zeros(x.shape).index_add_(0, tokens, moe.layer_in_fp32(*pairs, scores[:, None]))
+    return y, experts.bincount(minlength=count)
+
+
+@pytest.mark.parametrize("name", ["flashinfer", "flashinfer-atomic", "sonicmoe"])
+def test_the_fused_moe_peers_get_their_own_layouts(name, monkeypatch):
+    library = SimpleNamespace(
+        cute_dsl_fused_moe_bf16=flashinfer_by_its_docs,
+        autotune=contextlib.nullcontext,
+        moe_general_routing_inputs=sonicmoe_by_its_docs,
+        enums=SimpleNamespace(ActivationType=SimpleNamespace(SWIGLU="swiglu")),
+    )
+    monkeypatch.setitem(sys.modules, name.partition("-")[0], library)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    case = runner.Case(JOBS["moe"], name, JOBS["moe"].cpu_workloads[1], moe_peers.ON_GPU[name])
+    assert list(runner.run_case(case, CPU, timed=False)) == ["error"]
 
 
 def test_the_fp8_floor_has_one_byte_operands_and_the_fp8_rate():

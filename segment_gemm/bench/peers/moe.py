@@ -1,6 +1,6 @@
 """Other libraries' expert layers, each with its own sorting on the clock.
 
-Written against vLLM 0.35.0 and triton_kernels 3.5.1.
+Written against vLLM 0.35.0, triton_kernels 3.5.1, FlashInfer 0.7.8 and SonicMoE 0.1.2.
 """
 
 import json
@@ -107,6 +107,10 @@ def vllm_h200_table(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Te
     return plain._replace(run=run)
 
 
+def _interleaved(w13: Tensor) -> Tensor:
+    return torch.stack(w13.chunk(2, 1), 2).flatten(1, 2)
+
+
 def triton_kernels_ogs(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Ready:
     """Two calls of matmul_ogs with fused gather, SwiGLU and scatter, routed as vLLM does it."""
     from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, matmul_ogs
@@ -114,7 +118,7 @@ def triton_kernels_ogs(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights:
 
     from segment_gemm.bench.peers.ogs_gate import interleaved_swiglu
 
-    interleaved = torch.stack(w13.chunk(2, 1), 2).flatten(1, 2).mT
+    interleaved = _interleaved(w13).mT
     gate = FusedActivation(FnSpecs("plain_swiglu", interleaved_swiglu, ()), (), 2)
     ids, weights = ids.short(), weights.bfloat16()
 
@@ -126,11 +130,41 @@ def triton_kernels_ogs(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights:
     return returning(compute)
 
 
+def flashinfer_moe(
+    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *, atomic: bool
+) -> Ready:
+    """vLLM's first choice on Hopper, tuned. Its `atomic` form sums in no fixed order."""
+    import flashinfer
+
+    if torch.cuda.get_device_capability() != (9, 0) or w2.shape[2] % 32 or x.shape[1] % 8:
+        raise Unsupported("it needs compute capability 9.0, and I and H in multiples of 32 and 8")
+    up_then_gate = w13.unflatten(1, (2, -1, 32)).flip(1).transpose(1, 2).flatten(1, 3)
+    layer = x, ids.int(), weights, up_then_gate, w2, len(w2), ids.shape[1]
+    compute = partial(flashinfer.cute_dsl_fused_moe_bf16, *layer, use_fused_finalize=atomic)
+    with flashinfer.autotune(True):
+        compute()
+    return returning(compute)
+
+
+def sonicmoe(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Ready:
+    """Its one public call that takes the caller's routing, in inference mode."""
+    from sonicmoe import enums, moe_general_routing_inputs
+
+    tokens = torch.arange(ids.numel(), dtype=torch.int32, device=x.device) // ids.shape[1]
+    up, down = (w.permute(1, 2, 0) for w in (_interleaved(w13), w2))
+    layer = x, weights.flatten(), tokens, ids.flatten().int(), up, None, down, None, len(w2)
+    options = {"activation_type": enums.ActivationType.SWIGLU, "is_inference_mode_enabled": True}
+    return returning(lambda: moe_general_routing_inputs(*layer, stream_id=0, **options)[0])
+
+
 ON_CPU: dict[str, Contender] = {"torch-grouped": torch_grouped}
 ON_GPU: dict[str, Contender] = {
     "vllm": partial(swiglu_only, vllm),
     "vllm-h200-table": partial(swiglu_only, vllm_h200_table),
     "triton-kernels": partial(swiglu_only, triton_kernels_ogs),
+    "flashinfer": partial(swiglu_only, partial(flashinfer_moe, atomic=False)),
+    "flashinfer-atomic": partial(swiglu_only, partial(flashinfer_moe, atomic=True)),
+    "sonicmoe": partial(swiglu_only, sonicmoe),
     **ON_CPU,
 }
 FP8_ON_GPU: dict[str, Contender] = {"vllm": partial(swiglu_only, vllm_fp8)}

@@ -27,7 +27,7 @@ def test_ranks_that_agree(store):
 
 
 def test_a_rank_with_another_value(store):
-    with pytest.raises(RuntimeError, match="rank 1 has moe, but rank 0 has lora; .* give SWITCH"):
+    with pytest.raises(RuntimeError, match=r"rank 1 has moe, but rank 0 has lora;.* give SWITCH"):
         ranks.agree("SWITCH", "moe")
 
 

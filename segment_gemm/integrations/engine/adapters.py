@@ -44,9 +44,9 @@ class PlainAdapter:
         if not tensor.numel() or (axis == -2 and key.path.endswith("qkvr")):
             return tensor
         self.config.check_rank(key.path, rank := tensor.shape[axis])
-        if axis == -2:
-            return F.pad(tensor, (0, 0, 0, self.rank - rank))
-        return F.pad(tensor * self.config.scale(key.path, rank), (0, self.rank - rank))
+        scaled = tensor if axis == -2 else tensor * self.config.scale(key.path, rank)
+        padding = (0, 0) * (axis == -2) + (0, self.rank - rank)
+        return scaled if rank == self.rank else F.pad(scaled, padding)  # that would copy it
 
 
 def _refusal(what: str) -> ValueError:

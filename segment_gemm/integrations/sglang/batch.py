@@ -54,8 +54,7 @@ class Batch:
         self._kept: list[Step] = []  # another stream may still be reading one that is outgrown
         self.step = self._eager = self._new_step(EAGER_ROWS)
         # Our kernels then serve every batch, since a row's bits may differ on SGLang's.
-        self._never_idle = is_batch_invariant()
-        backend.skip_inactive_dense_lora &= not self._never_idle
+        backend.skip_inactive_dense_lora &= not is_batch_invariant()
         backend.prepare_lora_batch = self.prepare
         backend.init_decode_cuda_graph_batch_info = self.init_decode
         backend.init_prefill_cuda_graph_batch_info = self.init_prefill
@@ -96,7 +95,7 @@ class Batch:
         # A request with no adapter has a slot too, of rank 0.
         slots = [slot if lora_ranks[slot] else -1 for slot in weight_indices]
         # A graph is captured on a batch with no adapter, and must serve those that have some.
-        self.step.idle = not (self._never_idle or any(graphs)) and max(slots, default=-1) < 0
+        self.step.idle = not (any(graphs) or is_batch_invariant()) and max(slots, default=-1) < 0
         if not self.step.idle:
             held = self.step.ranks
             new = torch.tensor(lora_ranks, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)

@@ -7,11 +7,11 @@ import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatcher
 
 from segment_gemm import moe
+from segment_gemm.scheduler.formats import SCALE_BLOCK as BLOCK
 
 from ..engine.slots import store_rank_first
 from .batch import Batch
 
-BLOCK = 128
 # With these runners, these methods leave the weights as SGLang's Triton kernels read them.
 RUNNERS = ("triton", "lora_triton", "lora_cutedsl")
 METHODS = "UnquantizedFusedMoEMethod Fp8MoEMethod W8A8FP8MoEMethod CompressedTensorsW8A8Fp8MoE"
@@ -52,8 +52,8 @@ def why_not(layer: Any, adapted: Any) -> str:
                 return f"the model sets {field.name}"
     if _activation_of(config) not in ACTIVATIONS:
         return f"it has no {_activation_of(config)}"
-    more = held.b13 is not None or held.b2 is not None or _factor_of(config) != 1
-    if config.apply_router_weight_on_input and more:
+    biased = held.b13 is not None or held.b2 is not None
+    if config.apply_router_weight_on_input and (biased or (config.routed_scaling_factor or 1) != 1):
         return "their routing weights apply to the input, beside a bias or a scaling factor"
     count, _, inner = held.w2_weight.shape
     if held.use_fp8_w8a8:
@@ -76,16 +76,13 @@ def _activation_of(config: Any) -> str:
     return f"{'gated' if config.is_gated else 'plain'} {config.activation}{numbers}"
 
 
-def _factor_of(config: Any) -> float:
-    return 1 if config.routed_scaling_factor is None else config.routed_scaling_factor
-
-
 class Experts:
     """It asks the layer for its weights at each call, since SGLang may replace them."""
 
     def __init__(self, layer: Any, adapted: Any, batch: Batch | None) -> None:
         self.layer, self.stock, config = layer, layer.run_moe_core, layer.moe_runner_config
-        self.activation, self.factor = ACTIVATIONS[_activation_of(config)], _factor_of(config)
+        self.activation = ACTIVATIONS[_activation_of(config)]
+        self.factor = config.routed_scaling_factor or 1
         numbers = ((ours, getattr(config, name)) for name, ours in NUMBERS.items())
         self.numbers = {name: value for name, value in numbers if value is not None}
         self.interleaved = self.activation == "gpt_oss" and config.gate_up_interleaved

@@ -9,12 +9,15 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+import torch
 from sglang.srt.distributed.utils import get_group_rank_size
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.lora import layers
 from torch import Tensor
 
-from ..engine.linear import Adapters, Use, warm_up
+from segment_gemm.scheduler.formats import SCALE_BLOCK
+
+from ..engine.linear import Adapters, Use, fuses_fp8, warm_up
 from ..engine.slots import store_rank_first
 from .batch import Batch
 
@@ -26,6 +29,7 @@ SERVED = (
     layers.ReplicatedLinearWithLoRA,
     layers.RowParallelLinearWithLoRA,
 )
+FP8_METHODS = "Fp8LinearMethod CompressedTensorsW8A8Fp8 W8A8Fp8LinearMethod ModelOptFp8LinearMethod"
 
 
 def why_not(linears: Sequence[Any]) -> str:
@@ -38,14 +42,28 @@ def why_not(linears: Sequence[Any]) -> str:
     return ""
 
 
+def _weight_of(base: Any) -> tuple[Any, Any]:
+    """Its weight, [N, K], and any scales, if `lora.linear` can read them as they are."""
+    method = getattr(base, "scheme", None) or base.quant_method
+    if type(method) is UnquantizedLinearMethod:
+        return base.weight, None
+    if type(method).__name__ not in FP8_METHODS.split() or base.weight.dtype != torch.float8_e4m3fn:
+        return None, None  # Marlin repacks even these
+    scale = base.weight_scale_inv if hasattr(base, "weight_scale_inv") else base.weight_scale
+    if block := getattr(method, "weight_block_size", None):
+        return base.weight if [*block] == [SCALE_BLOCK] * 2 else None, scale
+    return base.weight.t(), scale.view((-1, 1) if scale.numel() > 1 else ())
+
+
 def is_fused(layer: Any) -> bool:
-    """Whether its base product is a plain one, which `lora.linear` may then compute."""
-    base, a = layer.base_layer, layer.lora_a
+    """Whether `lora.linear` may compute its base product too."""
+    (weight, scale), bias, a = _weight_of(layer.base_layer), layer.base_layer.bias, layer.lora_a
     return (
-        type(base.quant_method) is UnquantizedLinearMethod
-        and base.weight.shape == (layer.lora_offsets[-1], a.shape[-1])
-        and base.weight.device == a.device  # an offloaded one is fetched for each call
-        and all(each is None or each.dtype == a.dtype for each in (base.weight, base.bias))
+        weight is not None
+        and weight.shape == (layer.lora_offsets[-1], a.shape[-1])
+        and weight.device == a.device  # an offloaded one is fetched for each call
+        and (weight.dtype == a.dtype if scale is None else scale.dtype == torch.float32)
+        and (bias is None or bias.dtype == a.dtype)
     )
 
 
@@ -65,17 +83,20 @@ class Linear:
         first = not by_rows or get_group_rank_size(base.tp_group)[0] == 0
         self.adds_bias = first and not base.skip_bias_add
 
-    def operands(self) -> tuple[Any, ...]:
-        """Read at each call, since SGLang may replace them."""
-        return (self.base.weight, self.base.bias if self.adds_bias else None) if self.fused else ()
+    def use(self, step: Any) -> Use:
+        """It asks the layer for its weight each time, since SGLang may replace that."""
+        weight, scale = _weight_of(self.base) if self.fused else (None, None)
+        bias = self.base.bias if self.adds_bias else None
+        return Use(self.adapters(step), weight, bias, w_scale=scale)
 
     def __call__(self, x: Tensor, base_fn: Callable[[], Tensor], step: Any) -> Tensor:
         if step.idle:
             return base_fn()
-        if self.fused:
-            return self.adapters(step).linear(x, *self.operands())
+        use = self.use(step)
+        if use.weight is not None and (use.w_scale is None or fuses_fp8(len(x))):
+            return use.adapters.linear(x, use.weight, use.bias, use.w_scale)
         y = base_fn()  # Mamba's input projection has further columns, with no adapter
-        self.adapters(step).add_delta(y[:, : self.columns], x)
+        use.adapters.add_delta(y[:, : self.columns], x)
         return y
 
 
@@ -89,7 +110,7 @@ def take_over(linears: dict[str, Any], manager: Any, batch: Batch) -> None:
         y = ours[layer](x, base_fn, batch.step)
         return all_reduce(y) if (all_reduce := options.get("all_reduce")) else y
 
-    warm_up([Use(each.adapters(batch.step), *each.operands()) for each in ours.values()])
+    warm_up([each.use(batch.step) for each in ours.values()])
     manager.lora_backend.forward_with_base = forward_with_base
     manager.lora_backend.uses_max_rank_spaced_lora_layout = True
     manager.memory_pool.max_rank_spaced_layout = True

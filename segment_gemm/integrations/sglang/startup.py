@@ -18,8 +18,7 @@ from segment_gemm.runtime import devices
 
 from ..engine import ranks
 from ..engine.hooks import Hook, tried
-from . import adapters
-from .switch import SWITCH
+from . import SWITCH, adapters
 
 logger = logging.getLogger(__name__)
 NOTHING = "segment_gemm takes over nothing, as %s."

@@ -11,18 +11,14 @@ from segment_gemm import set_batch_invariant
 
 from ..engine.hooks import tried
 from ..engine.report import report
-from . import batch, experts, linear
-from .switch import SWITCH
+from . import PARTS, SWITCH, batch, experts, linear
 
 VOCABULARY = lora.VocabParallelEmbeddingWithLoRA, lora.ParallelLMHeadWithLoRA
 
 
 def take_over(model: nn.Module, manager: Any, parts: tuple[str, ...]) -> str:
     """`manager` is SGLang's `LoRAManager`, or None. Returns the line for the log."""
-
-    def why_not_part(part: str) -> str:
-        return "" if part in parts else f"{SWITCH} leaves out {part}"
-
+    left_out = {part: "" if part in parts else f"{SWITCH} leaves out {part}" for part in PARTS}
     why_not_adapters = "" if manager is None else tried(batch.why_not, manager)
     around = {m.base_layer: m for m in model.modules() if isinstance(m, lora.FusedMoEWithLoRA)}
     linears, our_experts, verdicts = {}, {}, []
@@ -34,11 +30,11 @@ def take_over(model: nn.Module, manager: Any, parts: tuple[str, ...]) -> str:
         elif isinstance(layer, FusedMoE):
             adapted = around.get(layer)
             has_lora = experts.has_lora(adapted)
-            why = why_not_part("moe") or (why_not_adapters if has_lora else "")
+            why = left_out["moe"] or (why_not_adapters if has_lora else "")
             if not (why := why or tried(experts.why_not, layer, adapted)):
                 our_experts[layer] = adapted
             verdicts.append(("expert layers" + " with LoRA" * has_lora, why))
-    why = why_not_part("lora") or why_not_adapters or tried(linear.why_not, [*linears.values()])
+    why = left_out["lora"] or why_not_adapters or tried(linear.why_not, [*linears.values()])
     for layer in linears.values():
         only = " (the adapters only)" * (not why and not linear.is_fused(layer))
         verdicts.append((f"linear layers with LoRA{only}", why))
@@ -48,8 +44,8 @@ def take_over(model: nn.Module, manager: Any, parts: tuple[str, ...]) -> str:
     steps, warmed = None, set[object]()
     if (linears and not why) or any(map(experts.has_lora, our_experts.values())):
         steps = batch.Batch(manager.lora_backend)
-    if steps is not None and linears and not why:
-        linear.take_over(linears, manager, steps)
+        if linears and not why:
+            linear.take_over(linears, manager, steps)
     for layer, adapted in our_experts.items():
         experts.take_over(layer, adapted, steps, warmed)
     return report("SGLang", verdicts)

@@ -42,6 +42,7 @@ FORMATS = {
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
     },
+    "fp8 tensors": {"quant_method": "fp8", "activation_scheme": "dynamic"},
     "fp8 channels": {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
@@ -66,11 +67,13 @@ def quantized(weight, config):
         zeros = torch.full((k // 128, n // 8), 0x44444444, dtype=torch.int32)
         tensors = {"qweight": (codes * 0x11111111).int(), "qzeros": zeros, "scales": scales.half()}
         return tensors, (codes.repeat_interleave(8, 1).T - 4) * 2.0**-5
-    rows, columns = (128, 128) if method == "fp8" else (1, k)
+    blocks = "weight_block_size" in config["quantization_config"]
+    rows, columns = (128, 128) if blocks else (n, k) if method == "fp8" else (1, k)
     scales = (1 + 3 * torch.rand(n // rows, k // columns)) / 400
     each = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
     values = (weight / each).to(torch.float8_e4m3fn)
-    name = "weight_scale_inv" if method == "fp8" else "weight_scale"
+    name = "weight_scale_inv" if blocks else "weight_scale"
+    scales = scales.squeeze() if method == "fp8" and not blocks else scales
     return {"weight": values, name: scales}, values.float() * each
 
 

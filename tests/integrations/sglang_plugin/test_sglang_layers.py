@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from sglang_models import FORMATS, LLAMA, QWEN, silu_gate
 
 import segment_gemm as sg
+from segment_gemm.integrations.engine.linear import FUSED_FP8_ROWS
 
 BACKENDS = ["csgmv", "triton", "triton_v2"]
 MIXED = (3, 2, 4, 1), ("r5", None, "r24", "q and down")
@@ -94,16 +95,39 @@ def test_the_head_stays_right_on_sglangs_kernels(ranks):
     engine.check_model(ranks.BATCHES[::2])
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_quantised_linear_layers_keep_sglangs_base(ranks, name, monkeypatch):
+@pytest.mark.parametrize(
+    "model,name",  # SGLang's Llama does not load the scales of blocks
+    [(QWEN, "fp8 blocks"), (LLAMA, "fp8 channels"), (LLAMA, "fp8 tensors")],
+)
+def test_fp8_linear_layers_are_read_in_place(ranks, model, name, monkeypatch):
+    # As on a GPU, where each of a merged layer's tensors then keeps its own scale.
+    monkeypatch.setattr("sglang.srt.layers.quantization.fp8.cutlass_fp8_supported", lambda: True)
+    engine = ranks.Engine(model | {"quantization_config": FORMATS[name]}, dtype="bfloat16")
+    assert engine.line.endswith("linear layers with LoRA. It left to SGLang: nothing.")
+    calls, attention = calls_of(monkeypatch, sg.lora, "linear"), engine.layer.self_attn
+    merged = [*map(engine.files.merged, engine.select(*MIXED))]
+    for layer, parts in ((attention.qkv_proj, "qkv"), (attention.o_proj, "o")):
+        x = torch.randn(len(merged), layer.lora_a.shape[-1]).bfloat16()
+        paths = [f"model.layers.0.self_attn.{part}_proj" for part in parts]
+        want = [
+            torch.cat([F.linear(row, own[f"{p}.weight"], own.get(f"{p}.bias")) for p in paths])
+            for row, own in zip(x.float(), merged, strict=True)
+        ]
+        with engine.runner.model_context():
+            ranks.assert_near(layer(x)[0], torch.stack(want), 0.04)  # the rows are rounded to FP8
+        assert calls[-1][0][1].data_ptr() == layer.base_layer.weight.data_ptr()
+
+
+@pytest.mark.parametrize("name,repeats", [("awq", 1), ("fp8 channels", FUSED_FP8_ROWS // 10 + 1)])
+def test_4_bit_layers_and_long_fp8_steps_keep_sglangs_base(ranks, name, repeats, monkeypatch):
     engine = ranks.Engine(LLAMA | {"quantization_config": FORMATS[name]}, dtype="float16")
-    assert "took over: 8 linear layers with LoRA (the adapters only)." in engine.line
+    assert ("with LoRA (the adapters only)." in engine.line) == (name == "awq")
     held, mlp = engine.files.weights, engine.layer.mlp
     for layer, names in ((mlp.gate_up_proj, ("gate", "up")), (mlp.down_proj, ("down",))):
         weight = torch.cat([held[f"model.layers.0.mlp.{n}_proj.weight"] for n in names]).half()
         product = lambda _, x, bias, weight=weight: F.linear(x, weight, bias)  # noqa: E731
         monkeypatch.setattr(layer.base_layer.quant_method, "apply", product)  # it needs a GPU
-    engine.check_mlp(engine.select(*MIXED))
+    engine.check_mlp(engine.select([n * repeats for n in MIXED[0]], MIXED[1]))
 
 
 @pytest.mark.parametrize("name", ["fp8 blocks", "fp8 channels"])

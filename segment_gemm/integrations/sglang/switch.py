@@ -1,4 +1,0 @@
-"""The variable that turns the plug-in on, and its parts."""
-
-SWITCH = "SEGMENT_GEMM_SGLANG"
-PARTS = ("lora", "moe", "moe4")  # as for vLLM, though no layer here is moe4's

@@ -15,7 +15,7 @@ from support import DEVICE, FACTS, HALF, assert_rows, captured, each_kernel_back
 
 import segment_gemm as sg
 from segment_gemm.check.operands import Draw
-from segment_gemm.runtime import ops
+from segment_gemm.runtime import ops, warming
 from segment_gemm.runtime.program import Program
 from segment_gemm.runtime.rehearsal import meta
 
@@ -48,7 +48,7 @@ def twice(tensor):
 
 
 def either_slot(adapters):
-    other = (torch.rand(len(adapters), device=DEVICE) < 0.5) & (adapters >= 0)
+    other = (torch.rand(len(adapters), device=adapters.device) < 0.5) & (adapters >= 0)
     return torch.where(other, 2 * ADAPTERS - 1 - adapters, adapters)
 
 
@@ -63,9 +63,9 @@ def gemm(d, n=2048, k=2560, channels=False, count=8):
     owners, wrapper = d.integers(0, count - 1, ALL_ROWS).long(), sg.SegmentGEMMWrapper()
 
     def inputs(rows):
-        order = torch.randperm(count, device=DEVICE)
+        order = torch.randperm(count, device=d.device)
         segments, places = order.argsort()[owners[rows]].sort()
-        rows, lens = rows[places], segments.bincount(minlength=count)
+        rows, lens = rows[places], (segments == order.sort().values[:, None]).sum(1)
         scales = [] if x_scale is None else [x_scale[rows]]
         return rows, x.view(torch.uint8)[rows].view(x.dtype), lens, order, *scales
 
@@ -133,13 +133,13 @@ def experts(d, rank=0, channels=False, bias=False, **options):
 
 def router(d, experts=128, **options):
     x = d.normal(ALL_ROWS, 2560)
-    layer = sg.moe.MoE(2560, 16, experts, 2, **options, device=DEVICE, dtype=d.dtype)
+    layer = sg.moe.MoE(2560, 16, experts, 2, **options, device=d.device, dtype=d.dtype)
     return Subject(lambda rows: (rows, x[rows]), lambda x: torch.cat(layer.route(x), 1))
 
 
 def moe_layer(d):
     x, shared = d.normal(ALL_ROWS, 2560), {"shared_intermediate_size": 1024, "shared_gate": True}
-    layer = sg.moe.MoE(2560, 768, 16, 2, **shared, device=DEVICE, dtype=d.dtype)
+    layer = sg.moe.MoE(2560, 768, 16, 2, **shared, device=d.device, dtype=d.dtype)
     return Subject(lambda rows: (rows, x[rows]), layer)
 
 
@@ -149,7 +149,7 @@ SUBJECTS = {
     "experts with padded adapters-bf16": partial(experts, rank=64),
     "experts with adapters-fp8": partial(experts, rank=16),
     f"experts with adapters-{INT4}": partial(experts, rank=16),
-    "experts of GPT-OSS-mxfp4": _gpt_oss,
+    "experts with a clamped gate-mxfp4": _gpt_oss,
     "experts with a bias-nvfp4": partial(experts, bias=True),
     "experts by channel-fp8": partial(experts, channels=True, bias=True),
     "linear, padded-bf16": partial(adapters, name="linear", rank=64),
@@ -172,11 +172,15 @@ SUBJECTS = {
 }
 
 
-def subject_of(name):
-    format = name.replace("GPT-OSS", "").partition("-")[2]
-    if format == "fp8" and FACTS.capability < 89:
-        pytest.skip("this GPU has no FP8")
-    return SUBJECTS[name](Draw(format, 0, str(DEVICE), str(DEVICE), "auto"))
+def subject_of(name, device):
+    return SUBJECTS[name](Draw(name.partition("-")[2], 0, device, device, "auto"))
+
+
+def rehearse(name, size):
+    subject = subject_of(name, "meta")
+    _, *tensors = subject.inputs(torch.arange(size, device="meta"))
+    for call in filter(None, (subject.call, subject.without_adapters)):
+        call(*tensors)
 
 
 def launches_of(call, tensors):
@@ -191,8 +195,12 @@ def differing(got, want):
     return int((got.view(torch.uint8) != want.view(torch.uint8)).any(1).sum())
 
 
-def faults_of(subject, batches=BATCHES):
+def faults_of(name, batches=BATCHES):
     """A line for each kind of batch in which a row's bits differ, with its launches."""
+    if name.endswith("fp8") and FACTS.capability < 89:
+        pytest.skip("this GPU has no FP8")
+    warming.compile_calls(partial(rehearse, name), DEVICE, [*batches, ALL_ROWS])
+    subject = subject_of(name, str(DEVICE))
     inputs, call = subject.inputs, subject.call
     rows, *everything = inputs(torch.arange(ALL_ROWS, device=DEVICE))
     want, faults = call(*everything)[rows.argsort()], []
@@ -224,7 +232,7 @@ def faults_of(subject, batches=BATCHES):
 @pytest.mark.parametrize("name", SUBJECTS)
 @torch.no_grad()
 def test_a_row_has_the_same_bits_in_any_batch(name):
-    if faults := faults_of(subject_of(name)):
+    if faults := faults_of(name):
         pytest.fail("\n".join([name, *faults]), pytrace=False)
 
 
@@ -233,7 +241,7 @@ def test_a_row_has_the_same_bits_in_any_batch(name):
 @torch.no_grad()
 def test_with_the_mode_off_it_does_not(name):
     sg.set_batch_invariant(False)
-    assert faults_of(subject_of(name), batches=[1])
+    assert faults_of(name, batches=[1])
 
 
 @pytest.mark.gpu

@@ -271,7 +271,7 @@ def test_a_pool_follows_the_mode():
     with pool.use(["a", None] * 700):
         want = model(x)
     assert torch.equal(model(x[1:49:2].contiguous()), want[1:49:2])
-    with pool.use("a"):
+    with pool.use(["a"] * 24):
         assert torch.equal(model(x[:48:2].contiguous()), want[:48:2])
         graph, _ = captured(partial(model, x[:24]))
         sg.set_batch_invariant(False)

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from types import SimpleNamespace
 
 import peft
 import torch
@@ -117,8 +116,13 @@ def serving(base, adapters, **options):
 
 def fuse_on_cpu(monkeypatch):
     """The pool's side alone: the call itself then takes torch's GEMM."""
+
+    class OnHopper:
+        facts = staticmethod(lambda device: H100)
+        invariant = property(lambda self: sg.is_batch_invariant())
+
     for module in () if GPU else (fused, layers):
-        monkeypatch.setattr(module, "devices", SimpleNamespace(facts=lambda device: H100))
+        monkeypatch.setattr(module, "devices", OnHopper())
 
 
 def tokens(rows, length=5):

@@ -13,7 +13,7 @@ _GEMM = SegmentGEMMWrapper()
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fp32: bool = False) -> Tensor:
     """`F.linear`, with a result in `fp32` if asked. cuBLAS picks its order of summation by the
     batch, so in that mode this is the segment GEMM, which gives the base of `lora.linear` too."""
-    is_ours = devices.is_batch_invariant() and x.is_cuda
+    is_ours = devices.is_batch_invariant()
     if fp32 and not (is_ours and x.dtype == weight.dtype):  # 16-bit products are exact in fp32
         x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
     if not is_ours:

@@ -337,6 +337,11 @@ def bad_calls():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+    sg.set_batch_invariant(True)
+    refusal = pytest.raises(ValueError, match="more than two ranks")
+    with refusal if world.size() > 2 else contextlib.nullcontext():
+        assert_rows(ParallelMoE(layer, tokens="sharded")(x), layer(x))
+    sg.set_batch_invariant(False)
     with torch.enable_grad():
         y = ParallelMoE(layer, tokens="sharded")(x[None])
         assert_rows(y[0].detach(), layer(x).detach())

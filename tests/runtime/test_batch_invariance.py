@@ -300,6 +300,20 @@ def test_a_linear_layer_is_right_in_the_mode(backend, rows, n):
     assert_rows(got, x.float() @ w.float().T + bias + delta * (slots[:, None] >= 0), roundings=3)
 
 
+@pytest.mark.parametrize("fp32", [False, True])
+@pytest.mark.parametrize("shape", [(0,), (2, 3)])
+def test_a_router_and_a_shared_expert_are_right_in_the_mode(shape, fp32):
+    options = {"shared_intermediate_size": 32, "shared_gate": True, "router_bias": True}
+    layer = sg.moe.MoE(512, 16, 4, 4, **options, fp32_router=fp32, device=DEVICE, dtype=HALF)
+    x = randn(*shape, 512)
+    with mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
+        logits, got = layer.router(x), layer(x)
+    sg.set_batch_invariant(False)
+    assert logits.dtype == (torch.float32 if fp32 else HALF)
+    assert_rows(logits, layer.router(x), roundings=2)
+    assert_rows(got, layer(x), roundings=4)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("gpu", ["H100", "A100"])
 def test_no_base_product_is_left_to_cublas(gpu):
@@ -330,12 +344,14 @@ def test_a_program_serves_only_the_mode_that_recorded_it(backend, monkeypatch):
 
 def test_a_compiled_graph_serves_only_the_mode_that_traced_it():
     graphs, x, a, plan = [], randn(2, 16), randn(1, 8, 16), sg.lora.plan(ints([0, 0]), 1)
+    router = sg.moe.MoE(16, 16, 4, 2, device=DEVICE, dtype=HALF).router.requires_grad_(False)
     keep = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
-    compiled = torch.compile(lambda: sg.lora.shrink(x, a, plan), backend=keep, fullgraph=True)
-    for mode in (True, False, True):
-        sg.set_batch_invariant(mode)
-        compiled()
-    assert len(graphs) == 2
+    for call in (lambda: sg.lora.shrink(x, a, plan), lambda: router(x)):
+        compiled = torch.compile(call, backend=keep, fullgraph=True)
+        for mode in (True, False, True):
+            sg.set_batch_invariant(mode)
+            assert torch.equal(compiled(), call())
+    assert len(graphs) == 4
 
 
 def test_the_mode_is_a_bool():

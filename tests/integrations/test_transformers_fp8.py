@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from adapters import fuse_on_cpu
 from moe_models import build
 from support import DEVICE, FACTS, GPU, HALF, captured, randn
 from torch import nn
@@ -13,6 +14,7 @@ from transformers.integrations import finegrained_fp8 as theirs
 from transformers.integrations.moe import use_experts_implementation
 
 import segment_gemm as sg
+from segment_gemm.lora.pool.layers.linear import Linear as PoolLinear
 
 pytestmark = pytest.mark.skipif(GPU and FACTS.capability < 89, reason="FP8 needs sm89")
 BLOCK = (128, 128)
@@ -224,6 +226,105 @@ def test_a_dense_delta_comes_from_the_unquantised_input():
     exact, quantised = (base + rows @ a.float().T @ b.float().T for rows in (x.float(), rounded(x)))
     assert_rows(got[::2], exact[::2], 0.007)
     assert (got - exact)[::2].norm() < (got - quantised)[::2].norm() / 2
+
+
+class Dense:
+    """A pool on Transformers' own FP8 layer. A stand-in for its kernel notes each call."""
+
+    def __init__(self, monkeypatch, block=BLOCK, fuse=True, **options):
+        def kernel(x, weight, scale, block, bias=None, *_, **__):
+            self.theirs.append(None)
+            weight = dequantised(weight, scale.reshape(scale.shape or (1, 1)), block)
+            rows = x.flatten(0, -2)
+            values, scales = sg.quantize_fp8(rows, (1, 128 if block else -1))
+            y = dequantised(values, scales, (1, 128 if block else 256)) @ weight.T + bias
+            return y.view(*x.shape[:-1], -1).to(x.dtype)
+
+        fuse_on_cpu(monkeypatch)
+        monkeypatch.setattr(theirs, "fp8_linear", kernel)
+        self.layer, self.theirs = (
+            fill(theirs.FP8Linear(256, 144, block, has_bias=True, **options)),
+            [],
+        )
+        self.layer.bias.data = randn(144)
+        self.model, self.deltas = Model("proj", self.layer), {}
+        self.pool = sg.lora.attach(self.model, slots=2, max_rank=8, fuse=fuse)
+        for name, r in (("a", 8), ("b", 3)):
+            a, b = randn(r, 256, scale=1 / 16), randn(144, r)
+            config = {"peft_type": "LORA", "r": r, "lora_alpha": r, "target_modules": ["proj"]}
+            self.pool.load(name, adapter("proj", a, b), config=config)
+            self.deltas[name] = b.float() @ a.float()
+
+    def is_ours(self, names, run=None):
+        """Checks each row, and says whether their kernel was left out."""
+        x = randn(len(names), 2, 256, scale=64).to(E4M3).to(HALF) / 64
+        x[..., ::128] = 448 / 64  # so it is quantised exactly, even by the interpreter
+        want = type(self.layer).forward(self.layer, x).float()
+        for row, name in enumerate(names):
+            want[row] += x[row].float() @ self.deltas[name].T if name else 0
+        self.theirs.clear()
+        with self.pool.use(names):
+            assert_rows((self.model if run is None else run)(x), want, 0.01)
+        return not self.theirs
+
+
+hopper = pytest.mark.skipif(GPU and FACTS.capability != 90, reason="needs the sm90 path")
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [
+        ({}, True),
+        ({"block": None}, True),
+        ({"fuse": False}, False),
+        ({"block": (64, 64)}, False),
+        ({"scale_fmt": "ue8m0"}, False),
+        ({"activation_scheme": "static"}, False),
+    ],
+    ids=str,
+)
+def test_a_pool_fuses_the_fp8_linear_layers_that_it_can_read(monkeypatch, options, fused):
+    dense = Dense(monkeypatch, **options)
+    assert dense.is_ours(["a", None, "b"]) == fused
+    assert not dense.is_ours([None, None])
+
+
+@hopper
+def test_a_fused_fp8_layer_follows_a_cast_and_is_compiled(monkeypatch):
+    dense = Dense(monkeypatch)
+    compiled = torch.compile(dense.model, fullgraph=True, backend="aot_eager")
+    assert all(dense.is_ours(names, compiled) for names in (["a", None], [None, None], ["b", "a"]))
+    dense.layer.weight_scale_inv.data = dense.layer.weight_scale_inv.data.to(HALF)
+    assert not dense.is_ours(["a", None])
+
+
+@hopper
+@pytest.mark.kernels
+def test_a_repeated_fp8_step_follows_its_scales(monkeypatch):
+    made, fused_call = [], PoolLinear.fused_call
+
+    def on_kernels(*args):
+        made.append(None)
+        return *fused_call(*args)[:-1], "sm90"
+
+    dense = Dense(monkeypatch)
+    monkeypatch.setattr(PoolLinear, "fused_call", on_kernels)
+    assert dense.is_ours(["a", None])
+    dense.layer.weight_scale_inv.data = dense.layer.weight_scale_inv.data * 2
+    assert dense.is_ours([None, "b"]) and len(made) == 1
+
+
+@hopper
+def test_in_the_invariant_mode_an_fp8_row_never_changes_kernels(monkeypatch):
+    dense, x = Dense(monkeypatch), randn(2, 3, 256)
+    sg.set_batch_invariant(True)
+    try:
+        with dense.pool.use(["a", None]):
+            beside = dense.model(x)[1]
+        assert torch.equal(dense.model(x[1:])[0], beside) and not dense.theirs
+    finally:
+        sg.set_batch_invariant(False)
 
 
 @pytest.mark.parametrize("inner", [128, 64])

@@ -55,8 +55,8 @@ def attach(
     Layers sharded by torch's or Transformers' tensor parallelism get slots for this rank's shard.
     `shards` describes hand-made ones: {module name: ("column" or "row", range held, total)}.
 
-    With `fuse`, plain linear layers run as `lora.linear` where that is faster. Without it, the base
-    product is always torch's, so rows with no adapter keep the base model's exact bits.
+    With `fuse`, 16-bit and FP8 linear layers run as `lora.linear` on Hopper. Without it, the base
+    product is always the layer's own, so rows with no adapter keep the base model's exact bits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it should be a torch.nn.Module")

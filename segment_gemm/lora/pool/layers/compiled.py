@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segment_gemm.gemm import linear as plain
+from segment_gemm.lora.fused_linear import linear_op
 from segment_gemm.lora.model.patches import TransparentForward
 from segment_gemm.lora.planning import Plan
 from segment_gemm.lora.pool.selection.batch import Batch
@@ -138,22 +138,17 @@ def _add(y: Tensor, x: Tensor, choices: Tensor, plan: Tensor, handle: int) -> No
             layer.add(y, x, _opened(layer, choices, plan), layer.batch.capturing())
 
 
-def linear(
-    handle: int, x: Tensor, weight: Tensor, bias: Tensor | None, chosen: TokenAdapters
-) -> Tensor:
-    """`Linear.fused`, while tracing with autograd off."""
+def linear(handle: int, x: Tensor, base: tuple[Any, ...], chosen: TokenAdapters) -> Tensor:
+    """`Linear.fused_call`, while tracing with autograd off."""
     fused = torch.ops.segment_gemm.pool_linear.default
-    y: Tensor = fused(x, weight, bias, chosen.choices, chosen.plan._buffer, handle)
+    y: Tensor = fused(x, chosen.choices, chosen.plan._buffer, handle, *base)
     return y
 
 
-def _linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor, plan: Tensor, handle: int
-) -> Tensor:
+def _linear(x: Tensor, choices: Tensor, plan: Tensor, handle: int, *base: Tensor | None) -> Any:
     if (layer := _layers[handle]).idle():
-        return plain.linear(layer.flat(x), weight, bias)
-    y: Tensor = layer.fused(x, weight, bias, _opened(layer, choices, plan))
-    return y
+        return layer.unadapted(x, base)
+    return linear_op(*layer.fused_call(x, base, _opened(layer, choices, plan)))
 
 
 def _opened(layer: Any, choices: Tensor, plan: Tensor) -> TokenAdapters:
@@ -179,15 +174,11 @@ _define(
     _choose_for_layer,
     _fake_choices,
 )
-_define(
-    "pool_add",
-    "(Tensor(a!) y, Tensor x, Tensor choices, Tensor plan, SymInt handle) -> ()",
-    _add,
-    lambda *_: None,
-)
+_CHOSEN = "Tensor choices, Tensor plan, SymInt handle"
+_define("pool_add", f"(Tensor(a!) y, Tensor x, {_CHOSEN}) -> ()", _add, lambda *_: None)
 _define(
     "pool_linear",
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor choices, Tensor plan, SymInt handle) -> Tensor",
+    f"(Tensor x, {_CHOSEN}, Tensor weight, Tensor? bias, Tensor? w_scale) -> Tensor",
     _linear,
-    lambda x, weight, *_: x.new_empty((prod(x.shape[:-1]), weight.shape[0])),
+    lambda x, choices, plan, handle, weight, *_: x.new_empty((prod(x.shape[:-1]), weight.shape[0])),
 )

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from segment_gemm.gemm import linear as plain
 from segment_gemm.lora import fused_linear
 from segment_gemm.lora.delta import add_delta, expand, lora_fields, shrink_split
 from segment_gemm.lora.model import sharding
 from segment_gemm.lora.model.patches import AtProduct, InWrapper
 from segment_gemm.lora.model.sharding import Reach
 from segment_gemm.lora.model.targets import Target
+from segment_gemm.lora.planning import plan
 from segment_gemm.lora.pool.selection.batch import Batch
 from segment_gemm.lora.pool.selection.forward import Forward, TokenAdapters, is_swapped
 from segment_gemm.lora.pool.slots.memory import Cell, Memory
@@ -40,6 +42,7 @@ _FAMILIES = (
     ("wi_0", "wi_1"),
 )
 _PATCHES = {Reach.WRAPPED: InWrapper, Reach.PRODUCT: AtProduct}
+Base = tuple[Tensor, Tensor | None, Tensor | None]  # a weight, its bias, and for FP8 its scales
 
 
 class Factors(NamedTuple):
@@ -202,21 +205,22 @@ class Linear(Layer):
         else:
             expand(y, h, self.b, tokens.plan, ranks=ranks, scales=scales, affine=affine)
 
-    def fused(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: TokenAdapters
-    ) -> Tensor:
-        """The base product with its delta, [tokens, outputs]."""
-        return fused_linear.linear_op(*self.fused_call(x, weight, bias, tokens))
+    def unadapted(self, x: Tensor, base: Base) -> Tensor:
+        """The base product alone, [tokens, outputs]."""
+        rows, (weight, bias, w_scale) = self.flat(x), base
+        if w_scale is None:
+            return plain.linear(rows, weight, bias)
+        nobody = plan(x.new_full([len(rows)], -1, dtype=torch.int32), self.batch.num_slots)
+        return fused_linear.linear(rows, weight, self.a, self.b, nobody, bias=bias, w_scale=w_scale)
 
-    def fused_call(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: TokenAdapters
-    ) -> tuple[Any, ...]:
-        rows, h = self.flat(x), None
-        if self.shared_shrink and self.takes_h(len(rows)):
+    def fused_call(self, x: Tensor, base: Base, tokens: TokenAdapters) -> tuple[Any, ...]:
+        """The arguments of `linear_op`, for the base product with its delta."""
+        rows, h, (weight, bias, w_scale) = self.flat(x), None, base
+        if self.shared_shrink and w_scale is None and self.takes_h(len(rows)):
             h = self.shared_shrink.shrunk(self, x, tokens, self.batch.capturing())
         affine = self.affine_in_use()
         fields = lora_fields(tokens.plan, self.a, self.b, self.ranks, self.scales, affine)
-        return fused_linear.arguments(rows, weight, bias, h, fields)
+        return fused_linear.arguments(rows, weight, bias, h, fields, w_scale=w_scale)
 
     def takes_h(self, rows: int) -> bool:
         return _takes_h(rows, self._problem, self.batch.device, devices.invariant)

@@ -6,8 +6,9 @@ import json
 import os
 import platform
 import re
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from segment_gemm.bench.model_jobs import Setup, Suite
 from segment_gemm.bench.workloads import Gemm
 from segment_gemm.check import runner as checker
 from segment_gemm.check.cases import cases_for
-from segment_gemm.runtime import devices
+from segment_gemm.runtime import devices, tuning_file
 from segment_gemm.scheduler.gpus import has_run_tests
 
 BACKENDS = ("auto", "sm90", "sm80", "torch")
@@ -72,6 +73,8 @@ def _info(args: argparse.Namespace) -> int:
 def _check_folder(path: Path | None) -> None:
     if path and not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path and path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -89,6 +92,25 @@ def _check(args: argparse.Namespace) -> int:
         cases = [result._asdict() for result in results]
         args.json.write_text(json.dumps({**saved, "cases": cases}, indent=1) + "\n")
     return int(any(result.fault for result in results))
+
+
+def _tune(args: argparse.Namespace) -> int:
+    _check_folder(out := args.out.resolve())
+    if not os.access(out.parent, os.W_OK) or (out.exists() and not out.is_file()):
+        raise ValueError(f"cannot write {out}: it should be a plain file, in a writable folder")
+    setup = Setup(args.model, model_config.load(args.model), **_model_options(args))
+    if not (facts := devices.facts(device := _device(None))).cuda:
+        raise ValueError("tune times the kernels, so it needs a GPU of compute capability 8.0 up")
+    if facts.invariant:
+        raise ValueError("batch-invariant calls take no tuned choices; turn that mode off")
+    from segment_gemm.tune import cases, search  # they import Triton
+
+    results = search.tune([*cases.layers_of(setup, facts)], device, setup.tokens)
+    layers = {name: [each.steps for each in results[name] if each.steps] for name in results}
+    tuning_file.write(out, tuning_file.TuningFile(facts.name, facts.sms, layers))
+    print(search.report(results))
+    print(f"To use it, set SEGMENT_GEMM_TUNING={shlex.quote(str(out))}")
+    return int(any(each.fault for own in results.values() for each in own))
 
 
 def _demo(args: argparse.Namespace) -> int:
@@ -120,7 +142,7 @@ def _demo(args: argparse.Namespace) -> int:
 
 def _model_options(args: argparse.Namespace) -> dict[str, Any]:
     names = *model_jobs.LIMITS, "experts"
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def _saved_results(args: argparse.Namespace, path: Path) -> tuple[dict[str, Any], Suite]:
@@ -219,6 +241,15 @@ def _whole(text: str) -> int:
     return int(text)
 
 
+def _add_model(add: Callable[..., object], tokens: str, required: bool) -> None:
+    source, tokens = "a folder, its config.json, or a Hub id", f"batch sizes; default: {tokens}"
+    add("--model", metavar="FOLDER_OR_HUB_ID", required=required, help=source)
+    add("--tokens", type=_whole, nargs="+", action="extend", metavar="N", help=tokens)
+    add("--tp", type=_whole, metavar="N", help="time one of N tensor-parallel ranks; default: 1")
+    add("--rank", type=_whole, metavar="R", help=f"of each slot; default: {Setup.rank}")
+    add("--adapters", type=_whole, metavar="N", help=f"slots; default: {Setup.adapters}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="segment-gemm", description="Grouped GEMM for PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {sg.__version__}")
@@ -227,7 +258,9 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="print versions, devices and usable paths")
     check = commands.add_parser("check", help="compare every kernel and format with fp32")
     bench = commands.add_parser("bench", help="time the kernels beside the installed peers")
-    for command, handler in ((demo, _demo), (info, _info), (check, _check), (bench, _bench)):
+    tune = commands.add_parser("tune", help="find a model's fastest choices on this GPU")
+    handlers = {demo: _demo, info: _info, check: _check, bench: _bench, tune: _tune}
+    for command, handler in handlers.items():
         command.set_defaults(handler=handler)
     for command in (demo, check, bench):
         command.add_argument("--device", choices=("cuda", "cpu"), help="default: the best present")
@@ -251,13 +284,10 @@ def _parser() -> argparse.ArgumentParser:
     parts = f"{', '.join(model_jobs.PARTS)}, and on request moe-lora"
     about = f"Times a model's own shapes, from its config.json. Jobs: {parts}."
     add = bench.add_argument_group("your model", about).add_argument
-    add("--model", metavar="FOLDER_OR_HUB_ID", help="a folder, its config.json, or a Hub id")
-    tokens = f"batch sizes; default: {model_jobs.TOKENS}, or on a CPU {model_jobs.CPU_TOKENS}"
-    add("--tokens", type=_whole, nargs="+", action="extend", metavar="N", help=tokens)
-    add("--tp", type=_whole, metavar="N", help="time one of N tensor-parallel ranks; default: 1")
-    add("--rank", type=_whole, metavar="R", help=f"of each adapter; default: {Setup.rank}")
-    add("--adapters", type=_whole, metavar="N", help=f"in the batch; default: {Setup.adapters}")
+    _add_model(add, f"{model_jobs.TOKENS}, or on a CPU {model_jobs.CPU_TOKENS}", required=False)
     add("--experts", choices=model_jobs.FORMATS, help="the moe job's format; default: the model's")
+    _add_model(tune.add_argument, "all, up to 8192", required=True)
+    tune.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file to write")
     return parser
 
 

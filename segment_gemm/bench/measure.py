@@ -69,12 +69,12 @@ def call_us(runs: Sequence[Run], device: torch.device, brief: bool = False) -> f
         run()
     if device.type != "cuda":
         return statistics.median(_wall_us(runs) for _ in range(REPLAYS))
-    graph = _capture(runs)
-    rounds = math.ceil((0.3 if brief else 1.0) / _replay_ms(graph, 1))
+    graph = capture(runs)
+    rounds = math.ceil((0.3 if brief else 1.0) / replay_ms(graph, 1))
     if rounds > 1:
-        graph = _capture(list(runs) * rounds)
+        graph = capture(list(runs) * rounds)
     time.sleep(0.005 if brief else 0.1)
-    return 1000 * _replay_ms(graph, 5 if brief else REPLAYS) / (rounds * len(runs))
+    return 1000 * replay_ms(graph, 5 if brief else REPLAYS) / (rounds * len(runs))
 
 
 def spread(passes: Sequence[float]) -> float:
@@ -111,7 +111,7 @@ def _wall_us(runs: Sequence[Run]) -> float:
     return (time.perf_counter() - start) * 1e6 / len(runs)
 
 
-def _capture(runs: Sequence[Run]) -> torch.cuda.CUDAGraph:
+def capture(runs: Sequence[Run]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     graph.capture_begin()
@@ -123,7 +123,7 @@ def _capture(runs: Sequence[Run]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay_ms(graph: torch.cuda.CUDAGraph, count: int) -> float:
+def replay_ms(graph: torch.cuda.CUDAGraph, count: int) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     graph.replay()
     for event in events:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from segment_gemm.scheduler import Device, path_for
 
-from . import autograd, cache, calls, checks, devices, keys, rehearsal, sizes, subclasses
+from . import autograd, cache, calls, checks, devices, keys, rehearsal, sizes, subclasses, tuned
 from .bound import Bound
 from .operands import Operand
 from .program import Program, build_lock
@@ -260,10 +260,14 @@ class Op(Generic[Record]):
 
     def _build(self, operands: list[Any], device: Device, index: int | None) -> Program:
         call = self.record(operands)
-        program = Program(device, index, path_for(call.backend, device, call.format))
+        path = path_for(call.backend, device, call.format)
+
+        def build(device: Device) -> Program:
+            self._launcher()(program := Program(device, index, path), call)
+            return program
+
         with build_lock:
-            self._launcher()(program, call)
-        return program
+            return tuned.record(build, call, device, path)
 
 
 def _is_stale(variant: cache.Variant) -> bool:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from segment_gemm import runtime
 from segment_gemm.scheduler import Device
 
-from . import devices
+from . import devices, tuned
 from .operands import Launch
 from .program import Program
 from .rehearsal import Rehearsal
@@ -28,7 +28,9 @@ def compile_calls(
     row_counts: Iterable[int] = ROW_COUNTS,
 ) -> None:
     """`calls` makes public calls on meta tensors, for a number of rows."""
-    load(_distinct(calls, devices.resolve(device), row_counts))
+    counts = [*row_counts]
+    counts += sorted(rows for rows in tuned.row_counts() - {*counts} if rows < max(counts))
+    load(_distinct(calls, devices.resolve(device), counts))
 
 
 def _distinct(

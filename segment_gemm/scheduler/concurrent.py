@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from . import lora
+from .decisions import decision
 from .paths import Device
 from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, power_of_two, power_of_two_within
 from .tuning import Tuning
@@ -147,6 +148,7 @@ def base_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
     return _soft_maximum(_gemm_us(choice, problem, device), shrink)
 
 
+@decision("base GEMM")
 def base(problem: lora.LoraProblem, device: Device) -> Base:
     rounded = problem._replace(rows=rounded_rows(problem.rows))
     return min(base_menu(problem, device), key=lambda choice: base_us(choice, rounded, device))
@@ -201,6 +203,7 @@ def shrink_on(
     return lora.ShrinkChoice(tile, columns, splits, row_ctas=row_ctas, concurrent=True)
 
 
+@decision("concurrent shrink")
 def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.ShrinkChoice:
     """Only as many CTAs as finish in time, since each takes from an SM of the base GEMM."""
     problem = problem._replace(rows=rounded_rows(problem.rows))

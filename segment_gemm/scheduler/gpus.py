@@ -52,7 +52,7 @@ CARDS = (
 )
 
 
-def _key(name: str) -> str:
+def key_of(name: str) -> str:
     """Without the words that cards report about their maker, packaging and memory."""
     words = r"nvidia|geforce|sxm\d?|hbm\de?|\b(\d+gb?|3e|ac)\b|generation|blackwell.*|[\s-]"
     return re.sub(words, "", name.lower().replace("_", " "))
@@ -80,21 +80,21 @@ def _device(name: str, card: Card) -> Device:
 
 
 KNOWN = tuple(_device(name, card) for card in CARDS for name in card.names.split(", "))
-_BY_KEY = {_key(name): card for card in CARDS for name in card.names.split(", ")}
+_BY_KEY = {key_of(name): card for card in CARDS for name in card.names.split(", ")}
 
 
 def tuning_for(name: str, capability: int, sms: int, gb_per_s: float, l2_mib: float) -> Tuning:
     """For a GPU that is present. It reports all but its arithmetic, which is taken SM for SM from
     the card of its name, or else of the nearest capability. So is anything that it reports as 0."""
     nearest = min(CARDS, key=lambda card: abs(card.capability - capability))
-    like = _BY_KEY.get(_key(name.partition(" MIG")[0]), nearest)
+    like = _BY_KEY.get(key_of(name.partition(" MIG")[0]), nearest)
     memory = gb_per_s or like.memory_gb_per_s, l2_mib or like.l2_mib
     return _tuning(Card(name, capability, sms, like.tflops * sms / like.sms, *memory))
 
 
 def has_run_tests(name: str) -> bool:
     """Whether the project's tests have ever run on a card of this name."""
-    return _key(name) in ("h100", "h200")
+    return key_of(name) in ("h100", "h200")
 
 
 def named(name: str) -> Device:
@@ -102,7 +102,7 @@ def named(name: str) -> Device:
     if not isinstance(name, str):
         raise TypeError(f"gpu is a {type(name).__name__}; it should be a name, such as 'H100'")
     for gpu in KNOWN:
-        if re.fullmatch(f"{_key(gpu.name)}|sm{gpu.capability}[af]?", _key(name)):
+        if re.fullmatch(f"{key_of(gpu.name)}|sm{gpu.capability}[af]?", key_of(name)):
             return gpu
     names = ", ".join([*(gpu.name for gpu in KNOWN), *(f"sm_{each}" for each in _SHARED_KIB)])
     raise ValueError(f"gpu is {name!r}; it should be one of {names}")

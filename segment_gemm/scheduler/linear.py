@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from . import concurrent, lora
+from .decisions import decision
 from .formats import HALF
 from .menus import GLUON_TILE, MANY_WAVES, always_slices_k
 from .paths import Device
@@ -53,6 +54,7 @@ def row_ranges() -> list[int]:
     return sorted(ends | {end + 1 for end in ends})
 
 
+@decision("form")
 def choose(
     problem: lora.LoraProblem, widths: Sequence[int], operands: Operands, device: Device, path: str
 ) -> FormChoice:
@@ -75,7 +77,7 @@ def choose(
         return FormChoice(form, "neither cuBLAS nor the folded form would give the same bits")
     if problem.rows <= lora.UNFOLDED_ROWS or device.invariant:
         return FormChoice(form, form.value)
-    if no_fold := _why_not_folded(problem, widths, operands, device):
+    if no_fold := why_not_folded(problem, widths, operands, device):
         return FormChoice(form, no_fold if form is Form.UNFUSED else form.value)
     problem = _long_rows(problem)
     if _folded_us(problem, device) < _two_pass_us(problem, form, tuning):
@@ -83,7 +85,7 @@ def choose(
     return FormChoice(form, form.value)
 
 
-def _why_not_folded(
+def why_not_folded(
     problem: lora.LoraProblem, widths: Sequence[int], operands: Operands, device: Device
 ) -> str:
     if not (operands.tma_reads_b and operands.tma_writes_y):
@@ -168,6 +170,7 @@ def early_shrink(
     return lora.ShrinkChoice(tile, columns=1, splits=1, row_ctas=row_ctas)
 
 
+@decision("folded shrink")
 def folded_shrink(problem: lora.LoraProblem, device: Device) -> lora.ShrinkChoice:
     """A tile needs h only at its end. So shrink can run early, on SMs that then take one tile less,
     which costs nothing if the last wave has that many idle. Otherwise it runs first, on all SMs.

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from .decisions import decision
 from .formats import FP32, HALF, Format
 from .paths import Device
 from .tiles import (
@@ -239,6 +240,7 @@ def _padded_shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
     return ShrinkChoice(tile, ceil_div(usual_width(problem, tuning), tile.n), count)
 
 
+@decision("shrink")
 def shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
     tuning = device.tuning
     if problem.rank_first and problem.rows > tuning.lora_decode_rows and problem.n:
@@ -321,6 +323,7 @@ def expand_of_crowds(problem: LoraProblem, device: Device) -> ExpandChoice:
     return expand_on(expand_menu(problem.rank)[16, 64])
 
 
+@decision("expand")
 def expand(problem: LoraProblem, device: Device) -> ExpandChoice:
     if problem.rank_first and problem.rows <= device.tuning.most_concurrent_rows:
         wide = problem.rows * problem.n > device.tuning.streamed_expand

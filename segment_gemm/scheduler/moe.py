@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from . import gemm, lora, menus
+from .decisions import decision
 from .formats import FP8, FP32, HALF, Format
 from .menus import GemmProblem, Regime
 from .paths import Device
@@ -27,6 +28,7 @@ def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
     return [(start, min(size, tokens - start)) for start in range(0, tokens, size)]
 
 
+@decision("sort")
 def sorts(pairs: int, experts: int, device: Device) -> bool:
     """Unsorted, each pair has CTAs of its own, which pays only while few pairs share an expert."""
     return pairs > min(device.tuning.unsorted_pairs, 3 * experts)
@@ -78,6 +80,7 @@ def _packed_tile(problem: GemmProblem, device: Device, path: str, adapted: bool)
     return TileChoice(tile, f"{reason}; 4-bit weights are dequantised in registers")
 
 
+@decision("GEMM", numbered=True)
 def choose(problem: GemmProblem, device: Device, path: str, plain: bool, slots: int) -> TileChoice:
     """`problem.rows` counts pairs. A `plain` GEMM neither gathers nor has anything fused in.
 
@@ -145,6 +148,7 @@ class ExpertShrinkChoice(NamedTuple):
         return "a tile of one expert's rows takes their adapters in turn"
 
 
+@decision("expert shrink", numbered=True)
 def shrink(problem: lora.LoraProblem, experts: int, device: Device) -> ExpertShrinkChoice:
     """`problem.rows` counts pairs."""
     width, pairs = lora.usual_width(problem, device.tuning), problem.rows
@@ -172,7 +176,8 @@ def is_latency_bound(tile: Tile, path: str) -> bool:
     return path == "sm90" and tile.m <= _SMALL_EXPERT_ROWS and tile.scan_width > 0
 
 
-def loads_by_tma(tile: Tile, format: Format, path: str) -> bool:
+@decision("weights by TMA", numbered=True)
+def loads_by_tma(tile: Tile, format: Format, device: Device, path: str) -> bool:
     """Whether a pointer tile's weights do."""
     return path == "sm90" and tile.swap_ab and format.w_bits >= 16
 

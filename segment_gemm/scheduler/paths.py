@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from .decisions import Decisions
 from .formats import HALF, Format
 from .tuning import H100, Tuning
 
@@ -21,6 +22,7 @@ class Device:
     interpreted: bool = False
     invariant: bool = False  # the rest of a batch must not change a row's bits
     tuning: Tuning = field(default=H100, repr=False)
+    decisions: Decisions | None = field(default=None, repr=False, compare=False)  # of a tuned call
 
     @property
     def dependent_launch(self) -> bool:

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[2] / "segment_gemm"
 # Within a package, a child may import only itself and those in earlier groups.
 ORDER = {
     "": "scheduler < runtime < kernels reference < weights < gemm < moe < lora"
-    " < parallel check < integrations < __init__ < bench < cli < __main__",
+    " < parallel check < integrations < __init__ < bench < tune < cli < __main__",
     "kernels": "common < hopper < gemm < lora < moe < __init__",
     "lora/pool": "slots < selection < layers residency < loading < attachment < continuous < pool"
     " < __init__",

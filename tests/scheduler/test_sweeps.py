@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 import sweep
-import sweep_layers
+import sweep_cases
 from choices import key_of
-from support import H100
-from sweep_cases import JOBS, Case
+from support import H100, present
 
 from segment_gemm.bench.workloads import Gemm
 from segment_gemm.scheduler import gemm
@@ -38,9 +37,15 @@ def gemm_times(device):
 
 
 def layer_times(job):
+    import sweep_layers  # it needs Triton
+
     for case in saved_cases("sweep_layers.json"):
         if case["job"] == job:
-            pick = sweep_layers.keys_of(sweep_layers.record(Case.from_saved(case), {}, "H100").made)
+            with present(H100) as device:
+                trials = sweep_layers.Trials(sweep_cases.from_saved(case), device)
+                pick = sweep_layers.keys_of(trials, {})
+            if job == "linear":  # the saved sweep did not vary the unfused form's
+                pick.pop("shrink", None)
             same = (t["us"] for t in case["times"] if pick.items() <= (case["pick"] | t).items())
             yield next(same, None), case["times"][0]["us"]
 
@@ -49,7 +54,7 @@ def test_the_gemms_picks_are_no_worse():
     assert_no_worse(list(gemm_times(H100)))
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", sweep_cases.JOBS)
 def test_the_layers_picks_are_no_worse(job):
     pytest.importorskip("triton")
     assert_no_worse(list(layer_times(job)))

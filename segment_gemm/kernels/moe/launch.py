@@ -155,7 +155,7 @@ def _pointer_gemm(
     next_w: Operand | None,
 ) -> None:
     w_desc = prefetch = None
-    if scheduler.loads_by_tma(tile, step.problem.format, program.path):
+    if scheduler.loads_by_tma(tile, step.problem.format, program.device, program.path):
         w_desc = _weight_descriptor(step, tile)
     if scheduler.is_latency_bound(tile, program.path):
         prefetch = _next_weights(next_w, keys.count, ctas, program.device) if next_w else None

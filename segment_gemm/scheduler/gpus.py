@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .paths import Device
-from .tuning import H100, MIB, Tuning
+from .tuning import BY_SMS, H100, MIB, Tuning
 
 # The shared memory that one CTA may use, by compute capability.
 _SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
 
 
 class Card(NamedTuple):
-    """As its maker states it."""
+    """As its maker states it, for the part with the most memory."""
 
     names: str
     capability: int
@@ -26,12 +26,15 @@ class Card(NamedTuple):
 _TUNED_ON = Card("H100, H800", 90, 132, 989, 3352, 50)  # the SXM part
 # The first of each compute capability stands for the others.
 CARDS = (
-    Card("A100, A100 PCIe, A800, A800 PCIe", 80, 108, 312, 2039, 40),
+    Card("A100, A800", 80, 108, 312, 2039, 40),
+    Card("A100 PCIe, A800 PCIe", 80, 108, 312, 1935, 40),
     Card("A10", 86, 72, 125, 600, 6),
     Card("A10G", 86, 80, 70, 600, 6),
-    Card("A40, RTX A6000", 86, 84, 150, 696, 6),
+    Card("A40", 86, 84, 150, 696, 6),
+    Card("RTX A6000", 86, 84, 155, 768, 6),
     Card("RTX 3090", 86, 82, 71, 936, 6),
-    Card("L40S, RTX 6000 Ada", 89, 142, 362, 864, 96),
+    Card("L40S", 89, 142, 362, 864, 96),
+    Card("RTX 6000 Ada", 89, 142, 364, 960, 96),
     Card("L40", 89, 142, 181, 864, 96),
     Card("L20", 89, 92, 119, 864, 96),
     Card("L4", 89, 58, 121, 300, 48),
@@ -48,7 +51,7 @@ CARDS = (
     Card("B300", 103, 148, 2250, 7700, 126),
     Card("GB300", 103, 152, 2500, 8000, 126),
     Card("RTX 5090", 120, 170, 210, 1792, 96),
-    Card("RTX PRO 6000", 120, 188, 500, 1792, 128),
+    Card("RTX PRO 6000", 120, 188, 504, 1792, 128),
 )
 
 
@@ -71,6 +74,7 @@ def _tuning(card: Card) -> Tuning:
         prefetch_during_sort=math.ceil(H100.prefetch_during_sort * memory / MIB) * MIB,
         l2_resident_bytes=int(H100.l2_resident_bytes * cache),
         discard_bytes=int(H100.discard_bytes * cache),
+        **{name: getattr(H100, name) * card.sms // _TUNED_ON.sms for name in BY_SMS},
     )
 
 

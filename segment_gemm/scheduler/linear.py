@@ -165,8 +165,7 @@ def early_shrink(
     depth = 128 if width <= 64 else 64
     stages = min(tuning.base_shared_bytes // (2 * (64 + width) * depth), 6)
     tile = Tile("pointer", 64, width, depth, stages, warps=8)
-    row_tiles = ceil_div(problem.rows, tile.m) + min(problem.slots, 32) * 3 // 4
-    row_ctas = ceil_div(row_tiles, row_tiles_each)
+    row_ctas = ceil_div(lora.tall_row_tiles(problem), row_tiles_each)
     return lora.ShrinkChoice(tile, columns=1, splits=1, row_ctas=row_ctas)
 
 

@@ -47,11 +47,6 @@ class PlanLayout(NamedTuple):
     strengths: Span  # the bits of an fp32 for each row; only a pool's plans reach this far
 
 
-def _section_lengths(capacity: int, slots: int) -> list[int]:
-    rows = ceil_div(capacity, 4) * 4  # so that every section is aligned, whatever the capacity
-    return [4 * (1 + max_tiles(capacity, slots, height)) for height in HEIGHTS] + [rows, rows]
-
-
 def has_crowds(capacity: int, slots: int) -> bool:
     """Whether a plan's sections for crowded rows are filled."""
     return slots >= CROWDED_SLOTS and capacity > UNFOLDED_ROWS
@@ -62,11 +57,11 @@ def plan_size(capacity: int, slots: int) -> int:
 
 
 def layout(capacity: int, slots: int) -> PlanLayout:
-    *lengths, rows, _ = _section_lengths(capacity, slots)
     tables, at = {}, 0
-    for height, length in zip(HEIGHTS, lengths, strict=True):
-        tables[height] = Span(at, length)
-        at += length
+    for height in HEIGHTS:  # a header, and then four numbers for each tile
+        tables[height] = Span(at, 4 * (1 + max_tiles(capacity, slots, height)))
+        at += tables[height].length
+    rows = ceil_div(capacity, 4) * 4  # so that every section is aligned, whatever the capacity
     order, row_slots, folded = (Span(at + nth * rows, capacity) for nth in range(3))
     crowded = Span(folded.start + rows, folded.start if slots >= CROWDED_SLOTS else 0)
     strengths = Span(crowded.start + crowded.length, capacity)
@@ -169,6 +164,11 @@ def usual_tiles(problem: LoraProblem, tile: Tile, tuning: Tuning) -> float:
     return expected_tiles(problem.rows, slots, usual_width(problem, tuning), tile.m, tile.n)
 
 
+def tall_row_tiles(problem: LoraProblem) -> int:
+    """That a step with prompts is taken to have: most of its adapters add a partial one."""
+    return ceil_div(problem.rows, HEIGHTS[-1]) + min(problem.slots, 32) * 3 // 4
+
+
 def _tall_shrink_tile(problem: LoraProblem) -> Tile:
     columns = power_of_two(16, problem.rank * problem.slices, 128)
     return Tile("pointer", 64, columns, 128, stages=4, warps=8)
@@ -178,8 +178,9 @@ def _shrink_tile(problem: LoraProblem, tuning: Tuning) -> tuple[Tile, int]:
     """The tile, and how many CTAs of it keep the memory system busy."""
     rows, width, k = problem.rows, usual_width(problem, tuning), problem.k
     if rows > tuning.lora_prefill_rows:
-        tall = _tall_shrink_tile(problem)
-        return (replace(tall, stages=3, warps=4), 264) if width <= 32 else (tall, 100)
+        if width <= 32:
+            return replace(_tall_shrink_tile(problem), stages=3, warps=4), 2 * tuning.shrink_ctas
+        return _tall_shrink_tile(problem), tuning.large_shrink_ctas
     if rows <= tuning.lora_decode_rows:
         fills_a_wide_tile = 32 < width <= 64 and rows > 16
         narrow = k > tuning.narrow_shrink_k and not fills_a_wide_tile
@@ -187,9 +188,11 @@ def _shrink_tile(problem: LoraProblem, tuning: Tuning) -> tuple[Tile, int]:
         narrow = k > tuning.deep_k and width <= 16
         long_runs = rows >= 64 * problem.slots or problem.rank > tuning.usual_rank
         if long_runs and 16 < problem.rank * problem.slices <= 128:
-            return _tall_shrink_tile(problem), 132
+            return _tall_shrink_tile(problem), tuning.shrink_ctas
+    if narrow:
+        return FEW_ROWS, tuning.small_shrink_ctas
     passes = ceil_div(problem.rank, tuning.usual_rank) if rows > tuning.lora_decode_rows else 1
-    return (FEW_ROWS, 400) if narrow else (SOME_ROWS, 264 // passes)
+    return SOME_ROWS, 2 * tuning.shrink_ctas // passes
 
 
 def _splits(problem: LoraProblem, tile: Tile, wanted_ctas: int, tuning: Tuning) -> int:
@@ -233,8 +236,7 @@ def _padded_shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
     tuning = device.tuning
     has_prompts = problem.rows > tuning.lora_prefill_rows
     tile = Tile("pointer", 64, 64, 64, stages=4) if has_prompts else SOME_ROWS
-    row_tiles = ceil_div(problem.rows, 64) + min(problem.slots, 32) * 3 // 4
-    wanted = tuning.usual_splits if not has_prompts else tuning.padded_ctas // row_tiles
+    wanted = tuning.padded_ctas // tall_row_tiles(problem) if has_prompts else tuning.usual_splits
     count = power_of_two_within(max(min(wanted, MAX_SPLITS, problem.k // tile.k), 1))
     count = fixed_splits(problem.k) if device.invariant else count
     return ShrinkChoice(tile, ceil_div(usual_width(problem, tuning), tile.n), count)
@@ -247,7 +249,7 @@ def shrink(problem: LoraProblem, device: Device) -> ShrinkChoice:
         return _padded_shrink(problem, device)
     tile, wanted_ctas = _shrink_tile(problem, tuning)
     if tile.m == 64 and tile.n <= 32 and _evicts_x_first(problem, device):
-        tile, wanted_ctas = replace(tile, stages=1), 400
+        tile, wanted_ctas = replace(tile, stages=1), tuning.small_shrink_ctas
     count = fixed_splits(problem.k)
     if not device.invariant:
         count = _splits(problem, tile, wanted_ctas, tuning)

@@ -1,9 +1,9 @@
 """The scheduler's thresholds, by name. Every rule reads them from `Device.tuning`.
 
 The defaults were measured on an H100. For another GPU, `gpus.py` scales those that follow from its
-memory's speed, its arithmetic and its L2. The GEMM's were fitted to about 1,470 random shapes with
-`benchmarks/tuning/sweep.py`. On the 200 held-out shapes in `benchmarks/results/sweep.json`, the
-pick is 1.4% behind the best tile on average.
+SMs, its memory's speed, its arithmetic and its L2. The GEMM's were fitted to about 1,470 random
+shapes with `benchmarks/tuning/sweep.py`. On the 200 held-out shapes in
+`benchmarks/results/sweep.json`, the pick is 1.4% behind the best tile on average.
 
 A wave is one CTA on every SM, so "waves of 16x64" is the number of such tiles over the number of
 SMs. "Mean rows" is the mean length of a segment.
@@ -69,6 +69,9 @@ class Tuning:
     adapters_with_prompts: int = 8  # that a longer batch is taken to have
     usual_rank: int = 64  # grids are sized for at most this; CTAs loop over any further ranks
     usual_splits: int = 4  # of a shrink whose work the host cannot foresee
+    shrink_ctas: int = 132  # a wave; K is split until a shrink has one or two
+    small_shrink_ctas: int = 400  # or this many, if each has few loads in flight
+    large_shrink_ctas: int = 100  # or this many of the largest tile
     narrow_shrink_k: int = 3072  # a shallower K has too few steps to share among a CTA's warps
     tall_expand_rows: int = 400  # from here 64-row tiles win
     tall_expand_rows_rank_16: int = 1600  # later, as reading so thin a B again costs little
@@ -132,3 +135,6 @@ class Tuning:
 
 
 H100 = Tuning()
+# These stand for so much work on each SM.
+BY_SMS: tuple[str, ...] = ("shrink_ctas", "small_shrink_ctas", "large_shrink_ctas", "padded_ctas")
+BY_SMS += ("small_expand", "tall_expand", "large_expand", "huge_expand", "streamed_expand")

@@ -9,7 +9,8 @@ from support import FACTS
 
 from segment_gemm.cli import main
 from segment_gemm.runtime import devices
-from segment_gemm.scheduler import gpus, moe
+from segment_gemm.scheduler import gpus, lora, moe
+from segment_gemm.scheduler.formats import HALF
 from segment_gemm.scheduler.tuning import H100, MIB
 
 BY_MEMORY = {"memory_bytes_per_us", "prefetch_between_kernels", "prefetch_during_sort"}
@@ -112,6 +113,11 @@ def test_a_mig_slice_has_its_share_and_its_picks_follow(install):
         moe.combine(2048, 4096, 2, True, gpu, "sm90").discards for gpu in (gpus.named("H100"), part)
     ]
     assert discards == [True, False]
+
+
+def test_a_shrink_splits_k_to_fill_the_cards_own_sms():
+    problem = lora.LoraProblem(1024, 8, 16, 3, 8192, 0, HALF)
+    assert [lora.shrink(problem, gpus.named(name)).splits for name in ("H100", "H20")] == [5, 3]
 
 
 def test_an_unlisted_card_is_priced_by_its_capability(install):

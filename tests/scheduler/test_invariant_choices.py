@@ -16,7 +16,7 @@ INT4 = ENCODINGS["int4-g128-bf16"]
 
 
 def retuned(device, factor):
-    """As a tuning file might leave it. `thin` is the size of some tiles, and not a threshold."""
+    """As another card might have it. `thin` is the size of some tiles, and not a threshold."""
     values = {each.name: getattr(device.tuning, each.name) for each in fields(device.tuning)}
     numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
     scaled = {name: type(value)(value * factor) for name, value in numbers.items()}

@@ -77,7 +77,7 @@ class Case(NamedTuple):
     def _experts(self, d: Draw, batch: dict[str, Any]) -> Call:
         (inner,), gpt_oss = self.widths, self.activation == "gpt_oss"
         shapes = {"w13": ((1 + self.gated) * inner, self.k), "w2": (self.k, inner)}
-        args = dict(batch, activation=self.activation, interleaved=gpt_oss)
+        args = dict[str, Any](batch, activation=self.activation, interleaved=gpt_oss)
         for name, (n, k) in shapes.items():
             args[name], args[f"{name}_scale"] = d.matrices(self.experts, n, k)
             args[f"{name}_bias"] = d.normal(self.experts, n) if gpt_oss else None

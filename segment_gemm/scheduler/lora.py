@@ -337,7 +337,7 @@ def expand(problem: LoraProblem, device: Device) -> ExpandChoice:
         n = 64
     tile = menu.get((m, n)) or menu[m, 64]
     if problem.format == FP32:
-        tile = Tile("pointer", max(m, 16), 64, 16, stages=1, per_sm=2)
+        tile = Tile("pointer", max(m, 16), 32 if m == 64 else 64, 16, stages=1, per_sm=2)
     elif not device.mma_reads_smem:  # both operands pass through registers
         tile = replace(tile, n=tile.n if m < 64 else 64, k=min(tile.k, 64), warps=4, per_sm=2)
     tuning, choice, outputs = device.tuning, expand_on(tile), problem.rows * problem.n

@@ -4,6 +4,7 @@ Tensor cores give the same bits on any tile that walks K in one chain. So only t
 the rest of a batch change a row's bits, and each is fixed if the device is `invariant`:
 
 - `menus.menu_for`: ROWWISE sums without tensor cores, and K_IN_2 and K_IN_4 share K among warps.
+- `menus.needs_16_rows`: on a lower tile, Triton reorders K for some quantised weights.
 - `gemm.scales_sums`: a low tile scales its sums, and a taller one the 4-bit weights.
 - `tiles.fit`: a shallower FP8 tile adds its products in fp32 more often.
 - `lora.shrink`, `concurrent.shrink` and `moe.shrink`: how many CTAs or warps share K.

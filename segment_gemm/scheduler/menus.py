@@ -6,7 +6,7 @@ So `warmup` can compile the whole menu, and `gemm` then picks from it for each b
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from .formats import FP8, FP32, PACKED_K, W4A32, Format
+from .formats import FP8, FP32, PACKED_K, PACKED_WORDS, W4A32, Format
 from .paths import Device
 from .tiles import Kernel, Tile, fit, power_of_two
 from .tuning import Tuning
@@ -35,6 +35,7 @@ class GemmProblem:
     masked: bool = False  # each weight has room for the same number of rows, and a count
     gathered: bool = False  # the rows of x are scattered
     spare: int = 0  # further segments, which hold padding or nothing
+    group: int = PACKED_K  # how much of K shares a scale of 4-bit weights
 
     def is_thin(self, tuning: Tuning) -> bool:
         return min(self.n, self.k) <= tuning.thin
@@ -92,6 +93,13 @@ def _fp32_menu(problem: GemmProblem) -> Menu:
     }
 
 
+def needs_16_rows(problem: GemmProblem, device: Device) -> bool:
+    """For the same bits in any batch. Triton gives a lower tile `mma.sync` in place of `wgmma`, and
+    then takes K in another order if the weights are FP8, or have two scales in a slice of 32."""
+    reorders = problem.format.w_bits == 8 or problem.group < PACKED_WORDS
+    return device.invariant and device.mma_reads_smem and reorders
+
+
 def _packed_menu(problem: GemmProblem, device: Device, gluon: bool) -> Menu:
     """A warp has 32 rows of weights. With 16, Triton passes them through shared memory again."""
     if problem.format == W4A32:
@@ -112,6 +120,8 @@ def _packed_menu(problem: GemmProblem, device: Device, gluon: bool) -> Menu:
         menu[Regime.K_IN_4] = replace(tile, m=2, n=32, k_slices=4)
     if device.mma_reads_smem and problem.k <= tuning.packed_shallow_k and problem.n > 128:
         menu[Regime.ROWS_8] = replace(tile, n=256, stages=3)
+    if needs_16_rows(problem, device):
+        menu[Regime.NARROW] = menu[Regime.ROWS_8] = menu[Regime.ROWS_16]
     if gluon:
         large = Tile("gluon", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1)
         menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = replace(large, m=64, stages=5)

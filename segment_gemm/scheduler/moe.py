@@ -59,7 +59,8 @@ def _unsorted_tile(problem: GemmProblem, device: Device, plain: bool, adapted: b
     if problem.format.w_bits == 8 and device.mma_reads_smem and not adapted:
         waves = problem.rows * ceil_div(problem.n, 64) / device.sms
         deep = problem.k > tuning.shallow_k and waves <= tuning.fp8_waves_deep_pipeline
-        return Tile("pointer", _SMALL_EXPERT_ROWS, 64, FP8.scale_k, 6 if deep else 3, swap_ab=True)
+        rows = 16 if menus.needs_16_rows(problem, device) else _SMALL_EXPERT_ROWS
+        return Tile("pointer", rows, 64, FP8.scale_k, 6 if deep else 3, swap_ab=True)
     small = problem.k <= tuning.deep_k and problem.n * problem.k <= tuning.small_expert
     if not (small and problem.format == HALF and device.mma_reads_smem):
         return gathering_tile(Regime.ROWS_16, problem, device, adapted=False)

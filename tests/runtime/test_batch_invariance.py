@@ -4,11 +4,13 @@ Each subject draws 8,192 rows, each with its own weight or adapter. Random batch
 what the batch of all rows gave. Every adapter is in two slots, of which a batch picks either.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import machine_code
 import pytest
 import torch
 from support import DEVICE, FACTS, HALF, assert_rows, captured, each_kernel_backend, ints, randn
@@ -17,7 +19,7 @@ import segment_gemm as sg
 from segment_gemm.check.operands import Draw
 from segment_gemm.runtime import ops, warming
 from segment_gemm.runtime.program import Program
-from segment_gemm.runtime.rehearsal import meta
+from segment_gemm.runtime.rehearsal import Rehearsal, meta
 
 ALL_ROWS, ADAPTERS = 8192, 8
 BATCHES = 1, 3, 24, 120, 200, 700, 2900, ALL_ROWS
@@ -164,6 +166,7 @@ SUBJECTS = {
     "GEMM-fp8": gemm,
     "GEMM by channel-fp8": partial(gemm, channels=True),
     "GEMM-int4-g32-fp16-zp": gemm,
+    "GEMM-nvfp4": gemm,
     "GEMM of 16 columns-fp16": partial(gemm, n=16),
     "GEMM of 64 columns-fp16": partial(gemm, n=64),
     "GEMM of depth 16-fp16": partial(gemm, k=16),
@@ -328,6 +331,24 @@ def test_no_base_product_is_left_to_cublas(gpu):
     assert "torch" not in kernels()
     sg.set_batch_invariant(False)
     assert "torch" in kernels()
+
+
+def formats_that_reorder_k():
+    sg.set_batch_invariant(True)
+    found = []
+    for name in ("by channel-fp8", "with a bias-nvfp4", f"with adapters-{INT4}"):
+        program = Rehearsal("H100").record(partial(rehearse, f"experts {name}", 1))[-1]
+        program.launches = program.launches[-2:-1]  # the down GEMM
+        (code,) = program.compile()
+        in_order = "wgmma" in code.asm["ptx"] or not re.search("kWidth = [^2]", code.asm["ttgir"])
+        found += [] if in_order else [name]
+    return found
+
+
+@pytest.mark.compiles
+def test_the_tile_for_one_token_takes_k_in_the_order_of_larger_ones():
+    pytest.importorskip("triton")
+    assert machine_code.in_compiler(formats_that_reorder_k) == "[]"
 
 
 @each_kernel_backend

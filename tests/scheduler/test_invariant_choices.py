@@ -12,6 +12,7 @@ from segment_gemm.scheduler.menus import GemmProblem
 
 ROWS = [1, 2, 7, 24, 64, 120, 200, 320, 520, 768, 1300, 2900, 8192]
 SHAPES = [(4096, 4096), (1536, 2048), (4096, 14336), (16, 4096), (64, 4096), (4096, 16)]
+FORMATS = [(HALF, 128), (FP8, 128), (W4A16, 128), (W4A16, 16)]  # with their groups of K
 INT4 = ENCODINGS["int4-g128-bf16"]
 
 
@@ -24,28 +25,30 @@ def retuned(device, factor):
     return replace(device, tuning=replace(device.tuning, **scaled | fixed))
 
 
-def order_of(tile, format, device):
+def order_of(tile, format, device, group=128):
     """All that decides how a tile sums along K."""
+    reorders = tile.m < 16 and (format.w_bits == 8 or group == 16) and device.capability == 90
     warps_sharing_k = tile.k_slices if tile.kernel == "pointer" else 1
     part = tile.k if warps_sharing_k > 1 or format.w_bits == 8 else 0
     scales_sums = format.packed and gemm.scales_sums(INT4, tile, device)
-    return tile.kernel == "rowwise", warps_sharing_k, part, scales_sums
+    return tile.kernel == "rowwise", warps_sharing_k, part, scales_sums, reorders
 
 
 def gemms(device, path):
-    for (n, k), format in product(SHAPES, (HALF, FP8, W4A16)):
+    for (n, k), (format, group) in product(SHAPES, FORMATS):
         for rows, segments in product(ROWS, (1, 32)):
-            tile = gemm.tile_for(GemmProblem(rows, segments, n, k, format), device, path)
-            yield (n, k, format), order_of(tile, format, device)
+            problem = GemmProblem(rows, segments, n, k, format, group=group)
+            tile = gemm.tile_for(problem, device, path)
+            yield (n, k, format, group), order_of(tile, format, device, group)
 
 
 def experts(device, path):
-    for (n, k), format in product(SHAPES[:2], (HALF, FP8, W8A16, W4A16)):
+    for (n, k), (format, group) in product(SHAPES[:2], [*FORMATS, (W8A16, 128)]):
         for rows, plain, slots in product(ROWS, (False, True), (0, 8)):
             no_tma = "only the pointer kernel takes these" if format == W8A16 else ""
-            problem = GemmProblem(2 * rows, 16, n, k, format, no_tma)
+            problem = GemmProblem(2 * rows, 16, n, k, format, no_tma, group=group)
             tile = moe.choose(problem, device, path, plain, slots).tile
-            yield (n, k, format), order_of(tile, format, device)
+            yield (n, k, format, group), order_of(tile, format, device, group)
             yield "rank step", moe.rank_step(64, tile, device)
             adapters = lora.LoraProblem(2 * rows, 8, 64, 2, k, 0, HALF)
             yield "shrink", order_of(moe.shrink(adapters, 16, device).tile, HALF, device)

@@ -51,4 +51,5 @@ def packed_problem(
     if w.values.strides != (steps * size, size, 1) or w.packed_scales.strides[2] != 1:
         no_load = no_load or "the packed weights are not contiguous"
     no_store = tma.why_not_stored("out", out)
-    return GemmProblem(out.shape[0], segments, n, k, w.format(x), no_load, no_store)
+    sizes = out.shape[0], segments, n, k
+    return GemmProblem(*sizes, w.format(x), no_load, no_store, group=w.encoding.group)

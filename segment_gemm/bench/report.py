@@ -133,7 +133,7 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
     if (passes := max(len(r.get("us", ())) for row in rows for r in row.results.values())) > 1:
         caption += f" A spread is the range of {passes} passes over their median."
     if spacers := [us for row in rows for us in row.times("spacer_us").values()]:
-        alone = _us(statistics.median(spacers))
+        alone = _figure(statistics.median(spacers))
         caption += f" Each time includes a kernel after the call, which alone takes {alone}."
     parts = [caption, _comparison(rows)]
     if steps := _steps(job, rows):
@@ -141,7 +141,7 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
     if hosts := {row.name: times for row in rows if (times := row.times("host_us"))}:
         names = dict.fromkeys(name for times in hosts.values() for name in times)
         body = [
-            [_text(name), *(_us(times.get(name)) for times in hosts.values())] for name in names
+            [_text(name), *(_figure(times.get(name)) for times in hosts.values())] for name in names
         ]
         parts.append(_table(["host time of an eager call", *map(_text, hosts)], body))
     if reasons := _not_timed(rows):
@@ -159,14 +159,14 @@ def _comparison(rows: Sequence[Row]) -> str:
         group = [row for row in rows if row.regime == regime]
         for row in group:
             times, peer = row.times(), row.fastest() or ""
-            ours = "FAILED" if row.we_failed else _us(times.get(OURS))
-            line = [_text(row.name), _us(row.floor_us), ours]
+            ours = "FAILED" if row.we_failed else _figure(times.get(OURS))
+            line = [_text(row.name), _figure(row.floor_us), ours]
             for prefix in others.values():
-                time = _us(times.get(row.fastest(prefix) or ""))
+                time = _figure(times.get(row.fastest(prefix) or ""))
                 line.append(time if prefix else f"{time} {_text(peer)}".strip())
             line += [_mean_speedup([row], prefix) for prefix in others.values()]
             body.append(
-                line + [_percent(row.spread(name)) for name in (OURS, peer)[: len(spreads)]]
+                line + [_figure(row.spread(name), ".1%") for name in (OURS, peer)[: len(spreads)]]
             )
         if means := [f"**{_mean_speedup(group, prefix)}**" for prefix in others.values()]:
             title = f"**{regime}, geometric mean**"
@@ -188,11 +188,11 @@ def _steps(job: Job, rows: Sequence[Row]) -> str:
     body = []
     for name, own in layers.items():
         base = _sum(own, BASE)
-        line = [name, _us(base)]
+        line = [name, _figure(base)]
         for contender in others:
             total = _sum(own, contender)
             failed = any("failed" in row.results.get(contender, {}) for row in own)
-            line.append("FAILED" if failed else _us(total))
+            line.append("FAILED" if failed else _figure(total))
             line.append(f"{total / base - 1:.1%}" if total and base else "-")
         body.append(line)
     headers = ["step", BASE, *(header for name in others for header in (_text(name), "added"))]
@@ -236,12 +236,8 @@ def _table(headers: Sequence[str], body: Sequence[Sequence[str]]) -> str:
     return tabulate(body, headers, tablefmt="github", disable_numparse=True)
 
 
-def _us(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
-
-
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
+def _figure(value: float | None, form: str = ".1f") -> str:
+    return "-" if value is None else format(value, form)
 
 
 def _text(value: str) -> str:

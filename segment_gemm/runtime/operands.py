@@ -159,16 +159,12 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-def _hints(values: Sequence[int]) -> list[Hint]:
-    return [Hint(value) for value in values]
-
-
 def matrix(operand: Operand) -> Matrix:
-    return Matrix(operand, *_hints(operand.strides))
+    return Matrix(operand, *map(Hint, operand.strides))
 
 
 def bank(operand: Operand) -> Bank:
-    return Bank(operand, *_hints(operand.strides))
+    return Bank(operand, *map(Hint, operand.strides))
 
 
 def integers(operand: Operand) -> Integers:

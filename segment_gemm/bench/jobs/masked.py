@@ -39,17 +39,8 @@ def ours(
     w_scale: Tensor | None,
 ) -> Ready:
     y = peers.poisoned(x, *x.shape[:2], w.shape[1])
-    run = partial(
-        sg.masked_gemm,
-        x,
-        w,
-        counts,
-        out=y,
-        x_scale=x_scale,
-        w_scale=w_scale,
-        expected_rows=expected,
-    )
-    return Ready(run, partial(peers.counted_rows, y, counts))
+    call = partial(sg.masked_gemm, x_scale=x_scale, w_scale=w_scale, expected_rows=expected)
+    return Ready(partial(call, x, w, counts, out=y), partial(peers.counted_rows, y, counts))
 
 
 JOB = Job(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from segment_gemm.moe import hf_experts
 from segment_gemm.runtime.checks import FLOATS
-
-_BLOCK = 128
+from segment_gemm.scheduler.formats import SCALE_BLOCK as BLOCK
+from segment_gemm.scheduler.tiles import ceil_div
 
 
 def scales_of(module: Any) -> tuple[Tensor, Tensor]:
@@ -21,7 +21,7 @@ def scales_of(module: Any) -> tuple[Tensor, Tensor]:
     up, down = _stored(module, up_name), _stored(module, down_name)
     down = _convert(down_name, down, w2, block)
     rows = w13.shape[1]
-    whole, half = (_blocks(n, block[0]) if block else 1 for n in (rows, rows // 2))
+    whole, half = (ceil_div(n, block[0]) if block else 1 for n in (rows, rows // 2))
     if not module.has_gate or up.shape[1] == whole or up.shape[1] != 2 * half:
         return _convert(up_name, up, w13, block), down
     # The gate and the up projection were quantised separately, so a block of the joined matrix
@@ -29,7 +29,7 @@ def scales_of(module: Any) -> tuple[Tensor, Tensor]:
     halves = [_convert(up_name, half, w13[:, : rows // 2], block) for half in up.chunk(2, 1)]
     if up.shape[2] == 1:  # one scale along K, which the faster kernels take
         halves = [half[:, :, :1] for half in halves]
-    return torch.cat([_spread(half, 1, _BLOCK, 1, rows // 2) for half in halves], 1), down
+    return torch.cat([_spread(half, 1, BLOCK, 1, rows // 2) for half in halves], 1), down
 
 
 def _stored(module: Any, name: str) -> Tensor:
@@ -46,18 +46,18 @@ def _stored(module: Any, name: str) -> Tensor:
 def _convert(name: str, scale: Tensor, weight: Tensor, block: tuple[int, int] | None) -> Tensor:
     experts, n, k = weight.shape
     height, width = block or (n, k)
-    shape = experts, _blocks(n, height), _blocks(k, width)
+    shape = experts, ceil_div(n, height), ceil_div(k, width)
     if scale.shape != shape:
         raise ValueError(
             f"{name} has shape {list(scale.shape)}; for weights of {list(weight.shape)} and "
             f"block_size {block} it should be {list(shape)}"
         )
-    if (height >= n or height % _BLOCK == 0) and (width >= k or width % _BLOCK == 0):
-        return _spread(_spread(scale, 1, height, _BLOCK, n), 2, width, _BLOCK, k)
+    if (height >= n or height % BLOCK == 0) and (width >= k or width % BLOCK == 0):
+        return _spread(_spread(scale, 1, height, BLOCK, n), 2, width, BLOCK, k)
     if width >= k:
         return _spread(scale, 1, height, 1, n)
     raise ValueError(
-        f"block_size is {block}; segment_gemm takes None, multiples of {_BLOCK}, or blocks as wide "
+        f"block_size is {block}; segment_gemm takes None, multiples of {BLOCK}, or blocks as wide "
         "as the weights. Load the model dequantised, or use another experts_implementation"
     )
 
@@ -65,11 +65,7 @@ def _convert(name: str, scale: Tensor, weight: Tensor, block: tuple[int, int] | 
 def _spread(scale: Tensor, dim: int, old: int, new: int, size: int) -> Tensor:
     """From a scale for every `old` of an axis's `size` elements to one for every `new`."""
     shape = list(scale.shape)
-    shape[dim] = _blocks(size, new)
+    shape[dim] = ceil_div(size, new)
     if scale.shape[dim] in (1, shape[dim]):
         return scale.expand(shape)
     return scale.repeat_interleave(old // new, dim).narrow(dim, 0, shape[dim])
-
-
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)

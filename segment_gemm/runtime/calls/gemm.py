@@ -14,8 +14,14 @@ from .common import WRITTEN, Call, Count, T, Weights
 GROUPED_ALIGNMENT = 16  # elements between the starts of `GroupedGemm`'s results
 
 
+class _Product(Call):
+    @property
+    def format(self: Any) -> Format:
+        return Weights.format(self.weights, self.x)
+
+
 @dataclass
-class SegmentGemm(Call, Generic[T]):
+class SegmentGemm(_Product, Generic[T]):
     BATCHED = "out x offsets indices x_scale count"
 
     out: T
@@ -31,10 +37,6 @@ class SegmentGemm(Call, Generic[T]):
     fill: bool  # rows in no segment are written as zero
     backend: str
     check: bool
-
-    @property
-    def format(self) -> Format:
-        return self.weights.format(self.x)
 
     @property
     def listed(self) -> list[T]:
@@ -54,7 +56,7 @@ class SegmentGemm(Call, Generic[T]):
 
 
 @dataclass
-class MaskedGemm(Call, Generic[T]):
+class MaskedGemm(_Product, Generic[T]):
     BATCHED = "out x x_scale expected"
 
     out: T
@@ -66,13 +68,9 @@ class MaskedGemm(Call, Generic[T]):
     fill: bool  # rows past a count are written as zero
     backend: str
 
-    @property
-    def format(self) -> Format:
-        return self.weights.format(self.x)
-
 
 @dataclass
-class ContiguousGemm(Call, Generic[T]):
+class ContiguousGemm(_Product, Generic[T]):
     BATCHED = "out x m_indices x_scale"
 
     out: T
@@ -81,10 +79,6 @@ class ContiguousGemm(Call, Generic[T]):
     m_indices: T
     x_scale: T | None
     backend: str
-
-    @property
-    def format(self) -> Format:
-        return self.weights.format(self.x)
 
     @property
     def max_runs(self) -> int:

@@ -223,8 +223,5 @@ def check_finite(tensors: list[Tensor]) -> None:
 
 def on_host(values: list[int] | list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor that `device` can copy without a sync."""
-    return _pinned(torch.tensor(values, dtype=dtype, device="cpu"), device)
-
-
-def _pinned(values: Tensor, device: torch.device) -> Tensor:
-    return values.pin_memory() if device.type == "cuda" else values
+    held = torch.tensor(values, dtype=dtype, device="cpu")
+    return held.pin_memory() if device.type == "cuda" else held

@@ -37,7 +37,16 @@ class Step(Steps):
 
     def __init__(self, capacity: int, slots: int, device: torch.device) -> None:
         super().__init__(torch.empty(capacity, dtype=torch.int32, device=device), slots)
-        self.ranks = self.token_slots.new_zeros(slots)
+        self.ranks, self._held = self.token_slots.new_zeros(slots), (b"", [0] * slots)
+
+    def hold(self, token_slots: np.ndarray, ranks: list[int]) -> None:
+        """Most decode steps have the adapters of the one before, and then nothing is launched."""
+        if (new := (token_slots.tobytes(), [*ranks])) != self._held:
+            own = self.ranks
+            staged = torch.tensor(ranks, dtype=own.dtype, device="cpu", pin_memory=own.is_cuda)
+            own.copy_(staged, non_blocking=True)
+            self.fill(token_slots)
+            self._held = new
 
 
 class Batch:
@@ -97,7 +106,4 @@ class Batch:
         # A graph is captured on a batch with no adapter, and must serve those that have some.
         self.step.idle = not (any(graphs) or is_batch_invariant()) and max(slots, default=-1) < 0
         if not self.step.idle:
-            held = self.step.ranks
-            new = torch.tensor(lora_ranks, dtype=held.dtype, device="cpu", pin_memory=held.is_cuda)
-            held.copy_(new, non_blocking=True)
-            self.step.fill(np.repeat(np.array(slots, np.int32), lengths))
+            self.step.hold(np.repeat(np.array(slots, np.int32), lengths), lora_ranks)

@@ -89,6 +89,19 @@ def test_an_eager_step_may_be_long_or_padded(ranks):
     engine.check_mlp(engine.select([2, 1], ["r16", "r5"]) + [None] * 5)
 
 
+def test_a_step_is_refilled_only_if_its_slots_or_their_ranks_change(ranks, monkeypatch):
+    engine = ranks.Engine(LLAMA)
+    plans, slots = calls_of(monkeypatch, sg.lora, "plan"), engine.manager.memory_pool
+    for lengths, count in (((2, 1), 1), ((2, 1), 1), ((1, 2), 2)):
+        engine.check_mlp(engine.select(lengths, ["r5", None]))
+        assert len(plans) == count
+    slot = slots.get_buffer_id(engine.ids["r5"])
+    engine.manager.fetch_new_loras({None, *(engine.ids[name] for name in ("r5", "r8", "r16"))})
+    engine.manager.fetch_new_loras({None, *(engine.ids[name] for name in ("r24", "r8", "r16"))})
+    assert slots.get_buffer_id(engine.ids["r24"]) == slot
+    engine.check_mlp(engine.select((1, 2), ["r24", None]))
+
+
 def test_the_head_stays_right_on_sglangs_kernels(ranks):
     engine = ranks.Engine(LLAMA, ("_proj", "lm_head"), "float16", ranks.PATTERNS)
     assert "left to SGLang: 1 ParallelLMHeadWithLoRA, as it has no kernels" in engine.line

@@ -30,11 +30,11 @@ def test_switched_off_it_imports_nothing_heavy():
     "value,parts",
     [
         ("0", ()),
-        ("1", ("lora", "moe", "moe4")),
+        ("1", ("lora", "lora4", "moe", "moe4")),
         ("moe", ("moe",)),
         ("moe4", ("moe4",)),
         ("moe4, lora", ("lora", "moe4")),
-        ("moe,1,moe4", ("lora", "moe", "moe4")),
+        ("moe,1,moe4", ("lora", "lora4", "moe", "moe4")),
     ],
 )
 def test_the_parts_that_a_value_asks_for(monkeypatch, value, parts):
@@ -53,5 +53,5 @@ def test_other_parts_than_a_usual_one_must_be_named(monkeypatch, value, parts):
 @pytest.mark.parametrize("value", ["yes", "lora,moe8", "0,moe4", "moe,"])
 def test_a_bad_value_is_refused_where_vllm_does_not_swallow_the_error(monkeypatch, value):
     monkeypatch.setenv(plugin.switch.SWITCH, value)
-    with pytest.raises(ValueError, match=f"is '{value}'; it should be 0, or any of 1, lora, moe"):
+    with pytest.raises(ValueError, match=f"is '{value}'; it should be 0, or any of 1, lora, lora4"):
         plugin.register()

@@ -8,11 +8,20 @@ import vllm
 from ..engine.hooks import Hook
 
 _LORA, _MOE = "vllm.lora.layers", "vllm.model_executor.layers.fused_moe"
+_BASE = "vllm.model_executor.layers.linear"
 _LINEAR = f"{_LORA}.base_linear:BaseLinearLayerWithLoRA"
 _EXPERTS = f"{_MOE}.experts.triton_moe:TritonExperts"
 _WRAPPER = "vllm.lora.punica_wrapper.punica_gpu"
 STOCK_WRAPPER = f"{_WRAPPER}.PunicaWrapperGPU"
 METHODS = "vllm.model_executor.layers.quantization"
+# The modules of the FP8 kernels that leave a weight as it is stored. 0.34 has the second folder.
+KERNELS = "vllm.model_executor.kernels.linear.fp8", "vllm.model_executor.kernels.linear.scaled_mm"
+ROW_KERNELS = [f"{folder}.cutlass" for folder in KERNELS]
+BLOCK_KERNELS = [
+    f"{folder}.{name}"
+    for folder in KERNELS
+    for name in ("cutlass", "deep_gemm", "flashinfer", "triton")
+]
 
 # Both tables are as of vLLM 0.36. These names can be imported from this module.
 NAMES = {
@@ -20,9 +29,7 @@ NAMES = {
     "vllm.lora": "layers",
     f"{_LORA}.base_linear": "BaseLinearLayerWithLoRA",
     _WRAPPER: "PunicaWrapperGPU",
-    "vllm.model_executor.layers.linear": (
-        "ColumnParallelLinear RowParallelLinear UnquantizedLinearMethod"
-    ),
+    _BASE: "ColumnParallelLinear LinearMethodBase RowParallelLinear UnquantizedLinearMethod",
     _MOE: "FusedMoEMethodBase RoutedExperts unquantized_fused_moe_method",
     f"{_MOE}.config": "biased_moe_quant_config",
     f"{_MOE}.experts.triton_moe": "TritonExperts",
@@ -39,14 +46,18 @@ NAMES = {
 }
 # By the parts that need them.
 HOOKS = {
-    "lora moe moe4": (
+    "lora lora4 moe moe4": (
         Hook("vllm.envs:compile_factors"),
         Hook(f"{_WRAPPER}:PunicaWrapperGPU.update_metadata", 5),
         Hook(f"{_WRAPPER}:PunicaWrapperGPU.add_expand", 7),
         Hook(f"{_LORA}:BaseLayerWithLoRA.set_lora", 4, replaced=True),
         Hook(f"{_LORA}:BaseLayerWithLoRA.reset_lora", 2, replaced=True),
     ),
-    "lora": (
+    "lora4": (
+        Hook(f"{_BASE}:LinearMethodBase.apply", 4, replaced=True),
+        Hook(f"{_BASE}:LinearMethodBase.process_weights_after_loading", 2, replaced=True),
+    ),
+    "lora lora4": (
         Hook(f"{_LINEAR}._apply_sync", 3, replaced=True),
         Hook(f"{_LINEAR}._apply_lora_to_output", 3, replaced=True),
     ),
@@ -85,6 +96,12 @@ LACKS = {(0, 34): ("maybe_skip_for_requantization_source", "get_moe_backends", "
 def why_not(part: str) -> str:
     needed = (hook for parts, hooks in HOOKS.items() if part in parts.split() for hook in hooks)
     return next(filter(None, map(Hook.why_not, needed)), "")
+
+
+def has_plain_forward(layer: Any) -> bool:
+    """Whether a linear layer only applies its method. LoRA calls the forward of any other."""
+    plain = map(__getattr__, ("ColumnParallelLinear", "RowParallelLinear"))
+    return type(layer).forward in [cls.forward for cls in plain]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,69 +9,33 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm import envs
-
-from segment_gemm.weights.packed import PackedWeights
 
 from ..engine.hooks import tried
 from . import compat, experts
 from .compat import RoutedExperts, biased_moe_quant_config, make_moe_kernel, round_up
-from .formats import VllmMethod, method_of
+from .formats import VllmMethod, method_of, why_not_settings
 from .switch import SWITCH
 
-GROUP_MULTIPLE = 32
 PROJECTIONS = "w13", "w2"
 _WAY_OUT = f"Set {SWITCH}=lora,moe, so that segment_gemm leaves them to vLLM."
 
 _stock_method, _stock_refusal = RoutedExperts._get_quant_method, compat._module_refusal
 
 
-def _why_not_settings(layer: Any) -> str:
-    settings = compat.get_current_vllm_config()
-    offload = settings.offload_config
-    options = {
-        "fully_sharded_loras": settings.lora_config and settings.lora_config.fully_sharded_loras,
-        # These ask for another precision.
-        "quantization_config": layer.quant_config.online_quantization_config,
-        "VLLM_HUMMING_INPUT_QUANT_CONFIG": envs.VLLM_HUMMING_INPUT_QUANT_CONFIG,
-        "VLLM_STRICT_QUANT_SCHEME": getattr(envs, "VLLM_STRICT_QUANT_SCHEME", None),
-        # These move the layer's parameters, or write into them in a layout of vLLM's.
-        "enable_eplb": layer.moe_config.moe_parallel_config.enable_eplb,
-        "cpu_offload_gb": offload.uva.cpu_offload_gb,
-        "offload_group_size": offload.prefetch.offload_group_size,
-        "weight_transfer_config": settings.weight_transfer_config,
-        "load_format=ipc_cache": settings.load_config.load_format == "ipc_cache",
-        "model_share_config": getattr(settings, "model_share_config", None),
-        "VLLM_RELOAD_MODE=direct": envs.VLLM_RELOAD_MODE == "direct",
-    }
-    return next((f"{name} is set" for name, value in options.items() if value), "")
-
-
-def _why_not_weights(config: Any, row: VllmMethod, method: Any) -> str:
-    if why := row.why_not(method):
-        return why
-    if (group := row.group(method)) == -1:
-        return ""
-    if group % GROUP_MULTIPLE:
-        return f"their groups of {group} are not a multiple of {GROUP_MULTIPLE}"
-    inner = round_up(config.intermediate_size_per_partition, row.multiple)
-    if config.hidden_dim % group or inner % group:
-        return f"their sizes on each rank are not multiples of their groups of {group}"
-    return ""
-
-
-def _why_not_layout(config: Any, row: VllmMethod, method: Any) -> str:
+def _why_not(layer: Any, config: Any, row: VllmMethod, method: Any) -> str:
     """Has vLLM lay out one expert on the meta device, and repacks that."""
     trial, hidden, dtype = nn.Module(), config.hidden_dim, config.in_dtype
     inner = round_up(config.intermediate_size_per_partition, row.multiple)
+    if why := (
+        why_not_settings(layer, enable_eplb=config.moe_parallel_config.enable_eplb)
+        or row.why_not(method)
+        or row.why_not_groups(method, hidden, inner)
+    ):
+        return why
     with torch.device("meta"):
         copy.copy(method).create_weights(trial, 1, hidden, inner, dtype, weight_loader=None)
-    shapes = [_repack(trial, projection, row).shape for projection in PROJECTIONS]
-    full = (name for name, parameter in trial.named_parameters() if parameter.numel())
-    unread = [name for name in full if not name.endswith(("bias", "shape"))]
-    if shapes != [(1, (1 + config.is_act_and_mul) * inner, hidden), (1, hidden, inner)]:
-        return "vLLM lays them out in another way"
-    return f"vLLM gives them a {unread[0]}" if unread else ""
+    shapes = {"w13_": (1, (1 + config.is_act_and_mul) * inner, hidden), "w2_": (1, hidden, inner)}
+    return row.why_not_layout(trial, shapes)
 
 
 class PackedExperts(experts.Experts):
@@ -100,7 +64,7 @@ class _Method(compat.FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Runs again after each reload, which must keep the addresses that captured graphs read."""
-        packed = tuple(_repack(layer, projection, self.row) for projection in PROJECTIONS)
+        packed = tuple(self.row.repack(layer, f"{projection}_") for projection in PROJECTIONS)
         if not (self.moe.has_bias or layer._loaded_expert_biases):  # GPTQ allocates them anyway
             layer.w13_bias = layer.w2_bias = None
         loaded = {}
@@ -124,16 +88,6 @@ class _Method(compat.FusedMoEMethodBase):
             setattr(layer, name, parameter)
 
 
-def _repack(layer: Any, projection: str, row: VllmMethod) -> PackedWeights:
-    """Leaves vLLM's parameters empty. A reload still looks them up for other ranks' experts."""
-    names = [f"{projection}_{name}" for name in row.names]
-    packed = row.pack(*(getattr(layer, name) for name in names if hasattr(layer, name)))
-    for name in (*names, f"{projection}_qzeros"):  # GPTQ's are not read
-        if (loaded := getattr(layer, name, None)) is not None:
-            loaded.data = loaded.new_empty(0)
-    return packed
-
-
 @cache
 def _ours(stock: type) -> type:
     """With the same name, since vLLM's weight loaders tell the methods apart by name."""
@@ -144,18 +98,11 @@ def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any
     method = _stock_method(self, prefix, quant_config, moe_config)
     if (row := method_of(method)) is None:
         return method
-    self._segment_gemm_why_not = why = (
-        experts.why_not_config(moe_config)
-        or tried(_why_not_settings, self)
-        or tried(_why_not_weights, moe_config, row, method)
-        or tried(_why_not_layout, moe_config, row, method)
-    )
+    why = experts.why_not_config(moe_config) or tried(_why_not, self, moe_config, row, method)
+    self._segment_gemm_why_not = why
     if not why:
-        method.__class__, method.row, method.experts_cls = (
-            _ours(method.__class__),
-            row,
-            PackedExperts,
-        )
+        method.__class__ = _ours(method.__class__)
+        method.row, method.experts_cls = row, PackedExperts
     return method
 
 

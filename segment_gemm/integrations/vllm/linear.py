@@ -20,14 +20,8 @@ from ..engine.hooks import tried
 from ..engine.linear import Adapters, Use
 from ..engine.slots import store_rank_first
 from .batch import track_ranks
-from .compat import (
-    BaseLinearLayerWithLoRA,
-    ColumnParallelLinear,
-    RowParallelLinear,
-    UnquantizedLinearMethod,
-    direct_register_custom_op,
-    layers,
-)
+from .compat import BaseLinearLayerWithLoRA, direct_register_custom_op, layers
+from .products import PLAIN, Product
 
 # These reach their adapters only through the two methods that we replace. A subclass may not.
 SERVED = (
@@ -45,17 +39,17 @@ _stock_apply = BaseLinearLayerWithLoRA._apply_sync
 _stock_add = BaseLinearLayerWithLoRA._apply_lora_to_output
 
 
-def why_not(layer: Any) -> str:
+def why_not(layer: Any, product: Product | None) -> str:
     if layer.lora_config.fully_sharded_loras:
         return "fully_sharded_loras is set"
     if envs.VLLM_LORA_ENABLE_DUAL_STREAM:
         return "VLLM_LORA_ENABLE_DUAL_STREAM is set"
     if type(layer) not in SERVED:
         return f"{type(layer).__name__} has a forward of its own"
-    return tried(_why_not_plain, layer)
+    return tried(_why_not_plain, layer, product)
 
 
-def _why_not_plain(layer: Any) -> str:
+def _why_not_plain(layer: Any, product: Product | None) -> str:
     """Tries the two methods that we replace, with a wrapper whose delta is 1 if it is asked for
     what we would compute. The rows are of the identity, so that no kernel's order matters."""
     a, b, trial = layer.lora_a_stacked, layer.lora_b_stacked, copy.copy(layer)
@@ -67,40 +61,46 @@ def _why_not_plain(layer: Any) -> str:
     trial._segment_gemm_ranks = None
     trial.punica_wrapper = SimpleNamespace(add_lora_linear=add_lora_linear)
     y = x.new_zeros(2, sum(layer.output_slices))
-    if is_fused(layer):
+    if product and product.format == PLAIN:
         got, y = _stock_apply(trial, x, y[0] + 2), F.linear(x, layer.base_layer.weight, y[0] + 2)
+    elif product:  # whose method need not run, and so be compiled
+        trial._get_quant_method = lambda: SimpleNamespace(apply=lambda _, x, bias: y + bias)
+        got = _stock_apply(trial, x, y[0] + 2) - 2
     else:
         got = _stock_add(trial, x, y.clone())
     same = torch.allclose(got, y + 1, rtol=2**-6, equal_nan=True)
     return "" if same else "vLLM's are more than a product and a delta"
 
 
-def is_fused(layer: Any) -> bool:
-    """Whether its base product is known to be a plain one, which `lora.linear` may then compute."""
-    base, plain = layer.base_layer, (ColumnParallelLinear.forward, RowParallelLinear.forward)
-    # vLLM calls the forward of any other base layer, such as a replicated one.
-    return type(base.quant_method) is UnquantizedLinearMethod and type(base).forward in plain
-
-
-def take_over(layer: Any) -> Use:
+def take_over(layer: Any, product: Product | None) -> Use:
+    """With no `product`, vLLM computes the base layer."""
     layer._segment_gemm_ranks = ranks = track_ranks(layer)
-    layer._segment_gemm_fused = is_fused(layer)
+    layer._segment_gemm_product = product
     _by_address[ranks.data_ptr()] = layer
     base, a, b = layer.base_layer, layer.lora_a_stacked, layer.lora_b_stacked
     store_rank_first(b)
     layer._segment_gemm_adapters = adapters = Adapters(layer.punica_wrapper, a, b, ranks)
-    if not layer._segment_gemm_fused:
+    if not product:
         return Use(adapters, out_dtype=getattr(base, "out_dtype", None))  # a router's may be fp32
     # Only the first rank of a row-parallel layer adds the bias.
     adds_bias = layer.tp_rank == 0 or type(layer) is not layers.RowParallelLinearWithLoRA
-    return Use(adapters, base.weight, base.bias if adds_bias and not base.skip_bias_add else None)
+    bias = base.bias if adds_bias and not base.skip_bias_add else None
+    weight, w_scale, *_ = *product.weights(base), None
+    return Use(adapters, weight, bias, w_scale=w_scale, x_scale=product.x_scale)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, ranks: Tensor) -> Tensor:
+def _linear(
+    x: Tensor, n: int, bias: Tensor | None, operands: list[Tensor], ranks: Tensor
+) -> Tensor:
     layer = _by_address[ranks.data_ptr()]
-    if layer.punica_wrapper.idle:
-        return layer.base_layer.quant_method.apply(layer.base_layer, x, bias)
-    return layer._segment_gemm_adapters.linear(x, weight, bias)
+    product, adapters = layer._segment_gemm_product, layer._segment_gemm_adapters
+    if product.is_ours(idle := adapters.steps.idle, x.shape[0]):
+        weight, *fp8 = operands or product.weights(layer.base_layer)
+        return adapters.linear(x, weight, bias, *fp8)
+    y = product.stock(layer.base_layer, x, bias, operands)
+    if not idle:
+        adapters.add_delta(y, x)
+    return y
 
 
 def _add_delta(y: Tensor, x: Tensor, ranks: Tensor) -> None:
@@ -109,11 +109,12 @@ def _add_delta(y: Tensor, x: Tensor, ranks: Tensor) -> None:
 
 
 def _apply_sync(self: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not self._segment_gemm_fused:
+    if (product := self._segment_gemm_product) is None:
         return _stock_apply(self, x, bias)
-    weight, ranks = self.base_layer.weight, self._segment_gemm_ranks
-    y = torch.ops.vllm.segment_gemm_linear(x.reshape(-1, x.shape[-1]), weight, bias, ranks)
-    return y.view(*x.shape[:-1], weight.shape[0])
+    rows, n = x.reshape(-1, x.shape[-1]), sum(self.output_slices)
+    operands = product.operands(self.base_layer, rows)
+    y = torch.ops.vllm.segment_gemm_linear(rows, n, bias, operands, self._segment_gemm_ranks)
+    return y.view(*x.shape[:-1], n)
 
 
 def _apply_lora_to_output(self: Any, x: Tensor, output: Tensor) -> Tensor:
@@ -128,13 +129,13 @@ def _apply_lora_to_output(self: Any, x: Tensor, output: Tensor) -> Tensor:
 def install() -> None:
     """vLLM has no registry for these methods. A layer that is not taken over runs as before."""
     for name, function, written, fake in (
-        ("segment_gemm_linear", _linear, [], lambda x, w, *_: x.new_empty(x.shape[0], w.shape[0])),
+        ("segment_gemm_linear", _linear, [], lambda x, n, *_: x.new_empty(x.shape[0], n)),
         ("segment_gemm_add_delta", _add_delta, ["y"], lambda y, x, ranks: None),
     ):
         direct_register_custom_op(
             name, function, written, fake, dispatch_key="CompositeExplicitAutograd"
         )
     BaseLinearLayerWithLoRA._segment_gemm_ranks = None
-    BaseLinearLayerWithLoRA._segment_gemm_fused = False
+    BaseLinearLayerWithLoRA._segment_gemm_product = None
     BaseLinearLayerWithLoRA._apply_sync = _apply_sync
     BaseLinearLayerWithLoRA._apply_lora_to_output = _apply_lora_to_output

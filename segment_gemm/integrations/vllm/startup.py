@@ -18,7 +18,7 @@ from .switch import PARTS, SWITCH
 
 logger = init_logger("vllm.segment_gemm")  # vLLM prints only the loggers under its own
 
-MODULES = {"lora": "linear", "moe": "experts", "moe4": "four_bit"}
+MODULES = {"lora": "linear", "lora4": "packed", "moe": "experts", "moe4": "four_bit"}
 _WRAPPER = f"{__package__}.batch.Batch"
 
 
@@ -40,6 +40,8 @@ def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kw
     why = why_not(worker)
     if untried := not (why or platforms.current_platform.is_device_capability(90)):
         parts = requested(SWITCH, PARTS, usual="lora")
+    if untried or "lora" not in parts:  # repacked layers could not be given back after a self-check
+        parts = tuple(part for part in parts if part != "lora4")
     changed = {} if why else check_hooks(parts)
     if why or not (parts := tuple(part for part in parts if part not in changed)):
         why = why or "; ".join(dict.fromkeys(changed.values()))
@@ -58,7 +60,8 @@ def _load_model(parts: tuple[str, ...], worker: Any, load: Any, *args: Any, **kw
     from .takeover import take_over
 
     keep_residents(worker)
-    logger.info_once("%s", take_over(_models(worker), parts, left, swaps=not untried))
+    logger.info_once("%s", line := take_over(_models(worker), parts, left, hopper=not untried))
+    envs.environment_variables[f"{SWITCH}_LAYERS"] = lambda: line  # each kind has its own graph
     return result
 
 

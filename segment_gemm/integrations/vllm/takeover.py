@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from segment_gemm import warmup
+
 from ..engine.linear import Use, warm_up
 from ..engine.report import report
 from .compat import BaseLinearLayerWithLoRA, RoutedExperts
@@ -18,7 +20,7 @@ def take_over(
     models: Sequence[nn.Module],
     parts: tuple[str, ...],
     left: Mapping[str, str] = {},
-    swaps: bool = True,
+    hopper: bool = True,
 ) -> str:
     """Returns the line for the log. `left` says why a part that was asked for is missing."""
 
@@ -27,7 +29,7 @@ def take_over(
 
     # A part's module may not even import if its hooks have changed.
     if "lora" in parts:
-        from . import linear
+        from . import linear, products
     if {"moe", "moe4"} & {*parts}:
         from . import experts
 
@@ -48,11 +50,17 @@ def take_over(
                 experts.take_over(layer, around.get(layer), warmed)
                 ours.add(around.get(layer))
         elif isinstance(layer, BaseLinearLayerWithLoRA):
-            kind = "linear layers with LoRA"
-            if not (why := why_not_part("lora") or linear.why_not(layer)):
-                kind += "" if linear.is_fused(layer) else " (the adapters only)"
-                uses[layer] = linear.take_over(layer)
-                ours.add(layer)
+            kind, why = "linear layers with LoRA", why_not_part("lora")
+            product = None if why else products.product_of(layer, fp8=hopper)
+            if not (why := why or linear.why_not(layer, product)):
+                kind = products.describe(kind, product, layer.base_layer)
+                uses[layer] = linear.take_over(layer, product)
+                ours |= {layer, layer.base_layer}
+        elif hasattr(layer, "packed_words") and layer not in ours:
+            kind, why, packed = "4-bit base layers alone", "", layer.quant_method.packed
+            if (key := (packed.shape, packed.encoding)) not in warmed:
+                warmed.add(key)
+                warmup([packed], layer.params_dtype, device=packed.device)
         elif layer in lora_layers and layer not in around.values():
             kind, why = type(layer).__name__, "it has no kernels for these"
         else:
@@ -63,7 +71,7 @@ def take_over(
         batch.put_away_metadata()
     if uses:
         warm_up([*uses.values()])
-    for model in models if swaps else ():
+    for model in models if hopper else ():
         if hasattr(manager := getattr(model, "lora_manager", None), "activate_adapter"):
             Swaps(manager, [layer for layer in model.modules() if layer in uses])
     return report("vLLM", verdicts)

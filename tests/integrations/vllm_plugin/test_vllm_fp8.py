@@ -6,43 +6,21 @@ import torch
 FP8 = torch.float8_e4m3fn
 
 
-def compressed(weights, rows, dynamic):
-    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
-
-    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
-    group = {"targets": ["Linear"], "weights": fp8 | {"strategy": weights}}
-    group["input_activations"] = fp8 | {"strategy": rows, "dynamic": dynamic}
-    settings = {"format": "float-quantized", "config_groups": {"group_0": group}}
-    return compressed_tensors.CompressedTensorsConfig.from_config(settings)
-
-
-def plain(scheme):
-    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-
-    return Fp8Config.from_config({"quant_method": "fp8", "activation_scheme": scheme})
-
-
-def modelopt():
-    from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
-
-    return ModelOptFp8Config.from_config({"quantization": {"quant_algo": "FP8"}})
-
-
-CONFIGS = {
-    "compressed by channel": lambda: compressed("channel", "token", True),
-    "compressed by tensor": lambda: compressed("tensor", "tensor", True),
-    "compressed by tensor, static": lambda: compressed("tensor", "tensor", False),
-    "fp8 by tensor": lambda: plain("dynamic"),
-    "fp8 by tensor, static": lambda: plain("static"),
-    "modelopt by tensor, static": modelopt,
-}
+CONFIGS = [
+    "compressed by channel",
+    "compressed by tensor",
+    "compressed by tensor, static",
+    "fp8 by tensor",
+    "fp8 by tensor, static",
+    "modelopt by tensor, static",
+]
 
 
 @pytest.fixture
 def checkpoint(engine, monkeypatch):
     from vllm import _custom_ops
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
-    from vllm_checkpoints import Checkpoint
+    from vllm_checkpoints import FP8_CONFIGS, Checkpoint
 
     if engine.vllm.__version_tuple__ < (0, 35):
         pytest.skip("this release has no way in for FP8 experts")
@@ -55,7 +33,7 @@ def checkpoint(engine, monkeypatch):
         part, tolerance = "moe", 0.15  # the rows are rounded to FP8 twice
 
         def __init__(self, name, inner=128):
-            self.name, self.config, self.inner = name, CONFIGS[name], inner
+            self.name, self.config, self.inner = name, FP8_CONFIGS[name], inner
 
         def draw(self, n, k):
             """The scales are powers of two, from a range that a wrong one would show in."""

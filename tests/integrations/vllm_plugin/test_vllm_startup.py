@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from segment_gemm import lora, moe
+from segment_gemm import is_batch_invariant, lora, moe, set_batch_invariant
 from segment_gemm.integrations import vllm as plugin
 from segment_gemm.integrations.engine import self_check
 
@@ -78,6 +78,22 @@ def test_it_takes_over_once_the_model_is_loaded(startup, load, monkeypatch):
     assert line.startswith("segment_gemm took over: 1 linear layers")
 
 
+def test_the_compile_cache_is_keyed_by_what_was_taken_over(engine, load):
+    (line,) = load()
+    assert line in engine.vllm.envs.compile_factors().values()
+
+
+def test_vllms_batch_invariant_mode_turns_ours_on_first(engine, startup, load, monkeypatch):
+    modes = []
+    monkeypatch.setattr(engine.takeover, "warm_up", lambda _: modes.append(is_batch_invariant()))
+    monkeypatch.setitem(vars(engine.vllm.envs), "VLLM_BATCH_INVARIANT", True)
+    try:
+        (line,) = load()
+    finally:
+        set_batch_invariant(False)
+    assert modes == [True] and line.startswith("segment_gemm took over: 1 linear layers")
+
+
 def test_other_hardware_stays_with_vllm(engine, startup, load, monkeypatch):
     monkeypatch.setattr(startup, "install", pytest.fail)
     (line,) = load(75)
@@ -143,6 +159,16 @@ def test_experts_that_fail_their_self_check_are_never_installed(load, installed,
     assert set(installed) == {("lora",)} and "took over: 1 linear layers" in line
 
 
+@pytest.mark.parametrize("value,capability", [("lora,lora4", 89), ("lora4,moe", 90)])
+def test_linear_layers_are_repacked_only_on_hopper_and_with_lora(
+    engine, load, installed, monkeypatch, value, capability
+):
+    monkeypatch.setenv(plugin.switch.SWITCH, value)
+    monkeypatch.setattr(engine, "PARTS", tuple(value.split(",")))
+    load(capability)
+    assert set(installed) == {tuple(part for part in engine.PARTS if part != "lora4")}
+
+
 def test_a_platform_keeps_a_lora_wrapper_of_its_own(engine, startup, load, monkeypatch):
     monkeypatch.setattr(engine.vllm.platforms.current_platform, "get_punica_wrapper", lambda: "a.B")
     monkeypatch.setattr(startup, "install", pytest.fail)
@@ -154,9 +180,15 @@ def test_a_platform_keeps_a_lora_wrapper_of_its_own(engine, startup, load, monke
 @pytest.mark.parametrize(
     "owner,name,new,parts,reason",
     [
-        (LINEAR, "_apply_sync", None, "lora", "_apply_sync is missing"),
-        (LINEAR, "_apply_sync", lambda self, x: x, "lora", "takes other arguments"),
-        (LINEAR, "_apply_sync", lambda self, x, b, gain=1: x, "lora", "a new parameter, gain"),
+        (LINEAR, "_apply_sync", None, "lora lora4", "_apply_sync is missing"),
+        (LINEAR, "_apply_sync", lambda self, x: x, "lora lora4", "takes other arguments"),
+        (
+            LINEAR,
+            "_apply_sync",
+            lambda self, x, b, gain=1: x,
+            "lora lora4",
+            "a new parameter, gain",
+        ),
         (LINEAR, "_apply_sync", lambda layer, rows, offset: rows, "", ""),
         (EXPERTS, "apply", lambda self, rows: rows, "moe moe4", "takes other arguments"),
         (EXPERTS, "workspace_shapes", lambda *sizes, new=0: sizes, "", ""),
@@ -178,7 +210,7 @@ def test_the_log_says_which_part_stays_with_vllm(startup, load, monkeypatch):
     installed = []
     monkeypatch.setattr(startup, "install", installed.append)
     monkeypatch.delattr(pkgutil.resolve_name(LINEAR), "_apply_sync")
-    warning, line = load()
+    warning, _, line = load()
     assert set(installed) == {("moe", "moe4")}
     assert warning.startswith("segment_gemm leaves lora to vLLM, as in vLLM 0.")
     assert line.endswith("1 linear layers with LoRA, as vLLM's hooks for lora have changed.")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, mxfp4
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16,
@@ -137,6 +137,34 @@ class GptOss(CompressedMxfp4):
             assert len(model._load_weights_mxfp4(end, start, tensors.items(), [])) == 6
 
 
+def compressed_fp8(weights, rows, dynamic=True):
+    kind = {"type": "float", "num_bits": 8, "symmetric": True}
+    group = {"targets": ["Linear"], "weights": kind | {"strategy": weights}}
+    group["input_activations"] = kind | {"strategy": rows, "dynamic": dynamic}
+    if weights == "block":
+        group["weights"]["block_structure"] = [128, 128]
+        group["input_activations"]["group_size"] = 128
+    settings = {"format": "float-quantized", "config_groups": {"group_0": group}}
+    return compressed_tensors.CompressedTensorsConfig.from_config(settings)
+
+
+def plain_fp8(scheme, **others):
+    return fp8.Fp8Config.from_config({"quant_method": "fp8", "activation_scheme": scheme, **others})
+
+
+FP8_CONFIGS = {
+    "compressed by channel": lambda: compressed_fp8("channel", "token"),
+    "compressed by channel, static": lambda: compressed_fp8("channel", "tensor", False),
+    "compressed by tensor": lambda: compressed_fp8("tensor", "tensor"),
+    "compressed by tensor, static": lambda: compressed_fp8("tensor", "tensor", False),
+    "compressed in blocks": lambda: compressed_fp8("block", "group"),
+    "fp8 by tensor": lambda: plain_fp8("dynamic"),
+    "fp8 by tensor, static": lambda: plain_fp8("static"),
+    "fp8 in blocks": lambda: plain_fp8("dynamic", weight_block_size=[128, 128]),
+    "modelopt by tensor, static": lambda: modelopt.ModelOptFp8Config.from_config(
+        {"quantization": {"quant_algo": "FP8"}}
+    ),
+}
 CHECKPOINTS = {
     "gpt-oss": GptOss(),
     "compressed mxfp4": CompressedMxfp4(),

@@ -308,10 +308,13 @@ def check_4bit(name, bias=False, **options):
 
 
 if __name__ == "__main__":
+    from vllm_quantized import check_quantized_ranks
+
     with joined(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])):
         torch.manual_seed(0)
         for kind in Linear.KINDS:
             check_linear(kind)
+        check_quantized_ranks()
         for lora, spread in itertools.product((None, "2d", "3d", "shared"), (False, True)):
             check_experts(lora=lora, bias=True, spread=spread)
         for name, spread in itertools.product(CHECKPOINTS, (False, True)):

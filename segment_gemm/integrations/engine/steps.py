@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segment_gemm import is_batch_invariant, lora
+from segment_gemm import lora
+from segment_gemm.runtime.devices import is_batch_invariant
 
 
 class Steps:

@@ -1,9 +1,7 @@
 """The SGLang plug-in's entry point. SGLang calls it in each of its processes, on or off."""
 
 from ..engine.switch import requested
-
-SWITCH = "SEGMENT_GEMM_SGLANG"
-PARTS = ("lora", "moe", "moe4")  # as for vLLM, though no layer here is moe4's
+from .switch import PARTS, SWITCH
 
 
 def register() -> None:

@@ -8,7 +8,7 @@ from sglang.srt.environ import envs
 from sglang.srt.lora.utils import get_batch_token_counts
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from segment_gemm import is_batch_invariant
+from segment_gemm.runtime.devices import is_batch_invariant
 
 from ..engine.steps import Steps
 

@@ -18,7 +18,8 @@ from segment_gemm.runtime import devices
 
 from ..engine import ranks
 from ..engine.hooks import Hook, tried
-from . import SWITCH, adapters
+from . import adapters
+from .switch import SWITCH
 
 logger = logging.getLogger(__name__)
 NOTHING = "segment_gemm takes over nothing, as %s."

@@ -7,11 +7,12 @@ from sglang.srt.lora import layers as lora
 from sglang.srt.runtime_context import get_exec
 from torch import nn
 
-from segment_gemm import set_batch_invariant
+from segment_gemm.runtime.devices import set_batch_invariant
 
 from ..engine.hooks import tried
 from ..engine.report import report
-from . import PARTS, SWITCH, batch, experts, linear
+from . import batch, experts, linear
+from .switch import PARTS, SWITCH
 
 VOCABULARY = lora.VocabParallelEmbeddingWithLoRA, lora.ParallelLMHeadWithLoRA
 

@@ -8,7 +8,7 @@ import vllm
 from vllm import envs, platforms
 from vllm.logger import init_logger
 
-from segment_gemm import set_batch_invariant
+from segment_gemm.runtime.devices import set_batch_invariant
 
 from ..engine import self_check
 from ..engine.hooks import tried

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from segment_gemm import warmup
+from segment_gemm.gemm.precompile import warmup
 
 from ..engine.linear import Use, warm_up
 from ..engine.report import report

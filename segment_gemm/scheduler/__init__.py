@@ -9,8 +9,8 @@ the rest of a batch change a row's bits, and each is fixed if the device is `inv
 - `tiles.fit`: a shallower FP8 tile adds its products in fp32 more often.
 - `lora.shrink`, `concurrent.shrink` and `moe.shrink`: how many CTAs or warps share K.
 - `moe.rank_step`: how much of an adapter's rank is added to a tile at a time.
-- `linear.choose`: the folded form rounds y once, and cuBLAS has orders of its own.
-- `concurrent.base`: how many CTAs share K.
+- `linear.choose` and `choose_quantized`: folding rounds y once, and cuBLAS has orders of its own.
+- `concurrent.base` and `split_k.menu`: how many CTAs share K.
 """
 
 from .paths import BACKENDS, Device, path_for, usable_paths

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from . import lora
 from .decisions import decision
+from .formats import HALF, Format
 from .paths import Device
 from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, power_of_two, power_of_two_within
 from .tuning import Tuning
@@ -19,7 +20,7 @@ def rounded_rows(rows: int) -> int:
     return int(power_of_two(16, rows, 64) if rows <= 64 else ceil_div(rows, step) * step)
 
 
-def _soft_maximum(*bounds: float) -> float:
+def soft_maximum(*bounds: float) -> float:
     """Bounds that are near each other overlap imperfectly."""
     return float(sum(bound**5 for bound in bounds) ** (1 / 5))
 
@@ -46,6 +47,11 @@ class Base(NamedTuple):
     tile: Tile
     splits: int  # of K
     halved: bool = False  # x has fewer rows than one box of the tile's height
+    format: Format = HALF
+
+    @property
+    def pipeline_bytes(self) -> int:
+        return _pipeline_bytes(self.tile, self.format)
 
     @property
     def heights(self) -> tuple[int, int]:
@@ -69,14 +75,14 @@ class Base(NamedTuple):
 
     def resident(self, tuning: Tuning) -> int:
         """CTAs on an SM."""
-        return max(tuning.base_shared_bytes // _pipeline_bytes(self.tile), 1)
+        return max(tuning.base_shared_bytes // self.pipeline_bytes, 1)
 
     def ctas(self, problem: lora.LoraProblem) -> int:
         return ceil_div(problem.rows, self.tile.m) * ceil_div(problem.n, self.tile.n) * self.splits
 
 
-def _pipeline_bytes(tile: Tile) -> int:
-    return 2 * (tile.m + tile.n) * tile.k * tile.stages
+def _pipeline_bytes(tile: Tile, format: Format = HALF) -> int:
+    return (tile.m * format.x_bits + tile.n * format.w_bits) * tile.k * tile.stages // 8
 
 
 def _tile(m: int, n: int, k: int, stages: int, warps: int = 4) -> Tile:
@@ -132,7 +138,7 @@ def _gemm_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
     tuning = device.tuning
     loaded, flops = 2 * (tile.m + tile.n) * depth, 2 * tile.m * tile.n * depth
     multiplying = flops * device.sms / tuning.flops_per_us * choice.slowdown(tuning)
-    us = _soft_maximum(
+    us = soft_maximum(
         ceil_div(ctas, device.sms) * max(loaded / tuning.sm_bytes_per_us, multiplying),
         ctas * loaded / tuning.l2_bytes_per_us,
         2 * problem.n * problem.k / tuning.memory_bytes_per_us + reading_us(problem, tuning),
@@ -145,7 +151,7 @@ def base_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
     """Until shrink has ended too. With few rows it always has room enough."""
     has_many_rows = problem.rows > device.tuning.lora_decode_rows
     shrink = has_many_rows * _shrink_us(choice, problem, device)
-    return _soft_maximum(_gemm_us(choice, problem, device), shrink)
+    return soft_maximum(_gemm_us(choice, problem, device), shrink)
 
 
 @decision("base GEMM")
@@ -186,7 +192,7 @@ def shrink_tiles(problem: lora.LoraProblem, gemm: Base, device: Device) -> list[
     """A low and a tall one, which fit in the shared memory that the base GEMM leaves."""
     width = power_of_two(16, lora.usual_width(problem, device.tuning), 64)
     tall = Tile("pointer", 64, width, 64, stages=3)
-    room = device.shared_memory - 2048 - gemm.resident(device.tuning) * _pipeline_bytes(gemm.tile)
+    room = device.shared_memory - 2048 - gemm.resident(device.tuning) * gemm.pipeline_bytes
     return [
         _LOW_SHRINK,
         tall if _pipeline_bytes(tall) <= room else replace(tall, k=32, stages=4),

@@ -6,6 +6,7 @@ Segment lengths are on the device, so only their mean is known here.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from . import split_k
 from .formats import FP8, FP32, PACKED_K, Encoding, Format
 from .menus import GLUON_TILE, MANY_WAVES, GemmProblem, Regime, menu_for, variants, why_not_tma
 from .paths import Device
@@ -178,11 +179,15 @@ def regimes(problem: GemmProblem, device: Device) -> Iterator[Regime]:
 def candidates(problem: GemmProblem, device: Device, path: str) -> list[Tile]:
     """Every tile that `choose` can return for these operands, whatever the rows and segments."""
     menu = menu_for(problem, device, path).values()
-    return list(dict.fromkeys(each for tile in menu for each in variants(tile, problem, device)))
+    tiles = dict.fromkeys(each for tile in menu for each in variants(tile, problem, device))
+    return [*tiles, *split_k.menu(problem, device, path)]
 
 
 def choose(problem: GemmProblem, device: Device, path: str) -> Choice:
     """The tile for a call on `path`, "sm90" or "sm80"."""
+    if (tiles := split_k.menu(problem, device, path)) and split_k.suits(problem, device):
+        reason = f"{problem.format.name} weights in so few segments that large tiles leave SMs idle"
+        return Choice(path, split_k.choose(problem, device, tiles).tile, reason)
     menu = menu_for(problem, device, path)
     regime, tile = next(
         (regime, tile)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from . import concurrent, lora
+from . import concurrent, lora, split_k
 from .decisions import decision
-from .formats import HALF
-from .menus import GLUON_TILE, MANY_WAVES, always_slices_k
+from .formats import HALF, Format
+from .menus import GLUON_TILE, MANY_WAVES, GemmProblem, always_slices_k
 from .paths import Device
 from .tiles import Tile, ceil_div, power_of_two
 from .tuning import Tuning
@@ -83,6 +83,40 @@ def choose(
     if _folded_us(problem, device) < _two_pass_us(problem, form, tuning):
         form = Form.FOLDED
     return FormChoice(form, form.value)
+
+
+def _split_problem(problem: lora.LoraProblem, format: Format) -> GemmProblem:
+    return GemmProblem(problem.rows, 1, problem.n, problem.k, format, may_split=True)
+
+
+def quantized_base(problem: lora.LoraProblem, format: Format, device: Device) -> concurrent.Base:
+    """The concurrent form's GEMM, for a weight of `format`."""
+    base = _split_problem(problem, format)
+    choice = split_k.choose(base, device, split_k.menu(base, device, "sm90"))
+    return choice._replace(halved=choice.tile.m == 128 and problem.rows < 128)
+
+
+def choose_quantized(
+    problem: lora.LoraProblem,
+    format: Format,
+    widths: Sequence[int],
+    operands: Operands,
+    device: Device,
+    path: str,
+) -> FormChoice:
+    """For a weight of `format`, FP8 or 4-bit."""
+    base, tuning = _split_problem(problem, format), device.tuning
+    if device.invariant:
+        return FormChoice(Form.UNFUSED, "the fused forms would not give the same bits")
+    if not (operands.tma_reads_base and operands.tma_writes_y and split_k.menu(base, device, path)):
+        return FormChoice(Form.UNFUSED, "the fused forms need Hopper, and operands that suit TMA")
+    if problem.rows <= tuning.most_concurrent_rows:
+        if format.packed or split_k.suits(base, device):
+            return FormChoice(Form.CONCURRENT, Form.CONCURRENT.value)
+    if not format.packed and problem.rows > tuning.folded_fp8_rows:
+        no_fold = why_not_folded(problem, widths, operands, device)
+        return FormChoice(Form.UNFUSED if no_fold else Form.FOLDED, no_fold or Form.FOLDED.value)
+    return FormChoice(Form.UNFUSED, "large tiles fill the GPU, and leave no room for shrink")
 
 
 def why_not_folded(
@@ -169,13 +203,19 @@ def early_shrink(
     return lora.ShrinkChoice(tile, columns=1, splits=1, row_ctas=row_ctas)
 
 
+def shrink_first(problem: lora.LoraProblem, device: Device) -> lora.ShrinkChoice:
+    """On all SMs. There is no y yet that L2 should hold."""
+    rounded = _long_rows(problem) if problem.rows > lora.UNFOLDED_ROWS else problem
+    return lora.shrink(rounded._replace(n=0), device)
+
+
 @decision("folded shrink")
 def folded_shrink(problem: lora.LoraProblem, device: Device) -> lora.ShrinkChoice:
     """A tile needs h only at its end. So shrink can run early, on SMs that then take one tile less,
     which costs nothing if the last wave has that many idle. Otherwise it runs first, on all SMs.
     """
     is_huge, problem = problem.rows > _ROW_STEPS[-1][1], _long_rows(problem)
-    first = lora.shrink(problem._replace(n=0), device)  # y does not exist yet, so L2 cannot hold it
+    first = shrink_first(problem, device)
     rows, k, width = problem.rows, problem.k, problem.rank * problem.slices
     tuning, tiles, tile_us = device.tuning, _gluon_tiles(problem), _tile_us(k, device)
     loaded = 2 * (64 + lora.mean_rank(problem) * problem.slices) * k

@@ -88,11 +88,11 @@ class ShrinkChoice(NamedTuple):
     splits: int  # CTAs along K, each writing a partial sum
     registers: int | None = None
     row_ctas: int = 0  # the most CTAs that take the row tiles in turn; 0 for one each
-    concurrent: bool = False  # it follows a base GEMM, and runs while that still does
+    concurrent: bool = False  # it runs while the kernel before it still does
 
     def reason(self) -> str:
         if self.concurrent:
-            return "it runs during the base GEMM, in the shared memory that the GEMM leaves free"
+            return "it runs during the kernel before it, in the shared memory that is left free"
         if self.row_ctas:
             return "it runs on a few SMs, while the others start the base GEMM"
         split = f"; K is split {self.splits} ways, for more CTAs" if self.splits > 1 else ""

@@ -36,6 +36,7 @@ class GemmProblem:
     gathered: bool = False  # the rows of x are scattered
     spare: int = 0  # further segments, which hold padding or nothing
     group: int = PACKED_K  # how much of K shares a scale of 4-bit weights
+    may_split: bool = False  # its launcher has the kernel that splits K
 
     def is_thin(self, tuning: Tuning) -> bool:
         return min(self.n, self.k) <= tuning.thin

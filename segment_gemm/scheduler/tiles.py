@@ -6,7 +6,7 @@ from typing import Literal
 from .formats import Format
 from .paths import Device
 
-Kernel = Literal["gluon", "tma", "pointer", "rowwise"]
+Kernel = Literal["gluon", "split", "tma", "pointer", "rowwise"]
 
 ALL_REGISTERS = 255  # given this cap, ptxas stops spilling a few values to reach a rounder count
 _RESERVED_SHARED = 2048  # bytes, for barriers and alignment
@@ -29,6 +29,7 @@ class Tile:
     per_sm: int = 0  # persistent CTAs on each SM; 0 launches one CTA for each tile
     direct: bool = False  # a segment's first tile is found without a scan
     lockstep: bool = False  # neighbouring CTAs take equally long tiles, so L2 merges their loads
+    splits_k: bool = False  # several CTAs share K, and another launch adds up their sums
 
     def takes(self, segments: int) -> bool:
         """A CTA's own scan must also hold the rows before the first segment and after the last."""
@@ -41,8 +42,9 @@ class Tile:
         notes = {
             "operands swapped": self.swap_ab,
             f"K in {self.k_slices} slices": self.k_slices > 1,
+            "K split": self.splits_k,
             "persistent": self.per_sm,
-            "one launch": self.scan_width,
+            "one launch": self.scan_width and not self.splits_k,
             "lockstep": self.lockstep,
         }
         return ", ".join([shape, f"{self.stages} stages", *(note for note in notes if notes[note])])

@@ -10,8 +10,27 @@ SMs. "Mean rows" is the mean length of a segment.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MIB = 2**20
+
+
+class SplitCosts(NamedTuple):
+    """Of the kernel that splits K, on weights of one format."""
+
+    extra_rows: float  # loading and dequantising a tile's weights takes as long as this many more
+    speed: float  # of its products, in times of `flops_per_us`
+    step_us: float  # what a CTA waits in each step
+    start_us: float
+    partial_bytes_per_us: float
+
+
+_FP8_COSTS = SplitCosts(
+    extra_rows=10, speed=5.0, step_us=0.08, start_us=1.2, partial_bytes_per_us=3e6
+)
+_PACKED_COSTS = SplitCosts(
+    extra_rows=36, speed=2.6, step_us=0.12, start_us=1, partial_bytes_per_us=2.3e6
+)
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,13 @@ class Tuning:
     packed_waves_k_in_4_deep: float = 6
     packed_ticket_k: int = 1536  # of all the tiles for one ticket together
     packed_shallow_k: int = 512  # up to here a large tile's stores take as long as its loop
+
+    # Quantised weights in few segments, fitted on an H200 to seven layers at 1 to 1,020 rows.
+    split_fp8: SplitCosts = _FP8_COSTS
+    split_packed: SplitCosts = _PACKED_COSTS
+    split_fp8_rows: int = 128  # above this the kernel with large tiles is faster,
+    split_fp8_waves: float = 0.5  # if it has more waves of them than this
+    folded_fp8_rows: int = 896  # above this, LoRA's expand is folded into it
 
 
 H100 = Tuning()

@@ -321,15 +321,15 @@ def test_compiled():
 
 @pytest.mark.skipif(not KERNEL_PATHS, reason="needs Triton")
 def test_explain_names_a_tile_that_warmup_compiles(monkeypatch):
-    weights = stored("g128", 2, 264, 1024).pack()
+    weights = stored("g128", 8, 264, 1024).pack()
     sg.warmup([weights], HALF, backend="torch")
     tiles = set()
-    monkeypatch.setattr("segment_gemm.kernels.gemm.packed.launch", lambda *args: tiles.add(args[3]))
+    monkeypatch.setattr("segment_gemm.kernels.gemm.segment_gemm", lambda *args: tiles.add(args[2]))
     warmed(H100, sg.warmup, [weights], HALF)
     rows = [randn(count, 1024) for count in (1, 16, 40, 100, 5000, 50000)]
-    choices = [sg.explain(x, weights, 2, True, gpu="H100") for x in rows]
+    choices = [sg.explain(x, weights, count, True, gpu="H100") for x in rows for count in (2, 8)]
     assert {choice.tile for choice in choices} <= tiles
-    assert {choice.tile.kernel for choice in choices} == {"pointer", "gluon"}
+    assert {choice.tile.kernel for choice in choices} == {"pointer", "gluon", "split"}
     assert all("4-bit" in choice.reason for choice in choices)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from random_4bit import KINDS, stored
 from support import (
+    FACTS,
     GPU,
     H100,
     HALF,
@@ -30,7 +31,10 @@ from support import (
 from test_lora_kernels import adapters, expected
 
 import segment_gemm as sg
+from segment_gemm.runtime import ops
 from segment_gemm.runtime.rehearsal import Rehearsal, meta
+from segment_gemm.scheduler import linear as scheduler
+from segment_gemm.scheduler.linear import Form, FormChoice
 
 FP8_FORMS = ("fp8 tensor", "fp8 channel", "fp8 blocks")
 E4M3 = torch.float8_e4m3fn
@@ -109,6 +113,21 @@ def test_each_kind_of_step(kind):
     own = layer(kind, *(2064, (1024, 256, 272)) if GPU else (144, (24, 16)))
     for slots in ([1], step(32), step(96), step(257), step(40, [300, 1, 500]), step(0, [1050] * 2)):
         check(own, slots)
+
+
+@pytest.mark.gpu
+@kinds(*FP8_FORMS, "g128", "mxfp4")
+@pytest.mark.parametrize("form", [Form.CONCURRENT, Form.FOLDED, Form.UNFUSED])
+def test_each_form_with_a_bias_ranks_and_scales(kind, form, monkeypatch):
+    if not FACTS.gluon or (form is Form.FOLDED and kind in KINDS):
+        pytest.skip("there is no such form")
+    monkeypatch.setattr(scheduler, "choose_quantized", lambda *args: FormChoice(form, ""))
+    own = layer(kind, 2064, (1024, 256, 272), 32)
+    tables = {"ranks": ints([32, 0, 5, 16]), "scales": scales(3, 4)}
+    ops.programs.clear()
+    for slots in (step(5), step(120), step(40, [300, 1, 500]), step(3, [1500] * 4)):
+        check(own, slots, bias=randn(1552), **tables)
+    ops.programs.clear()
 
 
 @kinds("fp8 blocks", "nvfp4")
@@ -219,11 +238,12 @@ def recorded(kind, rows):
 def test_explain_names_each_launch():
     plan = sg.lora.plan(ints([0] * 8), 4)
     told = sg.lora.explain(**described("fp8", 8), plan=plan, gpu="H100")
-    steps = ["segment", "quantise", "base GEMM", "bias", "shrink", "expand"]
-    assert (told.path, told.form) == ("sm90", "quantised")
+    steps = ["quantise", "base GEMM", "shrink", "sum", "expand"]
+    assert (told.path, told.form) == ("sm90", "concurrent")
     assert [each.name for each in told.launches] == steps
     told = sg.lora.explain(**described("mxfp4", 8), plan=plan, gpu="A100")
-    assert told.path == "sm80" and told.launches[1].kernel == "packed_gemm"
+    steps = ["shrink", "segment", "base GEMM", "bias", "expand"]
+    assert told.path == "sm80" and [each.name for each in told.launches] == steps
     with pytest.raises(ValueError, match=r"FP8 needs compute capability 8\.9"):
         sg.lora.explain(**described("fp8", 8), plan=plan, gpu="A100")
 
@@ -238,11 +258,14 @@ def test_after_warmup_no_row_count_compiles(kind):
 
 
 def compile_calls():
-    programs = {kind: recorded(kind, 8) for kind in ("fp8", "int4-g128-bf16")}
-    del programs["int4-g128-bf16"].launches[-2:]  # the delta is the same
-    return sum(len(machine_code.check(program, kind)) for kind, program in programs.items())
+    calls = ("fp8", 96), ("fp8", 2000), ("int4-g128-bf16", 8), ("int4-g128-bf16", 1200)
+    programs = {call: recorded(*call) for call in calls}
+    for call, program in programs.items():
+        machine_code.check(program, call)
+    names = {launch.kernel.__name__ for program in programs.values() for launch in program.launches}
+    return sorted(name for name in names if "gemm" in name)
 
 
 @pytest.mark.compiles
 def test_it_compiles_for_hopper():
-    assert machine_code.in_compiler(compile_calls) == "9"
+    assert machine_code.in_compiler(compile_calls) == str(["gluon_gemm", "gluon_split_gemm"])

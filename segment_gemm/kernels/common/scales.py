@@ -12,7 +12,7 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Bank, Hint, Operand, bank
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler.formats import SCALE_BLOCK
-from segment_gemm.scheduler.tiles import ALL_REGISTERS, ceil_div
+from segment_gemm.scheduler.tiles import ceil_div, power_of_two
 
 from .intrinsics import pdl_wait_and_launch
 
@@ -231,8 +231,8 @@ def quantize_fp8(program: Program, call: calls.QuantizeFp8[Operand]) -> None:
     x, whole_rows, together = call.x.at_least(3), call.columns == -1, call.rows > 1
     items, m, k = x.shape
     if whole_rows:
-        rows, columns = 2, 2048
-        steps, column_ctas = ceil_div(k, columns), 1
+        columns = power_of_two(2048, k, 16384)  # a row that fits is read only once
+        rows, steps, column_ctas = max(4096 // columns, 1), ceil_div(k, columns), 1
     else:
         rows, columns = call.rows if together else 32, SCALE_BLOCK
         steps, column_ctas = 1, ceil_div(k, columns)
@@ -244,10 +244,10 @@ def quantize_fp8(program: Program, call: calls.QuantizeFp8[Operand]) -> None:
         bank(x),
         m,
         Hint(k),
-        steps,
+        Hint(steps),
         ROWS=rows,
         COLUMNS=columns,
         TOGETHER=together,
-        warps=8 if together else 4,
-        registers=ALL_REGISTERS if whole_rows else None,
+        warps=8 if together else rows * columns // 1024,
+        registers=128 if steps > 1 else 64 if whole_rows else None,
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from segment_gemm.kernels.common import packing, pointers
+from segment_gemm.kernels.common import packing, pointers, split_sums, tma
 from segment_gemm.kernels.common.product import Product, packed_problem
 from segment_gemm.kernels.common.scales import scales_of
 from segment_gemm.kernels.common.segments import Segments, describe, max_row_tiles
@@ -10,6 +10,7 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.runtime.program import Program
 from segment_gemm.scheduler import gemm as scheduler
+from segment_gemm.scheduler import split_k
 from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size
 
@@ -46,9 +47,11 @@ def _bank(call: calls.SegmentGemm[Operand]) -> Operand:
 
 def problem_of(call: calls.SegmentGemm[Operand]) -> GemmProblem:
     if call.weights.name:
-        return packed_problem(call.out, call.x, call.weights, call.count)
-    problem = Product(call.out, call.x, _bank(call)).problem(call.count)
-    return replace(problem, listed=bool(call.listed))
+        problem = packed_problem(call.out, call.x, call.weights, call.count)
+    else:
+        problem = Product(call.out, call.x, _bank(call)).problem(call.count)
+    may_split = not (call.listed or tma.why_not("x", call.x))
+    return replace(problem, listed=bool(call.listed), may_split=may_split)
 
 
 def segment_gemm(
@@ -70,7 +73,14 @@ def segment_gemm(
     segments = describe(*metadata, w.shape[0], call.fill, skips)
     row_tiles = max_row_tiles(problem.rows, call.count, tile.m)
     ctas = grid_size(tile, row_tiles, problem.n, program.device)
-    if call.weights.name:
+    if tile.kernel == "split":
+        from segment_gemm.kernels.hopper.split_k import kernel
+
+        choice = split_k.choose(problem, program.device, [tile])
+        weights = call.weights if call.weights.name else calls.Weights(w)
+        sums = kernel.launch(program, call.out, call.x, weights, choice, scales, segments=segments)
+        split_sums.launch(program, call.out, sums, choice.splits, segments)
+    elif call.weights.name:
         packed.launch(program, call, segments, tile, ctas)
     else:
         _launch(program, Product(call.out, call.x, w, scales, listed), segments, tile, ctas)

@@ -206,21 +206,28 @@ def consume(
                 else:
                     sums = _multiply_fp8(work, shared, step, steps, WHO, 1)
                     one = _last_half(shared, sums, step + steps)
+                accs = (one,)  # type: Any
                 if B_BOX is not None:
-                    one, after = lora_steps.added_to(one, work.lora, shared, own, after, WHO, B_BOX)
-                two = epilogue.finished(work, (one,), tile, DTYPE, ACTIVATION, LAYOUT)
+                    accs, after = lora_steps.added_to(
+                        accs, work, tile, shared, own, after, WHO, B_BOX
+                    )
+                two = epilogue.finished(work, accs, tile, DTYPE, ACTIVATION, LAYOUT, B_BOX)
                 parts = two + two
             elif work.loads.scales is None:
                 acc = _multiply(
                     out_desc, work, shared, held, step, steps, WHO, HOLDS, 2 * HALF, K_MAJOR
                 )
                 if B_BOX is not None:
-                    acc, after = lora_steps.added_to(acc, work.lora, shared, own, after, WHO, B_BOX)
+                    whole, after = lora_steps.added_to(
+                        (acc,), work, tile, shared, own, after, WHO, B_BOX
+                    )
+                    acc = whole[0]
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
                 parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
             else:
                 sums = _multiply_fp8(work, shared, step, steps, WHO, 2)
-                if LAYOUT == "plain":  # the first half is stored while the second still multiplies
+                if LAYOUT == "plain" and B_BOX is None:
+                    # The first half is stored while the second still multiplies.
                     two = epilogue.finished(work, (sums.first,), tile, DTYPE, ACTIVATION, LAYOUT)
                     epilogue.store(out_desc, shared, Held(two, count, row, end, col), 0, 2, WHO)
                     one, col, count = _last_half(shared, sums, step + steps), col + HALF, 2
@@ -229,7 +236,11 @@ def consume(
                     parts = two + two
                 else:
                     both = sums.first, _last_half(shared, sums, step + steps)
-                    parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT)
+                    if B_BOX is not None:
+                        both, after = lora_steps.added_to(
+                            both, work, tile, shared, own, after, WHO, B_BOX
+                        )
+                    parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT, B_BOX)
             held, turn, step = Held(parts, count, row, end, col), turn + 1, after
             if not HOLDS:
                 epilogue.store(out_desc, shared, held, 0, count, WHO)

@@ -55,6 +55,21 @@ def _channel_scales(work: Work, n: gl.tensor, offset: gl.tensor, weight: gl.tens
 
 
 @gluon.jit
+def by_channel(work: Work, parts: gl.tuple, tile: gl.tuple) -> Any:
+    """Applies any channels' scales to a tile's PARTs, ahead of LoRA's stages."""
+    _, _, col, weight = tile
+    scaled = ()  # type: Any
+    for i in gl.static_range(len(parts)):
+        part = parts[i]
+        n = col + i * PART + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
+        if work.loads.scales is not None:
+            if work.loads.scales.w_shift == 0:
+                part *= _shared_out(_channel_scales(work, n, 0, weight), part)[None, :]
+        scaled += (part,)
+    return scaled
+
+
+@gluon.jit
 def finished(
     work: Work,
     accs: gl.tuple,
@@ -62,8 +77,12 @@ def finished(
     DTYPE: gl.constexpr,
     ACTIVATION: gl.constexpr,
     LAYOUT: gl.constexpr,
+    B_BOX: gl.constexpr = None,
 ) -> Any:
-    """`accs` is a tile's one or two HALFs, or for a gated layout its gate and its partner."""
+    """`accs` is a tile's one or two HALFs, or for a gated layout its gate and its partner.
+
+    With LoRA's stages, and so a B_BOX, `by_channel` has already scaled them.
+    """
     row, end, col, weight = tile
     gates, ups, parts = halves(accs[0]), halves(accs[len(accs) - 1]), ()  # type: Any, Any, Any
     if LAYOUT == "plain" and len(accs) == 2:
@@ -71,7 +90,7 @@ def finished(
     for i in gl.static_range(len(gates)):
         part, up = gates[i], ups[i]
         n = col + i * PART + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
-        if work.loads.scales is not None:
+        if work.loads.scales is not None and B_BOX is None:
             if work.loads.scales.w_shift == 0:  # a scale for each channel holds along all of K
                 part *= _shared_out(_channel_scales(work, n, 0, weight), part)[None, :]
                 if LAYOUT != "plain":

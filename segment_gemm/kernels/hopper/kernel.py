@@ -71,7 +71,7 @@ def gluon_gemm(
     boxes = out_desc if GATHER else x_desc
     shared = pipeline.allocate(boxes, w_desc, out_desc, STAGES, 1 + COPIERS, 2 + (COPIERS == 32))
     descs = Descriptors(x_desc, w_desc, lora_h_desc, (b_desc, second_b_desc, third_b_desc))
-    WAITS_LATE: gl.constexpr = PDL and work.schedule.dense is not None
+    WAITS_LATE: gl.constexpr = PDL and work.schedule.dense is not None and COPIERS == 0
     if WAITS_LATE:
         pdl_launch_dependents(PDL)
     else:  # the next call may run in lockstep too
@@ -83,7 +83,7 @@ def gluon_gemm(
                 (consume, (out_desc, work, shared, UPPER, K_MAJOR, ACTIVATION, LAYOUT, B_BOX)),
                 (consume, (out_desc, work, shared, LOWER, K_MAJOR, ACTIVATION, LAYOUT, B_BOX)),
                 (produce, (descs, work, shared, SCAN_WIDTH, K_MAJOR, LAYOUT, WAITS_LATE)),
-                (follow, (work, shared)),
+                (follow, (work, shared, B_BOX)),
             ],
             [4, 1, 1],
             [232, 40, 40],
@@ -170,7 +170,7 @@ def launch(
 ) -> None:
     w, listed = product.w, product.listed
     assert not (output.epilogue and not gather), "an epilogue finds its pairs through the gather"
-    assert not (lora and product.scales), "LoRA's stages are 16-bit, like the base's"
+    assert not (lora and product.scales) or isinstance(tiles, Dense), "see `producer.produce`"
     assert not (listed and (gather or lora)), "listed weights are for the plain GEMM"
     k = w.shape[2]
     schedule = Schedule(

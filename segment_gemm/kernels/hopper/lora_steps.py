@@ -25,7 +25,7 @@ from segment_gemm.runtime.gluon_compat import (
 from segment_gemm.scheduler.linear import MAX_FOLDED_RANK
 
 from . import pipeline
-from .epilogue import HELD
+from .epilogue import HELD, by_channel
 from .pipeline import Shared
 from .work import BYTES, HALF, PART, ROWS, Boxes, Descriptors, Work
 
@@ -69,9 +69,14 @@ def _layout(depth: Any, axes: Any) -> Any:
 
 
 @gluon.jit
-def _boxes(stages: gl.shared_memory_descriptor, SHAPE: gl.constexpr, COUNT: gl.constexpr) -> Any:
+def _boxes(
+    stages: gl.shared_memory_descriptor,
+    DTYPE: gl.constexpr,
+    SHAPE: gl.constexpr,
+    COUNT: gl.constexpr,
+) -> Any:
     """The memory of all stages, as COUNT boxes of SHAPE."""
-    return reinterpret(stages, stages.dtype, [COUNT] + SHAPE, _layout(SHAPE[-1], len(SHAPE)))
+    return reinterpret(stages, DTYPE, [COUNT] + SHAPE, _layout(SHAPE[-1], len(SHAPE)))
 
 
 @gluon.jit
@@ -122,10 +127,10 @@ def _load_stage(
     DEPTH: gl.constexpr = descs.lora_h.block_type.shape[3]
     PER_STAGE: gl.constexpr = BYTES // 2 // DEPTH  # boxes in a stage's x; its w has twice as many
     STAGES: gl.constexpr = shared.stages.full.shape[0]
-    hs = _boxes(shared.x, [1, 1, 2 * ROWS, DEPTH], STAGES * PER_STAGE)
+    hs = _boxes(shared.x, shared.out.dtype, [1, 1, 2 * ROWS, DEPTH], STAGES * PER_STAGE)
     RANK_FIRST: gl.constexpr = descs.b[0].block_type.shape[3] == HALF
     B_SHAPE: gl.constexpr = [1, 1, DEPTH, HALF] if RANK_FIRST else [1, 1, HALF, DEPTH]
-    bs = _boxes(shared.w, B_SHAPE, STAGES * 2 * PER_STAGE)
+    bs = _boxes(shared.w, shared.out.dtype, B_SHAPE, STAGES * 2 * PER_STAGE)
     full, two = shared.stages.full.index(stage), boxes.wide & (slices[0] != slices[1])
     slot, ranks = key >> 2 * RANK_BITS, _ranks_in(key)
     count = 2 + boxes.wide.to(gl.int32) + two.to(gl.int32)  # of boxes, which are all of one size
@@ -178,7 +183,8 @@ def load(
             mbarrier.arrive(full)
         else:
             _load_stage(descs, lora, shared, boxes, slices, stage, key, start)
-        if work.loads.gather is not None:  # the gathering threads count on every stage's barrier
+        # Every stage's barrier counts the threads that gather rows, or a warp's that copy scales.
+        if work.loads.gather is not None or work.loads.scales is not None:
             copies_arrive(full, increment_count=False)
         step += 1
     return step
@@ -222,8 +228,13 @@ def add(
     RANK_FIRST: gl.constexpr = BOX.rank_first
     PER_STAGE: gl.constexpr = BYTES // 2 // DEPTH
     STAGES: gl.constexpr = shared.stages.full.shape[0]
-    hs = _boxes(shared.x, [ROWS, DEPTH], STAGES * 2 * PER_STAGE)
-    bs = _boxes(shared.w, [DEPTH, PART] if RANK_FIRST else [PART, DEPTH], STAGES * 4 * PER_STAGE)
+    hs = _boxes(shared.x, shared.out.dtype, [ROWS, DEPTH], STAGES * 2 * PER_STAGE)
+    bs = _boxes(
+        shared.w,
+        shared.out.dtype,
+        [DEPTH, PART] if RANK_FIRST else [PART, DEPTH],
+        STAGES * 4 * PER_STAGE,
+    )
     zero, more = gl.zeros([ROWS, PART], gl.float32, HELD), step >= 0
     m = own.row + gl.arange(0, ROWS, gl.SliceLayout(1, HELD))
     slots = gl.load(lora.slots_ptr + m, m < own.end, -1)  # the producer has brought them into L1
@@ -285,14 +296,22 @@ def _joined(parts: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def added_to(
-    acc: gl.tensor,
-    lora: LoraStages,
+    accs: gl.tuple,
+    work: Work,
+    tile: gl.tuple,
     shared: Shared,
     own: Own,
     step: gl.tensor,
     WHO: gl.constexpr,
     BOX: gl.constexpr,
 ) -> Any:
-    """`add`, for a consumer's sums as one tile."""
-    parts, step = add(lora, shared, _split(acc), own, step, WHO, BOX)
-    return gl.convert_layout(_joined(parts), acc.type.layout, True), step
+    """`add`, for a consumer's sums as one tile, or as its two halves."""
+    parts, whole = (), ()  # type: Any, Any
+    for i in gl.static_range(len(accs)):
+        parts += _split(accs[i])
+    parts, step = add(work.lora, shared, by_channel(work, parts, tile), own, step, WHO, BOX)
+    EACH: gl.constexpr = len(parts) // len(accs)
+    for i in gl.static_range(len(accs)):
+        acc = _joined(parts[i * EACH : (i + 1) * EACH])
+        whole += (gl.convert_layout(acc, accs[i].type.layout, True),)
+    return whole, step

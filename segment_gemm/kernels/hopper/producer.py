@@ -101,7 +101,10 @@ def produce(
         tile = schedule.assignment(work.schedule, tickets, problems, ticket, SCAN_WIDTH, LAYOUT)
         columns = columns_of(work, tile.col, LAYOUT)
         if (tile.col < work.schedule.N) & (tile.row < tile.end):
-            pipeline.announce(shared, turn, tile.row, tile.end, tile.code, tile.weight)
+            # `scales.follow` cannot count LoRA's stages. Such a product has only one weight, so it
+            # is told the tile's first step in that one's place.
+            told = step if SCALED and descs.lora_h is not None else tile.weight
+            pipeline.announce(shared, turn, tile.row, tile.end, tile.code, told)
             turn += 1
             if tile.weight >= 0:
                 if work.loads.listed is not None:

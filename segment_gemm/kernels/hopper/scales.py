@@ -39,11 +39,13 @@ def copy(shared: Shared, slot: gl.tensor, both: gl.tuple, step: gl.tensor) -> No
 
 
 @gluon.jit
-def follow(work: Work, shared: Shared) -> None:
+def follow(work: Work, shared: Shared, B_BOX: gl.constexpr) -> None:
     """A warp of its own, since one that also starts the TMA loads cannot keep up."""
     turn, step, steps = 0, 0, steps_of(work, depth_of(shared.w.dtype))
     row, end, code, weight = pipeline.announced(shared, turn)
     while end > 0:
+        if B_BOX is not None:  # see `producer.produce`
+            step = weight
         if weight >= 0:
             col = code & -HALF
             both = sides(work, row, end, (col, col + HALF), code & WIDE != 0, weight)

@@ -75,7 +75,7 @@ def count_tickets(
 
 
 @gluon.jit
-def _owner(p: Problems, row_tile: gl.tensor) -> Any:
+def owner(p: Problems, row_tile: gl.tensor) -> Any:
     """As `segments.owner`, but by plain sums.
 
     After a sum ptxas knows that the lanes agree. It then keeps the loop of loads on the uniform
@@ -99,7 +99,7 @@ def assignment(
     tile = ticket - late + (late >> tickets.shift)
     quarter = (ticket >= tickets.whole) & (tickets.shift == 2)
     if SCAN_WIDTH:
-        start, end, weight, first = _owner(problems, tile // tickets.col_tiles)
+        start, end, weight, first = owner(problems, tile // tickets.col_tiles)
     elif schedule.dense is not None:
         start, end, weight, first = 0 * tile, schedule.dense.rows, 0 * tile, 0 * tile
     else:

@@ -20,8 +20,8 @@ TALL = gl.constexpr(2)  # it has rows for both consumers
 class Dense(NamedTuple):
     """One problem with all the rows, which needs no table.
 
-    Its base product reads nothing that the call writes, so only the producer waits for the kernel
-    before, when it first needs h.
+    A 16-bit base product reads nothing that the call writes, so only the producer waits for the
+    kernel before, when it first needs h.
     """
 
     rows: Any

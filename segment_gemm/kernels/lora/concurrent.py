@@ -1,16 +1,17 @@
 """The base GEMM of a linear layer in its concurrent form, where shrink runs at the same time."""
 
+import torch
 import triton
 import triton.language as tl
 
-from segment_gemm.kernels.common.intrinsics import (
-    pdl_launch_dependents,
-    pdl_wait,
-    pdl_wait_and_launch,
-)
+from segment_gemm.kernels.common import pointers, tma
+from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch
 from segment_gemm.kernels.common.tma import ragged_at
-from segment_gemm.runtime import l2_hints
-from segment_gemm.runtime.operands import Matrix, Vector
+from segment_gemm.runtime import calls, l2_hints
+from segment_gemm.runtime.operands import Hint, Matrix, Operand, Vector, matrix
+from segment_gemm.runtime.program import Program
+from segment_gemm.scheduler.concurrent import Base
+from segment_gemm.scheduler.tiles import ceil_div
 
 
 @triton.jit
@@ -92,23 +93,29 @@ def base_product(
             )
 
 
-@triton.jit
-def sum_base(
-    y: Matrix,
-    base_ptr: tl.tensor,
-    N: tl.tensor,
-    splits: tl.tensor,
-    BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """The grid is (column tiles, rows). It lets `expand` start at once, to load B meanwhile."""
-    pdl_launch_dependents(PDL)
-    row, n = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    pdl_wait(PDL)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        at = (split * tl.num_programs(1) + row) * N + n
-        total += tl.load(base_ptr + at, (n < N) & (split < splits), 0.0)
-    outs = y.ptr + row * y.stride_row + n.to(tl.int64) * y.stride_col
-    tl.store(outs, total.to(y.ptr.dtype.element_ty), n < N)
+def launch(program: Program, call: calls.LoraLinear[Operand], choice: Base, early: bool) -> Operand:
+    """Returns what it writes: the partial sums, if K is split."""
+    tile, (rows, k), n = choice.tile, call.x.shape, call.out.shape[1]
+    weight = pointers.as_bank([call.weight.values])
+    base = (
+        program.scratch(torch.float32, choice.splits * rows, n) if choice.splits > 1 else call.out
+    )
+    program.launch(
+        base_product,
+        (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
+        *(tma.ragged(call.x, height, tile.k) if height else None for height in choice.heights),
+        *(tma.weights(weight, width, tile.k) if width else None for width in choice.widths),
+        matrix(base),
+        Vector(call.bias, Hint(call.bias.strides[0])) if call.bias else None,
+        rows,
+        Hint(n),
+        k,
+        ceil_div(k, choice.splits * tile.k) * tile.k,
+        ROWS=tile.m,
+        COLUMNS=tile.n,
+        warps=tile.warps,
+        stages=tile.stages,
+        registers=choice.registers,
+        early=early,
+    )
+    return base

@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from segment_gemm.kernels.common import pointers, tma
+from segment_gemm.kernels.common import split_sums, tma
 from segment_gemm.kernels.common.adapters import ranks_of
-from segment_gemm.kernels.common.product import Product
 from segment_gemm.runtime import calls
 from segment_gemm.runtime.operands import Hint, Operand, Vector, bank, matrix
 from segment_gemm.runtime.program import Note, Program
@@ -20,28 +19,25 @@ from segment_gemm.scheduler.tiles import ceil_div
 
 from . import concurrent, fold, launch, quantized
 
-SUM_COLUMNS = 1024  # for one CTA of `sum_base`
-RESCALED_COLUMNS = 2048  # and of `fold.rescale`
+RESCALED_COLUMNS = 2048  # for one CTA of `fold.rescale`
 
 
 def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
-    if call.weight.scales:
-        return quantized.linear(program, call)
-    weight, b = call.weight.values, [launch.stack(each) for each in call.lora.b]
+    if not all(call.out.shape):
+        return
+    b, device, path = [launch.stack(each) for each in call.lora.b], program.device, program.path
     operands = scheduler.Operands(
-        tma_reads_base=not (tma.why_not("x", call.x) or tma.why_not("weight", weight)),
+        tma_reads_base=quantized.tma_reads(call),
         tma_reads_b=tma.takes_factors(b),
         tma_writes_y=not tma.why_not_stored("out", call.out),
     )
     problem, widths = launch.problem_of(program, call.delta()), [each.shape[1] for each in b]
-    form, reason = scheduler.choose(problem, widths, operands, program.device, program.path)
-    program.form = Note(form.name.lower(), reason)
-    if form is scheduler.Form.CONCURRENT:
-        _concurrent(program, call)
-    elif form is scheduler.Form.FOLDED:
-        _folded(program, call)
+    if call.weight.scales:
+        choice = scheduler.choose_quantized(problem, call.format, widths, operands, device, path)
     else:
-        _unfused(program, call)
+        choice = scheduler.choose(problem, widths, operands, device, path)
+    program.form = Note(choice.form.name.lower(), choice.reason)
+    _FORMS[choice.form](program, quantized.with_fp8_rows(program, call))
 
 
 def _unfused(program: Program, call: calls.LoraLinear[Operand]) -> None:
@@ -54,62 +50,44 @@ def _unfused(program: Program, call: calls.LoraLinear[Operand]) -> None:
         else:
             torch.addmm(tensors[call.bias.slot], x, weight.T, out=out)
 
-    if not program.device.invariant:
-        program.prologue = base_product
-    elif all(call.out.shape):
+    delta, h = call.delta(), call.h
+    if call.weight.scales and not h:  # first, so that expand finds y still in L2
+        h = launch.launch_shrink(program, delta, _first_shrink(program, delta))
+    if call.weight.scales or program.device.invariant:
         quantized.base_product(program, call)
-    if call.h:
-        launch.expand(program, call.delta().expand(call.h))
     else:
-        launch.add_delta(program, call.delta())
+        program.prologue = base_product
+    if h:
+        launch.expand(program, delta.expand(h))
+    else:
+        launch.add_delta(program, delta)
+
+
+def _first_shrink(program: Program, delta: calls.LoraAddDelta[Operand]) -> lora.ShrinkChoice:
+    """Ahead of a quantised GEMM. It needs nothing from a kernel that is still quantising x."""
+    choice = scheduler.shrink_first(launch.problem_of(program, delta), program.device)
+    return choice._replace(concurrent=bool(program.launches))
 
 
 def _concurrent(program: Program, call: calls.LoraLinear[Operand]) -> None:
     """It has no use for a caller's `h`: its own shrink costs little time."""
-    delta = call.delta()
+    delta, device = call.delta(), program.device
     problem = launch.problem_of(program, delta)
-    choice = concurrent_scheduler.base(problem, program.device)
-    tile, rows, n, k = choice.tile, problem.rows, problem.n, problem.k
-    is_split = choice.splits > 1
-    bias = None if program.device.invariant else call.bias  # the other form adds it afterwards too
-    base = program.scratch(torch.float32, choice.splits * rows, n) if is_split else call.out
-    weight = pointers.as_bank([call.weight.values])
-    x_boxes = [tma.ragged(call.x, height, tile.k) if height else None for height in choice.heights]
-    w_boxes = [tma.weights(weight, width, tile.k) if width else None for width in choice.widths]
-    program.announce("base GEMM", "this tile is expected to be the fastest for these sizes", tile)
-    program.launch(
-        concurrent.base_product,
-        (ceil_div(rows, tile.m) * ceil_div(n, tile.n), choice.splits),
-        *x_boxes,
-        *w_boxes,
-        matrix(base),
-        Vector(bias, Hint(bias.strides[0])) if bias else None,
-        rows,
-        Hint(n),
-        k,
-        ceil_div(k, choice.splits * tile.k) * tile.k,
-        ROWS=tile.m,
-        COLUMNS=tile.n,
-        warps=tile.warps,
-        stages=tile.stages,
-        registers=choice.registers,
-        early=not concurrent_scheduler.in_lockstep(problem, choice, program.device),
-    )
-    shrink = concurrent_scheduler.shrink(problem, choice, program.device)
-    h = launch.launch_shrink(program, delta, shrink)
-    if is_split:
-        program.announce("sum", "the base GEMM splits K, for more CTAs")
-        program.launch(
-            concurrent.sum_base,
-            (ceil_div(n, SUM_COLUMNS), rows),
-            matrix(call.out),
-            base,
-            Hint(n),
-            choice.splits,
-            BLOCK=SUM_COLUMNS,
-            SPLITS=concurrent_scheduler.MAX_BASE_SPLITS,
-        )
-    if call.bias and not bias:
+    if call.weight.scales:
+        choice = scheduler.quantized_base(problem, call.format, device)
+    else:
+        choice = concurrent_scheduler.base(problem, device)
+    reason = "this tile is expected to be the fastest for these sizes"
+    program.announce("base GEMM", reason, choice.tile)
+    if call.weight.scales:
+        partial = quantized.split_product(program, call, choice)
+    else:  # the invariant mode's other form adds the bias afterwards, so this one must too
+        own = replace(call, bias=None) if device.invariant else call
+        early = not concurrent_scheduler.in_lockstep(problem, choice, device)
+        partial = concurrent.launch(program, own, choice, early)
+    h = launch.launch_shrink(program, delta, concurrent_scheduler.shrink(problem, choice, device))
+    split_sums.launch(program, call.out, partial, choice.splits)
+    if call.bias and device.invariant:
         quantized.launch_bias(program, call.out, call.bias)
     launch.expand(program, delta.expand(h))
 
@@ -121,11 +99,16 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
     problem = launch.problem_of(program, delta)
     rows, rank = problem.rows, problem.rank
     view = launch.PlanView.of(call.lora, rows)
+    product = quantized.product_of(program, call)
     lora_h = program.scratch(call.x.dtype, 1, problem.slices, rows, rank)
     counter = program.scratch(torch.int32, 1)
+    if call.weight.scales:
+        choice = _first_shrink(program, delta)
+    else:
+        choice = scheduler.folded_shrink(problem, program.device)
     if call.h:
         launch.add_splits(program, lora_h, counter, call.h)
-    elif (choice := scheduler.folded_shrink(problem, program.device)).splits == 1:
+    elif choice.splits == 1:
         launch.launch_shrink(program, delta, choice, lora_h, counter)
         late = choice.row_ctas
     else:
@@ -137,7 +120,7 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
     )
     kernel.launch(
         program,
-        Product(call.out, call.x, pointers.as_bank([call.weight.values])),
+        product,
         work.Dense(rows, late, counter),
         GLUON_TILE,
         lora=kernel.LoraOperands(stacked, b, view.folded_slots, own.ranks, own.scales),
@@ -148,6 +131,13 @@ def _folded(program: Program, call: calls.LoraLinear[Operand]) -> None:
         launch.expand(program, replace(delta, lora=crowded).expand(lora_h), lora.expand_of_crowds)
     if own.affine:
         rescale(program, call.out, own.affine, view, own.ranks, rank)
+
+
+_FORMS = {
+    scheduler.Form.CONCURRENT: _concurrent,
+    scheduler.Form.FOLDED: _folded,
+    scheduler.Form.UNFUSED: _unfused,
+}
 
 
 def _by_expert(b: Operand) -> Operand:

@@ -61,7 +61,7 @@ def shrink(
 ) -> None:
     """The grid is (column tiles, splits, row tiles). It zeroes a counter for the next kernel.
 
-    If it is CONCURRENT with the base GEMM, it needs nothing from that, and waits only at its end.
+    If it is CONCURRENT with the kernel before, it needs nothing from that, and waits at its end.
     """
     pdl_wait(PDL and not CONCURRENT)
     pdl_launch_dependents(PDL)
@@ -87,7 +87,7 @@ def shrink(
         tile += tl.num_programs(2)
         column = (column + 1) % tl.num_programs(0)  # a low rank has work for only the first ones
         entry = coordinates_of(work.table, tl.minimum(tile, count - 1))
-    pdl_wait(PDL and CONCURRENT)  # so that the kernels after this one also wait for the base GEMM
+    pdl_wait(PDL and CONCURRENT)  # so that the kernels after this one also wait for that one
 
 
 class ShrinkShare(NamedTuple):

@@ -55,9 +55,9 @@ def decoded(
     ENCODING: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> Any:
-    """Both blocks' weights at one place of a step."""
+    """Each block's weights at one place of a step."""
     weights = ()  # type: tuple[Any, ...]
-    for block in gl.static_range(2):
+    for block in gl.static_range(len(words)):
         scales, field = dequantize.scales_at(scale_words[block], step, PLACE, ENCODING, DTYPE)
         scale = scales[0]
         if len(scales) == 2:

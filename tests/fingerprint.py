@@ -220,6 +220,8 @@ def moe_calls(dtypes):
     yield partial(route, 128)
     groups = {"num_groups": 8, "top_groups": 4, "correction_bias": True}
     yield partial(route, 256, scoring="sigmoid", routed_scale=2.5, **groups)
+    for tokens in (1, 128, 8192) if FP8 in dtypes else ():
+        yield partial(experts, tokens, 32, 1024, 512, 8, "mxfp4", row_dtype=FP8)
 
 
 def warmups(dtypes):

@@ -46,7 +46,8 @@ def check(program, label):
         assert code.metadata.shared <= program.device.shared_memory, f"shared memory: {where}"
         spilled = int(re.search(r"STACK:(\d+)", dump(code, "-res-usage"))[1])
         # With LoRA's stages or 4-bit weights, a few values for each tile stay in local memory.
-        per_tile = code.name.startswith("gluon") and "64x64x16" in dump(code, "-sass")
+        sass = dump(code, "-sass") if code.name.startswith("gluon") else ""
+        per_tile = "64x64x16" in sass or "64x64x32" in sass
         assert spilled <= max(allowed, 64 * per_tile), (
             f"{spilled} bytes of registers spill: {where}"
         )
@@ -56,9 +57,10 @@ def check(program, label):
             wait = ir.index("griddepcontrol.wait")
             first = min(MEMORY.search(ir).start(), ir.index("griddepcontrol.launch_dependents"))
             assert wait < first or code is not codes[0], f"the first kernel waits late: {where}"
-        if code.name.startswith("gluon"):  # ptxas silently serialises wgmma when it is unsure
-            products = re.findall(r"[HQ]GMMA\.64x(?:128|256).*", dump(code, "-sass"))  # not LoRA's
-            group = 2 if "packed" in code.name or ("split" in code.name and "f8E" not in ir) else 4
+        # ptxas silently serialises wgmma when it is unsure.
+        if sass:
+            products = re.findall(r"[HQ]GMMA\.64x(?:128|256).*", sass)  # not LoRA's
+            group = 2 if re.search("packed|split", code.name) and "QGMMA" not in sass else 4
             waits = sum("gsb0" in line for line in products)
             assert group * waits <= len(products), f"serialised: {where}"
     return [code.asm["ptx"] for code in codes]

@@ -107,11 +107,11 @@ def router(d: Draw, rows: int, **rule: Any) -> Call:
     return partial(routing.route, logits, own, backend=d.backend)
 
 
-def experts(d: Draw, rows: int, rank: int = 0, activation: str = "silu") -> Call:
+def experts(d: Draw, rows: int, rank: int = 0, activation: str = "silu", **options: Any) -> Call:
     count, hidden, inner, top_k, slots = 11, 1056, 384, 3, 4
     w13, w13_scale = d.matrices(count, 2 * inner, hidden)
     w2, w2_scale = d.matrices(count, hidden, inner)
-    options: dict[str, Any] = {"w13_scale": w13_scale, "w2_scale": w2_scale, "backend": d.backend}
+    options |= {"w13_scale": w13_scale, "w2_scale": w2_scale, "backend": d.backend}
     if activation == "gpt_oss":
         options |= {"w13_bias": d.normal(count, 2 * inner), "w2_bias": d.normal(count, hidden)}
         options |= {"activation": activation, "interleaved": True}

@@ -29,6 +29,9 @@ class Family(NamedTuple):
     rows: Sequence[int] = ROWS
     takes_backend: bool = True
 
+    def uses_fp8(self, format: str) -> bool:
+        return format.startswith("fp8") or "FP8" in self.name
+
 
 _linear = partial(calls.adapters, call="linear")
 _wide_linear = partial(_linear, k=1040, widths=(4096, 4112))
@@ -43,6 +46,7 @@ FAMILIES = (
     Family("lora.linear, quantised", _linear, ("fp8", FOUR_BIT[2])),
     Family("experts", calls.experts, EVERY_FORMAT),
     Family("experts, GPT-OSS", partial(calls.experts, activation="gpt_oss"), ["mxfp4"]),
+    Family("experts, FP8 rows", partial(calls.experts, row_dtype=torch.float8_e4m3fn), ["mxfp4"]),
     Family("GEMM", calls.gemm, (*EVERY_FORMAT, "fp8-ue8m0")),
     Family("GEMM, row-major", partial(calls.gemm, layout="by row"), ["fp16"]),
     Family("GEMM, listed weights", partial(calls.gemm, layout="listed")),
@@ -77,7 +81,7 @@ class Case(NamedTuple):
     @torch.no_grad()
     def fault(self, device: str, source: str = "cpu", graph: bool = False) -> str:
         """What is wrong, if anything. The reference runs on `source`."""
-        requantizes = self.family.name.startswith("experts") and self.format == "fp8"
+        requantizes = self.family.name.startswith("experts") and self.family.uses_fp8(self.format)
         roundings = FP8_EXPERT_ROUNDINGS if requantizes else ROUNDINGS
         for rows in self.family.rows:
             own = Draw(self.format, rows, source, device, self.path)
@@ -102,7 +106,7 @@ def cases_for(device: Device) -> list[Case]:
         for family in FAMILIES
         for format in family.formats
         if family.takes_backend or path == paths[0]
-        if not (format.startswith("fp8") and 0 < device.capability < FP8.min_capability)
+        if not (family.uses_fp8(format) and 0 < device.capability < FP8.min_capability)
     ]
 
 

@@ -15,8 +15,8 @@ def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Any:
 
     `source` is a folder or a Hub id, and `options`, such as `device_map`, go to Transformers.
     Linear layers stay quantised if `lora.linear` takes their format; `transformers_layers` names
-    any that do not. FP8 weights take their rows unquantised, unless `row_dtype` is
-    torch.float8_e4m3fn, which asks for FP8 arithmetic.
+    any that do not. FP8 weights and MXFP4 experts take their rows unquantised, unless `row_dtype`
+    is torch.float8_e4m3fn, which asks for FP8 arithmetic.
     """
     (backend := _transformers("backend")).register()
     loaded = _transformers("pretrained").load(source, options)

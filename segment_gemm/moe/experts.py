@@ -21,6 +21,7 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 128
 ACTIVATIONS = (*reference.ACTIVATIONS, *CLAMPED_GATES)
 DEFAULT_ALPHA, DEFAULT_LIMIT = 1.702, 7.0  # GPT-OSS's own
+FP8_ROWS = torch.float8_e4m3fn
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -72,12 +73,13 @@ def fused_experts(
         lora: each token's adapter, which is added to both projections of its experts.
         after_down: a function of (each pair's result [pairs, H], its expert), such as a norm, which
             runs before the routing weights multiply the results.
-        row_dtype: x's own dtype has FP8 weights take each GEMM's input unquantised.
+        row_dtype: of each GEMM's input. x's own dtype has FP8 weights take it unquantised.
+            torch.float8_e4m3fn has MXFP4 weights take it in FP8, with a scale for each row.
     """
     if callable(activation) and interleaved:
         raise ValueError("interleaved is for named activations; a function splits the rows itself")
-    if row_dtype is not None and row_dtype != x.dtype:
-        raise ValueError(f"row_dtype is {row_dtype}; it should be None or x's {x.dtype}")
+    if row_dtype is not None and row_dtype not in (x.dtype, FP8_ROWS):
+        raise ValueError(f"row_dtype is {row_dtype}; it should be None, {x.dtype} or {FP8_ROWS}")
     name = "silu" if callable(activation) else activation
     args = (
         x,
@@ -94,7 +96,7 @@ def fused_experts(
         float(alpha),
         limit_of(name, limit),
         bool(weight_on_input),
-        row_dtype is not None and w2_scale is not None,
+        w2_scale is None if row_dtype is None else row_dtype != FP8_ROWS,
         backend,
     )
     if not callable(activation) and after_down is None:
@@ -170,6 +172,12 @@ def _check(call: calls.FusedExperts[Tensor]) -> Tensor:
     w13.check("w13", (x.dtype, *checks.FP8), device, "w13_scale", by_row_blocks=True)
     w2.check("w2", checks.partners(w13.values.dtype), device, "w2_scale", by_row_blocks=True)
     checks.scales_given(w2.values, w13_scale=w13.scales, w2_scale=w2.scales)
+    for name, w in (("w13", w13), ("w2", w2)):
+        if not (call.keep_rows or w.name == "mxfp4" or w.values.dtype in checks.FP8):
+            raise ValueError(
+                f"row_dtype is {FP8_ROWS}, which is for FP8 or MXFP4 weights, and {name} is "
+                f"{w.name or w.values.dtype}; leave it out"
+            )
     experts = checks.count("the number of experts", w2.shape[0], 1, MAX_EXPERTS)
     inner = checks.count("the intermediate size", w2.shape[2], least=1)
     checks.shape("w2", w2, (experts, hidden, inner))

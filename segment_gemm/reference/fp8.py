@@ -24,12 +24,12 @@ def quantize(values: Tensor, scales: Tensor, x: Tensor, block: tuple[int, int]) 
     values.copy_((blocks * (1 / scale)).clamp(-448, 448).reshape(padded.shape)[..., :m, :k])
 
 
-def round_trip(x: Tensor) -> Tensor:
+def round_trip(x: Tensor, block: int = SCALE_BLOCK) -> Tensor:
     """Rows as an FP8 GEMM sees them once they are quantised in blocks, in fp32."""
     values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((len(x), -(-x.shape[1] // SCALE_BLOCK)), dtype=torch.float32)
-    quantize(values, scales, x, (1, SCALE_BLOCK))
-    return values.float() * scales.repeat_interleave(SCALE_BLOCK, 1)[:, : x.shape[1]]
+    scales = x.new_empty((len(x), -(-x.shape[1] // block)), dtype=torch.float32)
+    quantize(values, scales, x, (1, block))
+    return values.float() * scales.repeat_interleave(block, 1)[:, : x.shape[1]]
 
 
 def scaled_product(x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None) -> Tensor:

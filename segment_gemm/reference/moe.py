@@ -67,12 +67,12 @@ def _add_deltas(
 
 def _products(call: calls.Project[Tensor], experts: Tensor, interleaved: bool = False) -> Tensor:
     """fp32 [pairs, N]: each pair's row of x by its expert, or zero where `experts` is -1."""
-    x, w, lora = call.x, call.w, call.lora
+    x, w, lora, block = call.x, call.w, call.lora, call.format.scale_k or call.x.shape[1]
     y = x.new_zeros((len(experts), w.shape[1]), dtype=torch.float32)
     for expert in experts[experts >= 0].unique().tolist():
         pairs = (experts == expert).nonzero().flatten()
         rows = x[pairs // (len(experts) // len(x))]
-        quantized = round_trip(rows) if call.format.scaled else rows
+        quantized = round_trip(rows, block) if call.format.x_bits == 8 else rows
         result = product(quantized, matrix(w, expert), None, part(w.scales, expert))
         if lora is not None:
             _add_deltas(result, rows, pairs // call.topk_ids.shape[1], lora, expert, interleaved)

@@ -29,6 +29,7 @@ W8A16 = Format("FP8", x_bits=16, w_bits=8, min_capability=89)  # only experts ta
 W8A32 = Format("FP8", x_bits=32, w_bits=8, min_capability=89)
 W4A16 = Format("4-bit", x_bits=16, w_bits=4)  # its scales are part of the packed weights
 W4A32 = Format("4-bit", x_bits=32, w_bits=4)
+W4A8 = Format("FP8", x_bits=8, w_bits=4, min_capability=89)  # MXFP4 experts, and a scale a row
 
 PACKED_K = 128  # a step of the 4-bit main loop, in which a row of weights is 32 words of 16 bits
 PACKED_WORDS = PACKED_K // 4

@@ -6,7 +6,7 @@ So `warmup` can compile the whole menu, and `gemm` then picks from it for each b
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from .formats import FP8, FP32, PACKED_K, PACKED_WORDS, W4A32, Format
+from .formats import FP8, FP32, PACKED_K, PACKED_WORDS, W4A8, W4A32, Format
 from .paths import Device
 from .tiles import Kernel, Tile, fit, power_of_two
 from .tuning import Tuning
@@ -126,7 +126,7 @@ def _packed_menu(problem: GemmProblem, device: Device, gluon: bool) -> Menu:
     if gluon:
         large = Tile("gluon", 128, 256, PACKED_K, stages=3, swap_ab=True, per_sm=1)
         menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = replace(large, m=64, stages=5)
-        menu[Regime.LARGE] = large
+        menu[Regime.LARGE] = replace(large, stages=4) if problem.format == W4A8 else large
         if problem.k <= tuning.packed_shallow_k:  # only this kernel loads across tiles
             menu[Regime.ROWS_16] = menu[Regime.ROWS_32]
     elif device.mma_reads_smem and problem.n > 128 and problem.k > tuning.packed_shallow_k:

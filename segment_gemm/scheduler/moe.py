@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from . import gemm, lora, menus
 from .decisions import decision
-from .formats import FP8, FP32, HALF, Format
+from .formats import FP8, FP32, HALF, W4A16, Format
 from .menus import GemmProblem, Regime
 from .paths import Device
 from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, power_of_two
@@ -121,6 +121,11 @@ def choose(problem: GemmProblem, device: Device, path: str, plain: bool, slots: 
         if 2 * device.sms < tiles <= 3 * device.sms:  # three CTAs then fit an SM, and make one wave
             tile = replace(tile, stages=3)
     return TileChoice(tile, reason)
+
+
+def takes_fp8_rows(problem: GemmProblem, device: Device) -> bool:
+    """Whether a Gluon tile on MXFP4 weights multiplies in FP8, whose sums no other tile matches."""
+    return problem.format == W4A16 and problem.k % 16 == 0 and not device.invariant
 
 
 def register_cap(format: Format, adapted: bool) -> int | None:

@@ -17,7 +17,7 @@ import transformers as tf
 from adapters import logits, tokens, tuned
 from quantized_files import CASES, GPTQ, INT4_GROUP, ct
 from quantized_models import Model
-from support import DEVICE, FACTS, GPU, assert_rows, dequantized, randn
+from support import DEVICE, FACTS, GPU, assert_rows, dequantized, needs_fp8, randn
 
 import segment_gemm as sg
 from segment_gemm.lora.model import bypasses
@@ -93,8 +93,10 @@ def test_stacked_experts_in_a_model_under_another_name(tmp_path):
     assert_close(logits(loaded(saved), ids), logits(saved.twin, ids))
 
 
-def test_fp8_experts_quantise_their_rows_on_request(tmp_path):
-    saved, ids = made(tmp_path, "fp8 blocks", packers={"self_attn": None}), tokens(3)
+@needs_fp8
+@pytest.mark.parametrize("name", ["fp8 blocks", "gpt-oss"])
+def test_experts_quantise_their_rows_on_request(name, tmp_path):
+    saved, ids = made(tmp_path, name, packers={"self_attn": None}), tokens(3)
     got, want = logits(loaded(saved, row_dtype=files.E4M3), ids), logits(saved.twin, ids)
     assert_close(got, want, 0.08)
     assert (got - want).norm() > 1e-3 * want.norm()
@@ -263,7 +265,7 @@ def test_a_tensor_of_another_shape_is_refused_by_us_or_by_transformers(int4):
     ("options", "cause"),
     [
         ({"experts_implementation": "eager"}, "experts_implementation is 'eager'"),
-        ({"row_dtype": files.E4M3}, "row_dtype is for FP8 experts"),
+        ({"row_dtype": files.E4M3}, "row_dtype is for FP8 weights"),
         ({"variant": "fp16"}, "variant is not served"),
         ({"dtype": torch.float64}, "dtype is torch.float64"),
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "cannot be offloaded"),

@@ -25,8 +25,37 @@ def register_of(low, high):
     return low.view(torch.int16).long() & 0xFFFF | (high.view(torch.int16).long() & 0xFFFF) << 16
 
 
+def bytes_of(*registers):
+    return torch.stack([each >> shift & 255 for each in registers for shift in (0, 8, 16, 24)])
+
+
+def permuted(a, b, selector):
+    nibbles = torch.stack([selector >> 4 * nth & 15 for nth in range(4)])
+    assert (nibbles < 8).all(), "a nibble's top bit would replicate a sign"
+    return sum(byte << 8 * nth for nth, byte in enumerate(bytes_of(a, b).gather(0, nibbles)))
+
+
+def signed(a):
+    return (a ^ 2**31) - 2**31
+
+
+INTEGER_OPERATIONS = {
+    "mov.b32": lambda a: a,
+    "and.b32": lambda a, b: a & b,
+    "shl.b32": lambda a, b: a << b,
+    "shr.b32": lambda a, b: a >> b,
+    "shr.s32": lambda a, b: signed(a) >> b,
+    "lop3.b32": lambda a, b, c, table: {0xEA: a & b | c, 0x40: a & b & ~c}[int(table[0])],
+    "prmt.b32": permuted,
+    "mad.lo.u32": lambda a, b, c: a * b + c,
+    "mul.hi.u32": lambda a, b: a * b >> 32,
+    "dp4a.u32.s32": lambda a, b, c: (bytes_of(a) * bytes_of(b).char()).sum(0) + c,
+    "dp2a.lo.u32.u32": lambda a, b, c: (a & 0xFFFF) * (b & 255) + (a >> 16) * (b >> 8 & 255) + c,
+}
+
+
 def emulate(ptx, *inputs):
-    """The few instructions that `decode_ptx` uses, on 32-bit values held in int64."""
+    """The few instructions that the decoders use, on 32-bit values held in int64."""
     registers = {f"${number}": value for number, value in enumerate(inputs, 1)}
     for line in ptx.strip("{ ;}").split("; ")[1:]:
         operation, target, *names = re.split(",? ", line)
@@ -34,15 +63,12 @@ def emulate(ptx, *inputs):
             registers[name] if name in registers else torch.full_like(inputs[0], int(name, 0))
             for name in names
         )
-        if operation == "lop3.b32":
-            assert names[-1] == "0xea"
-            a = a & rest[0] | rest[1]
-        elif operation.startswith("fma.rn."):
+        if operation.startswith("fma.rn."):
             dtype = HALVES[operation.removeprefix("fma.rn.")]
             x, y, z = (halves(each, dtype) for each in (a, *rest))
             a = register_of(*(x * y + z).to(dtype))
-        elif operation != "mov.b32":
-            a = {"shl.b32": a << rest[0], "shr.b32": a >> rest[0]}[operation] & 0xFFFFFFFF
+        else:
+            a = INTEGER_OPERATIONS[operation](a, *rest) & 0xFFFFFFFF
         registers[target] = a
     return registers["$0"]
 
@@ -68,6 +94,21 @@ def test_the_ptx_decodes_every_word(name, dtype):
             values = codes - (zero_points if encoding.zero_points else 8)
         got = halves(emulate(decode_ptx(encoding, tl_dtype, place), *inputs), dtype)
         assert torch.equal(got, (values * scales.double() / excess).to(dtype).double())
+
+
+def test_the_fp8_ptx_decodes_every_word_at_every_scale():
+    from segment_gemm.kernels.hopper.packed import fp8
+
+    words = torch.stack([torch.randperm(2**16) for _ in range(4)])
+    fields = torch.randint(255, words.shape).where(words % 8 == 0, 220 + words.flip(0) % 35)
+    scales = sum(field << 8 * place for place, field in enumerate(fields))
+    inputs = register_of(*words[:2].short()), register_of(*words[2:].short()), scales
+    for place, bits in enumerate(BIT_PLACES["e2m1"]):
+        codes = sum((words >> bit & 1) << nth for nth, bit in enumerate(bits))
+        scale = (fields[place] - 253.0).exp2() * (fields[place] >= fp8.LEAST_FIELD)
+        want = torch.tensor(E2M1)[codes & 7] * (1 - codes // 8 * 2) * scale * fp8.EXCESS.value
+        got = bytes_of(emulate(fp8.decode_ptx(place), *inputs)).byte().view(torch.float8_e5m2)
+        assert torch.equal(got.float(), want)
 
 
 def main_loop(code):
@@ -124,6 +165,24 @@ def compile_layers(capability):
 @pytest.mark.parametrize("capability", [80, 86, 90, 100, 120])
 def test_4bit_experts_compile(capability):
     assert int(machine_code.in_compiler(compile_layers, capability)) >= 2
+
+
+def compile_fp8_rows():
+    packed = [sg.PackedWeights((128, n, 2880), "mxfp4", "meta") for n in (5760, 2880)]
+    layer = Layer(128, 2880, 2880, 4, torch.bfloat16, packed=packed, bias=True)
+    options = {"activation": "gpt_oss", "interleaved": True, "row_dtype": torch.float8_e4m3fn}
+    codes = []
+    for tokens, kept in ((8192, slice(2, 4)), (1024, slice(-2, -1)), (1, slice(1))):
+        program = layer.program(GPUS[90], tokens, **options)
+        program.launches = program.launches[kept]
+        codes += machine_code.check(program, f"FP8 rows, {tokens} tokens")
+    return [bool(re.search(r"wgmma\S*e5m2\.e4m3", ptx)) for ptx in codes]
+
+
+@pytest.mark.compiles
+def test_fp8_rows_compile():
+    """The quantiser and the up GEMM, the lower tile's down GEMM, and the quantiser that widens."""
+    assert machine_code.in_compiler(compile_fp8_rows) == str([False, True, True, False])
 
 
 def compile_segment_gemm():

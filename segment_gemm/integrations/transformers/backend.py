@@ -10,7 +10,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from segment_gemm.moe import hf_experts
 from segment_gemm.moe.expert_lora import ExpertLora, opened
-from segment_gemm.moe.experts import fused_experts
+from segment_gemm.moe.experts import FP8_ROWS, fused_experts
 from segment_gemm.runtime.checks import FLOATS
 from segment_gemm.weights import fp8, schemes
 
@@ -50,8 +50,8 @@ def experts_forward(
         dtype = hidden_states.dtype if lora is None else opened(lora).a[0].dtype
         if not hf_experts.is_packed(module):
             operands["w13_scale"], operands["w2_scale"] = scales_of(module)
-        elif module.keeps_rows:
-            operands["row_dtype"] = dtype
+        else:
+            operands["row_dtype"] = dtype if module.keeps_rows else FP8_ROWS
     elif (dtype := w2.dtype) not in FLOATS:
         raise ValueError(hf_experts.unsupported(dtype))
     elif lora is None and training.needs_gradients(module, hidden_states, top_k_weights):

@@ -44,7 +44,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         """A buffer of the packed size takes the weights' place, so that `device_map` counts it."""
-        fp8_rows, has_fp8 = vars(self.quantization_config)["fp8_rows"], False
+        fp8_rows, honoured = vars(self.quantization_config)["fp8_rows"], False
         for path, packed in self._checkpoint.packed.items():
             module, weights = model.get_submodule(path), packed.allocate(torch.device("meta"))
             if is_linear := isinstance(packed, PackedMatrix):
@@ -52,12 +52,14 @@ class Quantizer(HfQuantizer):
             for name in ["weight"] if is_linear else (hf_experts.up_name(module), hf_experts.DOWN):
                 # No parameter, so it is not loaded; but the model's initialisation can draw it.
                 setattr(module, name, module._parameters.pop(name).data)
-            module.keeps_rows, has_fp8 = not fp8_rows, has_fp8 or isinstance(weights[0], Fp8Weights)
+            mxfp4 = not is_linear and all(each.encoding == "mxfp4" for each in weights)
+            module.keeps_rows = not (fp8_rows and (mxfp4 or isinstance(weights[0], Fp8Weights)))
+            honoured = honoured or not module.keeps_rows
             size = sum(buffer.nbytes for each in weights for buffer in each.buffers())
             room = torch.empty(size, dtype=torch.uint8, device="meta")
             module.register_buffer("room", room, persistent=False)
-        if fp8_rows and not has_fp8:
-            raise ValueError("row_dtype is for FP8 experts and linear layers, and there are none")
+        if fp8_rows and not honoured:
+            raise ValueError("row_dtype is for FP8 weights and MXFP4 experts, and there are none")
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         checkpoint = vars(self).pop("_checkpoint")

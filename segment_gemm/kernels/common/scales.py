@@ -182,19 +182,24 @@ def quantize(
     M: tl.tensor,
     K: tl.tensor,
     span: tl.tensor,
+    places: tl.tensor,
+    share: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TOGETHER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A CTA takes ROWS rows by `span` steps, with a scale for each or one TOGETHER."""
+    """A CTA takes ROWS rows by `span` steps, with a scale for each or one TOGETHER.
+
+    With `places`, row m is read from row m // share, and written at places[m] unless that is -1.
+    """
     pdl_wait_and_launch(PDL)
     across, down = tl.cdiv(K, span * COLUMNS), tl.cdiv(M, ROWS)
     cta = tl.program_id(0).to(tl.int64)
     col, row, item = cta % across, cta // across % down, cta // across // down
     m = row * ROWS + tl.arange(0, ROWS)[:, None]
     k = col * span * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    xs = x.ptr + item * x.stride_weight + m * x.stride_n
+    xs = x.ptr + item * x.stride_weight + (m if places is None else m // share) * x.stride_n
     first = tl.load(xs + k * x.stride_k, (m < M) & (k < K), 0.0).to(tl.float32)
     largest = tl.max(_size(first), 1, keep_dims=True)
     for step in range(1, span):
@@ -205,6 +210,9 @@ def quantize(
         largest = tl.max(largest, 0, keep_dims=True)
     scale = tl.where(largest > 0, tl.maximum(largest * (1 / 448), 1e-30), 1.0)
     inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    if places is not None:
+        m = tl.load(places + m, m < M, -1).to(tl.int64)
+        m = tl.where(m < 0, M, m)
     first_row = row + tl.zeros((1, 1), tl.int64) if TOGETHER else m
     where = (
         scales.ptr
@@ -214,11 +222,18 @@ def quantize(
     )
     tl.store(where, scale, first_row < M)
     outs = values.ptr + item * values.stride_weight + m * values.stride_n
-    tl.store(outs + k, (first * inverse).to(tl.float8e4nv), (m < M) & (k < K))
+    tl.store(outs + k, _rounded(first * inverse, scale, outs), (m < M) & (k < K))
     for step in range(1, span):
         at = k + step * COLUMNS
         more = tl.load(xs + at * x.stride_k, (m < M) & (at < K), 0.0).to(tl.float32)
-        tl.store(outs + at, (more * inverse).to(tl.float8e4nv), (m < M) & (at < K))
+        tl.store(outs + at, _rounded(more * inverse, scale, outs), (m < M) & (at < K))
+
+
+@triton.jit
+def _rounded(x: tl.tensor, scale: tl.tensor, outs: tl.tensor) -> tl.tensor:
+    """An output that is wider than FP8 gets the values that the FP8 ones stand for."""
+    values = x.to(tl.float8e4nv)
+    return values if outs.dtype.element_ty.is_fp8() else values.to(tl.float32) * scale
 
 
 @triton.jit
@@ -227,9 +242,14 @@ def _size(x: tl.tensor) -> tl.tensor:
     return tl.where(x == x, tl.abs(x), 0.0)
 
 
-def quantize_fp8(program: Program, call: calls.QuantizeFp8[Operand]) -> None:
+def quantize_fp8(
+    program: Program,
+    call: calls.QuantizeFp8[Operand],
+    places: Operand | None = None,
+    share: int | None = None,
+) -> None:
     x, whole_rows, together = call.x.at_least(3), call.columns == -1, call.rows > 1
-    items, m, k = x.shape
+    items, m, k = call.values.at_least(3).shape
     if whole_rows:
         columns = power_of_two(2048, k, 16384)  # a row that fits is read only once
         rows, steps, column_ctas = max(4096 // columns, 1), ceil_div(k, columns), 1
@@ -245,6 +265,8 @@ def quantize_fp8(program: Program, call: calls.QuantizeFp8[Operand]) -> None:
         m,
         Hint(k),
         Hint(steps),
+        places,
+        share if places else None,
         ROWS=rows,
         COLUMNS=columns,
         TOGETHER=together,

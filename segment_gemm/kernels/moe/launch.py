@@ -15,7 +15,7 @@ from segment_gemm.runtime.operands import Descriptor, Hint, Matrix, Operand, ban
 from segment_gemm.runtime.program import Note, Program
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler import moe as scheduler
-from segment_gemm.scheduler.formats import FP32, SCALE_BLOCK, W8A16
+from segment_gemm.scheduler.formats import FP32, SCALE_BLOCK, W4A8, W8A16
 from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
@@ -41,6 +41,7 @@ class PairGemm(NamedTuple):
     quantize: calls.QuantizeFp8[Operand] | None = None  # runs first, and makes x
     lora: ProjectionLora | None = None
     packed: calls.Weights[Operand] | None = None  # 4-bit weights, whose words are `w`
+    fp8_rows: bool = False  # x is to be rounded to FP8 for them
 
     @property
     def product(self) -> Product:
@@ -70,7 +71,7 @@ def _completed(program: Program, step: PairGemm, call: calls.Project[Operand]) -
     """`step` with its adapters, and with its input quantised for FP8 weights."""
     source, step = step.x, step._replace(lora=ProjectionLora.of(program, call, step.x))
     if call.w.name:
-        return step._replace(packed=call.w)
+        return step._replace(packed=call.w, fp8_rows=call.format == W4A8)
     if call.format.scaled:
         program.announce("widen scales", "the GEMMs read fp32 scales, and these are ue8m0")
         (rows, k), block = source.shape, call.format.scale_k
@@ -87,6 +88,19 @@ def _completed(program: Program, step: PairGemm, call: calls.Project[Operand]) -
         program.announce("widen scales", "the GEMMs read fp32 scales, and these are ue8m0")
         step = step._replace(scales=scales_of(program, None, call.w.scales, step.w))
     return step
+
+
+def _rounded(program: Program, step: PairGemm, tile: Tile, places: Operand | None) -> PairGemm:
+    """`step` on FP8 rows. Only a Gluon tile takes those, sorted; any other gets them widened."""
+    (rows, k), dtype = step.x.shape, step.x.dtype
+    why = "the rows are rounded to FP8, but this GEMM multiplies them in x's dtype"
+    if narrow := tile.kernel == "gluon" and scheduler.takes_fp8_rows(step.problem, program.device):
+        rows, dtype, why = step.out.shape[0], torch.float8_e4m3fn, "the GEMM multiplies in FP8"
+    x, scales = program.scratch(dtype, rows, k), program.scratch(torch.float32, rows, 1)
+    call = calls.QuantizeFp8(scales, x, step.x, rows=1, columns=-1, backend="auto")
+    program.announce("quantize", why)
+    quantize_fp8(program, call, places if narrow and step.share else None, step.share)
+    return step._replace(x=x, quantize=call if narrow else None)
 
 
 def _why_pointer_kernel(step: PairGemm) -> str:
@@ -108,6 +122,8 @@ def _why_pointer_kernel(step: PairGemm) -> str:
 
 def _tile(program: Program, step: PairGemm) -> scheduler.TileChoice:
     problem = step.problem
+    if step.fp8_rows and scheduler.takes_fp8_rows(problem, program.device):
+        problem = replace(problem, format=W4A8)
     if reason := _why_pointer_kernel(step):
         problem = replace(problem, no_tma_load=reason)
     plain = not (step.share or step.epilogue or step.lora)
@@ -205,12 +221,13 @@ def _gluon_gemm(program: Program, step: PairGemm, tile: Tile, route: experts.Sor
             h, own.b, row_slots, own.ranks, own.scales, step.lora.ends_at_rank
         )
     output = kernel.Output(step.epilogue, activation=step.activation, layout=step.layout)
+    options: dict[str, Any] = {"gather": gather, "output": output}
     if step.packed:
         operands = step.out, step.x, step.packed
-        packed.launch(program, *operands, route.table, tile, gather=gather, output=output)
+        x_scales = step.quantize.scales if step.quantize else None
+        packed.launch(program, *operands, route.table, tile, x_scales=x_scales, **options)
     else:
-        options: dict[str, Any] = {"gather": gather, "lora": lora, "output": output}
-        kernel.launch(program, step.product, route.table, tile, **options)
+        kernel.launch(program, step.product, route.table, tile, lora=lora, **options)
 
 
 def _combine(
@@ -267,19 +284,21 @@ def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) 
         prefetch = _first_weights(steps[0].w, pairs, device) if program.path == "sm90" else None
         program.announce("sort", "it groups the pairs by expert, and lists the GEMMs' tiles")
         sorting.sort(program, keys, order, places, tables, places=True, prefetch=prefetch)
-    for step, tile, why, row_tiles, route in zip(
-        steps, tiles, reasons, bounds, routes, strict=True
+    names = ["GEMM"] if len(steps) == 1 else ["up GEMM", "down GEMM"]
+    for name, step, tile, why, row_tiles, route in zip(
+        names, steps, tiles, reasons, bounds, routes, strict=True
     ):
         if step.lora:
             step.lora.shrink(program, keys, order, places, step.share, tile)
         if step.quantize:
             program.announce("quantize", "FP8 weights multiply FP8 rows")
             quantize_fp8(program, step.quantize)
-        name = "GEMM" if len(steps) == 1 else "up GEMM" if step is steps[0] else "down GEMM"
+        elif step.fp8_rows:
+            step = _rounded(program, step, tile, places)
         program.announce(name, why, tile)
         ctas = grid_size(tile, row_tiles, step.problem.n, device)
         if tile.kernel == "pointer":
-            next_w = steps[-1].w if step is steps[0] and len(steps) > 1 else None
+            next_w = steps[-1].w if name == "up GEMM" else None
             _pointer_gemm(program, step, tile, route, keys, ctas, next_w)
             continue
         assert isinstance(route, experts.Sorted), "only the pointer kernel finds its own rows"
@@ -297,6 +316,8 @@ def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
     size = top_k * columns * call.x.dtype.itemsize
     if call.format.scaled:  # quantised rows, and 4 bytes of scale for each 128 of them
         size += (top_k * inner + hidden) * 33 // 32
+    elif call.format == W4A8:  # at most, the rounded rows of each pair and their scales
+        size += top_k * ((inner + hidden) * call.x.dtype.itemsize + 8)
     return size
 
 

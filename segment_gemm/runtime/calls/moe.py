@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, NamedTuple
 
-from segment_gemm.scheduler.formats import Format
+from segment_gemm.scheduler.formats import W4A8, Format
 
 from .common import WRITTEN, Call, T, Weights
 
@@ -68,6 +68,10 @@ class Adapters(Generic[T]):
         return Adapters(self.token_slots.narrow(0, start, length), a, b, ranks, scales)
 
 
+def _format(w: Weights[T], x: T, keep_rows: bool) -> Format:
+    return W4A8 if w.name and not keep_rows else w.format(x, keep_rows)
+
+
 @dataclass
 class FusedExperts(Call, Generic[T]):
     BATCHED = "out x topk_ids topk_weights lora_token_slots"
@@ -87,12 +91,12 @@ class FusedExperts(Call, Generic[T]):
     alpha: float
     limit: float
     weight_on_input: bool
-    keep_rows: bool  # FP8 weights take them unquantised
+    keep_rows: bool  # unquantised; otherwise they are rounded to FP8
     backend: str
 
     @property
     def format(self) -> Format:
-        return self.w2.format(self.x, self.keep_rows)
+        return _format(self.w2, self.x, self.keep_rows)
 
     @property
     def gate(self) -> Gate:
@@ -158,4 +162,4 @@ class Project(Call, Generic[T]):
 
     @property
     def format(self) -> Format:
-        return self.w.format(self.x, self.keep_rows)
+        return _format(self.w, self.x, self.keep_rows)

@@ -18,6 +18,7 @@ from segment_gemm.runtime.gluon_compat import (
     tma_store_wait,
 )
 
+from . import fp8
 from .work import BLOCK, SLICE, STEP, PackedShared, PackedWork, Place, columns_of
 
 
@@ -112,10 +113,69 @@ def _multiply(
             first, second = hopper.warpgroup_mma_init(first), hopper.warpgroup_mma_init(second)
         barrier()
         mbarrier.arrive(shared.stages.empty.index(slot), pred=s < steps - 1)
-    sums, scaled = hopper.warpgroup_mma_wait(0, (first, second)), ()  # type: Any, Any
+    return _scaled(shared, slot, hopper.warpgroup_mma_wait(0, (first, second)), WHO)
+
+
+@gluon.jit
+def _decoded_to_fp8(
+    shared: PackedShared,
+    slot: gl.tensor,
+    WHO: gl.constexpr,
+    NTH: gl.constexpr,
+    SUMS: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> gl.tensor:
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
+    words = _block(shared, slot, WHO, NTH, LAYOUT).load(OPERAND)
+    scales = shared.scales.index(slot).slice((2 * WHO + NTH) * BLOCK, BLOCK)
+    return fp8.decode(words, scales.load(gl.SliceLayout(1, OPERAND)))
+
+
+@gluon.jit
+def _multiply_fp8(
+    shared: PackedShared,
+    step: gl.tensor,
+    steps: gl.tensor,
+    WHO: gl.constexpr,
+    WIDTH: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> Any:
+    """As `_multiply`. The tensor cores sum FP8 with few bits, so each step's product is added in
+    fp32. Each block is decoded during the product before its own."""
+    AHEAD: gl.constexpr = WIDTH <= 64  # wider sums leave no registers to do so across steps
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32])
+    first = gl.zeros([BLOCK, WIDTH], gl.float32, SUMS)
+    second, unused = first, hopper.warpgroup_mma_init(first)
+    slot = pipeline.when_full(shared.stages, step)
+    if AHEAD:
+        w = _decoded_to_fp8(shared, slot, WHO, 0, SUMS, LAYOUT)
+    for s in range(1, steps + 1):
+        x, done = shared.x.index(slot).slice(0, WIDTH).permute((1, 0)), slot
+        if not AHEAD:
+            w = _decoded_to_fp8(shared, slot, WHO, 0, SUMS, LAYOUT)
+        sums = ()  # type: Any
+        for block in gl.static_range(2):
+            part = hopper.warpgroup_mma(fp8.operand(w), x, unused, use_acc=False, is_async=True)
+            if AHEAD or block == 0:
+                barrier()  # but for the two waits, ptxas would not decode during the product
+                w = _decoded_to_fp8(shared, slot, WHO, 1 - block, SUMS, LAYOUT)
+                slot = pipeline.when_full(shared.stages, step + gl.minimum(s, steps - 1))
+            sums += (fp8.add((first, second)[block], hopper.warpgroup_mma_wait(0, (part,))),)
+        first, second = sums
+        barrier()
+        mbarrier.arrive(shared.stages.empty.index(done), pred=s < steps)
+    x_scales = shared.x_scales.index(slot).slice(0, WIDTH).load(gl.SliceLayout(0, SUMS))
+    x_scales = x_scales[None, :] * (1 / fp8.EXCESS)
+    return _scaled(shared, slot, (first * x_scales, second * x_scales), WHO)
+
+
+@gluon.jit
+def _scaled(shared: PackedShared, slot: gl.tensor, sums: gl.tuple, WHO: gl.constexpr) -> Any:
+    """By the multipliers in a tile's last stage, which is then freed."""
+    scaled = ()  # type: Any
     for block in gl.static_range(2):
         rows = shared.multipliers.index(slot).slice((2 * WHO + block) * BLOCK, BLOCK)
-        multipliers = rows.load(gl.SliceLayout(1, SUMS)).to(gl.float32, bitcast=True)
+        multipliers = rows.load(gl.SliceLayout(1, sums[0].type.layout)).to(gl.float32, bitcast=True)
         scaled += ((sums[block] * multipliers[:, None]).permute(1, 0),)
     barrier()
     mbarrier.arrive(shared.stages.empty.index(slot))
@@ -178,7 +238,10 @@ def _run_tile(
 ) -> None:
     FAST: gl.constexpr = out_desc.dtype.is_bf16()
     steps = (work.K + STEP - 1) // STEP
-    first, second = _multiply(shared, step, steps, WHO, WIDTH, ENCODING, LAYOUT)
+    if shared.x.dtype.is_fp8():
+        first, second = _multiply_fp8(shared, step, steps, WHO, WIDTH, LAYOUT)
+    else:
+        first, second = _multiply(shared, step, steps, WHO, WIDTH, ENCODING, LAYOUT)
     if ACTIVATION == "none":
         parts = first, second  # type: Any
     elif LAYOUT == "plain":

@@ -27,10 +27,17 @@ from .work import BLOCK, STEP, PackedShared, PackedWork, columns_of
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 
 
+@gluon.constexpr_function
+def _registers(fp8: bool, height: int) -> tuple[int, int]:
+    """Of a consumer and of the producer. FP8's partial sums take more."""
+    return (104, 32) if height == 32 else (240, 24) if fp8 and height > 64 else (216, 72)
+
+
 @gluon.jit
 def gluon_packed_gemm(
     out_desc: hopper.tma.tensor_descriptor,
     words_desc: hopper.tma.tensor_descriptor,
+    x_desc: hopper.tma.tensor_descriptor,  # for FP8 rows, and otherwise None
     work: PackedWork,
     STAGES: gl.constexpr,
     ENCODING: gl.constexpr,
@@ -38,7 +45,7 @@ def gluon_packed_gemm(
     LAYOUT: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = out_desc.dtype
+    DTYPE: gl.constexpr = work.x.ptr.dtype.element_ty
     HEIGHT: gl.constexpr = out_desc.block_type.shape[2]
     SCALES: gl.constexpr = 4 * BLOCK * ENCODING.step_words
     shared = PackedShared(
@@ -46,6 +53,7 @@ def gluon_packed_gemm(
         pipeline.boxes_of(words_desc, STAGES),
         gl.allocate_shared_memory(gl.int32, [STAGES, SCALES], pipeline.PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4 * BLOCK], pipeline.PLAIN),
+        gl.allocate_shared_memory(gl.float32, [STAGES, HEIGHT], pipeline.PLAIN),
         pipeline.boxes_of(out_desc, 2 * columns_of(LAYOUT) // BLOCK),
         gl.allocate_shared_memory(gl.int32, [4, 4], pipeline.PLAIN),
         pipeline.new_pipeline(4, 1, 2),
@@ -56,10 +64,10 @@ def gluon_packed_gemm(
         [
             (consume, (out_desc, work, shared, FIRST, ENCODING, ACTIVATION, LAYOUT)),
             (consume, (out_desc, work, shared, SECOND, ENCODING, ACTIVATION, LAYOUT)),
-            (produce, (words_desc, work, shared, ENCODING, LAYOUT)),
+            (produce, (words_desc, x_desc, work, shared, ENCODING, LAYOUT)),
         ],
         [4, 4],
-        [216, 72],
+        _registers(DTYPE.is_fp8(), HEIGHT),
     )
 
 
@@ -84,6 +92,7 @@ def launch(
     *,
     gather: Gather | None = None,
     output: Output = PLAIN_OUTPUT,
+    x_scales: Operand | None = None,
 ) -> None:
     n, columns = out.shape[1], 2 * columns_of(output.layout)
     span = columns * tiles_per_ticket(packed.depth, program.device)
@@ -91,13 +100,14 @@ def launch(
     x_rows = gather or Gather(x, Hint(x.strides[0]), order=None, share=None)
     program.launch(
         gluon_packed_gemm,
-        (program.device.sms,),
+        (program.device.sms * tile.per_sm,),
         tma.ragged(out, tile.m, BLOCK.value, gluon=True),
         _words_descriptor(packed.values, n, output.layout),
-        PackedWork(table, n, Hint(packed.depth), span, x_rows, scales, output.epilogue),
+        tma.ragged(x, tile.m, STEP.value, gluon=True) if x_scales else None,
+        PackedWork(table, n, Hint(packed.depth), span, x_rows, x_scales, scales, output.epilogue),
         STAGES=tile.stages,
         ENCODING=packed.encoding,
         ACTIVATION=output.activation,
         LAYOUT=output.layout,
-        registers=REGISTERS.value,
+        registers=REGISTERS.value if tile.per_sm == 1 else 80,
     )

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from segment_gemm.kernels.common import packing
+from segment_gemm.kernels.common import packing, tma
 from segment_gemm.kernels.common.segments import swizzle_tile
 from segment_gemm.kernels.hopper import pipeline
 from segment_gemm.runtime import l2_hints
@@ -13,6 +13,7 @@ from segment_gemm.runtime.gluon_compat import (
     gluon,
     hopper,
     mbarrier,
+    reinterpret,
     tma_load,
 )
 
@@ -44,6 +45,19 @@ def _copy_rows(
 
 
 @gluon.jit
+def _load_fp8_rows(
+    x_desc: hopper.tma.tensor_descriptor,
+    shared: PackedShared,
+    tile: Place,
+    slot: gl.tensor,
+    depth: gl.tensor,
+) -> None:
+    shape: gl.constexpr = [shared.x.shape[0]] + x_desc.block_type.shape
+    box = reinterpret(shared.x, x_desc.dtype, shape, x_desc.layout).index(slot)
+    tma_load(x_desc, tma.ragged_at(tile.row, tile.end, depth), shared.stages.full.index(slot), box)
+
+
+@gluon.jit
 def _scale_rows(work: PackedWork, col: gl.tensor, i: gl.tensor, LAYOUT: gl.constexpr) -> Any:
     """For entries `i` of a stage's scales: the word, the row of the weight, and if it exists."""
     word, block = i // (4 * BLOCK), i // BLOCK % 4
@@ -58,6 +72,7 @@ def _scale_rows(work: PackedWork, col: gl.tensor, i: gl.tensor, LAYOUT: gl.const
 @gluon.jit
 def _load_tile(
     words_desc: hopper.tma.tensor_descriptor,
+    x_desc: hopper.tma.tensor_descriptor,
     work: PackedWork,
     shared: PackedShared,
     tile: Place,
@@ -67,6 +82,7 @@ def _load_tile(
     LAYOUT: gl.constexpr,
 ) -> None:
     HALF: gl.constexpr = shared.x.shape[1] // 2
+    FP8: gl.constexpr = shared.x.dtype.is_fp8()
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     steps, i = (work.K + STEP - 1) // STEP, gl.arange(0, shared.scales.shape[1], layout)
     words, w_rows, live = _scale_rows(work, tile.col, i, LAYOUT)
@@ -76,22 +92,29 @@ def _load_tile(
     for s in range(steps):
         slot = pipeline.when_empty(shared.stages, step + s)
         full, matrix = shared.stages.full.index(slot), tile.weight * steps + s
-        mbarrier.expect(full, 4 * BLOCK * STEP // 2)
+        mbarrier.expect(full, 4 * BLOCK * STEP // 2 + (2 * HALF * STEP if FP8 else 0))
         at = [matrix * words_desc.block_type.shape[0], tile.col, 0]
         tma_load(words_desc, at, full, shared.words.index(slot))
         ahead = gl.cast(s * ENCODING.step_bits // 32, gl.int64) * work.scales.stride_k
         copy_async(shared.scales.index(slot), fields + ahead, live)
         if s == steps - 1:
             copy_async(shared.multipliers.index(slot), scales + w_rows, own)
-        _copy_rows(shared.x.index(slot).slice(0, HALF), halves[0], s * STEP, work.K)
-        if tile.row + HALF < tile.end:  # otherwise no product is wide enough to read them
-            _copy_rows(shared.x.index(slot).slice(HALF, HALF), halves[1], s * STEP, work.K)
+            if FP8:
+                m = tile.row + gl.arange(0, 2 * HALF, layout)
+                copy_async(shared.x_scales.index(slot), work.x_scales + m, m < tile.end)
+        if FP8:
+            _load_fp8_rows(x_desc, shared, tile, slot, s * STEP)
+        else:
+            _copy_rows(shared.x.index(slot).slice(0, HALF), halves[0], s * STEP, work.K)
+            if tile.row + HALF < tile.end:  # otherwise no product is wide enough to read them
+                _copy_rows(shared.x.index(slot).slice(HALF, HALF), halves[1], s * STEP, work.K)
         copies_arrive(full, increment_count=False)
 
 
 @gluon.jit
 def produce(
     words_desc: hopper.tma.tensor_descriptor,
+    x_desc: hopper.tma.tensor_descriptor,
     work: PackedWork,
     shared: PackedShared,
     ENCODING: gl.constexpr,
@@ -114,7 +137,7 @@ def produce(
             turn += 1
             if weight >= 0:
                 tile = Place(start + row, end, col, weight)
-                _load_tile(words_desc, work, shared, tile, halves, step, ENCODING, LAYOUT)
+                _load_tile(words_desc, x_desc, work, shared, tile, halves, step, ENCODING, LAYOUT)
                 step += (work.K + STEP - 1) // STEP
         ticket = gl.num_programs(0) + gl.atomic_add(work.table + 1, 1, sem="relaxed")
     pipeline.announce(shared, turn, 0, 0, 0, 0)  # a tile that ends at row 0 stops the consumers

@@ -21,6 +21,7 @@ class PackedWork(NamedTuple):
     K: Any
     span: Any  # columns for one ticket, in one or more tiles
     x: Any  # a `Gather`, with no order if the rows are in place
+    x_scales: Any  # one for each row of an FP8 x, and otherwise None
     scales: Any  # a `Bank`
     epilogue: Any
 
@@ -30,6 +31,7 @@ class PackedShared(NamedTuple):
     words: Any
     scales: Any  # for each word of a step, the first consumer's two blocks and then the second's
     multipliers: Any  # in the same order; they come with a tile's last stage
+    x_scales: Any  # as do these, for FP8 rows
     out: Any  # for each consumer, one box for each of its blocks of the result
     tiles: Any  # four integers for each slot of the queue
     queue: pipeline.Pipeline

@@ -153,7 +153,18 @@ def lora(rows, slots, k, widths, rank, dtype=BF16, ranked=False, affine=False, r
         sg.lora.expand(y, h, b, plan, accumulate=not affine, **options)
 
 
-def lora_calls():
+def quantized_linear(rows, n, k, dtype, blocks=False):
+    w, w_scale = weights(dtype, 1, n, k), None
+    if dtype == FP8:
+        w, w_scale = w[0], meta(*((n // 128, k // 128) if blocks else (n, 1)), dtype=FP32)
+    factors, plan = (meta(8, 16, k), meta(8, n, 16)), sg.lora.plan(ints(rows), 8)
+    sg.lora.linear(meta(rows, k), w, *factors, plan, w_scale=w_scale, bias=meta(n))
+
+
+def lora_calls(dtypes):
+    for rows, dtype in itertools.product((1, 96, 300, 4096), [*dtypes[1:], *ENCODINGS[::2]]):
+        yield partial(quantized_linear, rows, 4096, 4096, dtype)
+        yield partial(quantized_linear, rows, 28672, 4096, dtype, blocks=True)
     for load in workloads.LORA:
         rows = load.requests * load.tokens_per_request
         yield partial(lora, rows, 64, load.d_in, load.d_outs, load.rank)
@@ -214,6 +225,7 @@ def moe_calls(dtypes):
         yield partial(layer, extras=["lora", "listed"])
         yield partial(layer, "mxfp4", extras=["bias"], activation="gpt_oss", interleaved=True)
         yield partial(layer, "int4-g32-fp16-zp", extras=["lora"])
+        yield from (partial(layer, "mxfp4", row_dtype=dtype) for dtype in dtypes)
         yield partial(layer, "nvfp4", activation=lambda h: h[:, :512])
     yield partial(experts, 64, 32, 1024, 512, 8, FP32)
     yield partial(experts, 400_000, 32, 1024, 512, 8)  # in chunks
@@ -315,7 +327,7 @@ def lines_for(gpu):
     dtypes = [BF16, FP8] if gpu.capability >= 89 else [BF16]
     sections = [
         ("gemm", launches_of, gemm_calls(dtypes)),
-        ("lora", launches_of, lora_calls()),
+        ("lora", launches_of, lora_calls(dtypes)),
         ("moe", launches_of, moe_calls(dtypes)),
         ("warmup", kernels_of, warmups(dtypes) if gpu.name in ("sm80", "sm90") else ()),
     ]

@@ -96,7 +96,7 @@ def options(problem: GemmProblem, tiles: Sequence[Tile]) -> list[Base]:
 
 def choose(problem: GemmProblem, device: Device, tiles: Sequence[Tile]) -> Base:
     """From `tiles`. TMA is slow on rows past the end of x, so one too tall is a last resort."""
-    rounded = replace(problem, rows=rounded_rows(problem.rows))
+    rounded = replace(problem, rows=rounded_rows(problem.rows), segments=int(problem.segments))
     return min(
         options(problem, tiles),
         key=lambda choice: (choice.tile.m > rounded.rows, _us(choice, rounded, device)),

@@ -50,7 +50,8 @@ def gemm(n, k, dtype, rows, segments):
     meta, options = fingerprint.meta, {"weight_indices": fingerprint.ints(segments)}
     if dtype == FP8:
         options["x_scale"] = meta(k // 128, rows, dtype=torch.float32).T
-    x, w = meta(rows, k, dtype=dtype), meta(16, n, k, dtype=dtype)
+    x = meta(rows, k, dtype=FP8 if dtype == FP8 else torch.bfloat16)
+    w = fingerprint.weights(dtype, 16, n, k)
     sg.SegmentGEMMWrapper().run(x, w, segments, True, None, fingerprint.ints(segments), **options)
 
 
@@ -63,9 +64,13 @@ CALLS = {
     "thin n": partial(gemm, 16, 4096, torch.bfloat16),
     "thin k": partial(gemm, 4096, 16, torch.bfloat16),
     "fp8": partial(gemm, 2048, 4096, FP8),
+    "4-bit": partial(gemm, 2048, 4096, "mxfp4"),
     "masked": masked,
     "lora": lambda rows, _: fingerprint.lora(rows, 8, 4096, (4096, 1024), 16, ranked=True),
+    "fp8 lora": lambda rows, _: fingerprint.quantized_linear(rows, 4096, 4096, FP8),
+    "4-bit lora": lambda rows, _: fingerprint.quantized_linear(rows, 4096, 4096, "mxfp4"),
     "experts": experts,
+    "fp8 rows": partial(experts, dtype="mxfp4", row_dtype=FP8),
     "fp8 experts with adapters": partial(experts, dtype=FP8, extras=["lora"]),
     "own gate": partial(experts, activation=lambda h: h[:, :512], extras=["lora"]),
     "4-bit experts with adapters": partial(experts, dtype="mxfp4", extras=["lora", "listed"]),

@@ -12,6 +12,7 @@ from .tuning import Tuning
 
 MAX_BASE_SPLITS = 4  # of K
 _LOW_SHRINK = replace(lora.SOME_ROWS, k=64, stages=3)
+_LOW_REGISTERS = 80  # left to itself ptxas takes fewer, and the shrink is up to a tenth slower
 
 
 def rounded_rows(rows: int) -> int:
@@ -119,16 +120,19 @@ def base_menu(problem: lora.LoraProblem, device: Device) -> list[Base]:
     return menu
 
 
-def _shrink_room(idle_sms: int, tile: Tile, device: Device) -> int:
-    """How many CTAs of shrink fit beside the base GEMM."""
-    return device.sms + idle_sms * (device.shared_memory // _pipeline_bytes(tile) - 1)
+def _shrink_room(gemm: Base, problem: lora.LoraProblem, tile: Tile, device: Device) -> int:
+    """How many CTAs of shrink fit beside the base GEMM. Its last wave leaves some SMs more room."""
+    ctas = gemm.ctas(problem)
+    staying = gemm.resident(device.tuning) - 1 if ctas > device.sms else 0
+    free = device.shared_memory - staying * gemm.pipeline_bytes
+    return device.sms + -ctas % device.sms * (free // _pipeline_bytes(tile) - 1)
 
 
 def _shrink_us(gemm: Base, problem: lora.LoraProblem, device: Device) -> float:
     """Its few CTAs keep so little in flight that memory's latency sets the time of a step."""
     tile, width = _LOW_SHRINK, lora.mean_rank(problem) * problem.slices
     steps = expected_tiles(problem.rows, min(problem.slots, 32), width, tile.m, tile.n) * problem.k
-    room = _shrink_room(-gemm.ctas(problem) % device.sms, tile, device)
+    room = _shrink_room(gemm, problem, tile, device)
     return steps / tile.k / room * device.tuning.shrink_step_us
 
 
@@ -189,12 +193,16 @@ def in_lockstep(problem: lora.LoraProblem, gemm: Base, device: Device) -> bool:
 
 
 def shrink_tiles(problem: lora.LoraProblem, gemm: Base, device: Device) -> list[Tile]:
-    """A low and a tall one, which fit in the shared memory that the base GEMM leaves."""
+    """A low and a tall one, which fit in the shared memory that the base GEMM leaves.
+
+    A quantised GEMM ends sooner, so where its CTA leaves room the low one has more loads in flight.
+    """
+    is_deep = gemm.format != HALF and (gemm.tile.m, gemm.tile.n) == (128, 128)
     width = power_of_two(16, lora.usual_width(problem, device.tuning), 64)
     tall = Tile("pointer", 64, width, 64, stages=3)
     room = device.shared_memory - 2048 - gemm.resident(device.tuning) * gemm.pipeline_bytes
     return [
-        _LOW_SHRINK,
+        replace(_LOW_SHRINK, stages=5) if is_deep else _LOW_SHRINK,
         tall if _pipeline_bytes(tall) <= room else replace(tall, k=32, stages=4),
     ]
 
@@ -203,10 +211,12 @@ def shrink_on(
     problem: lora.LoraProblem, tile: Tile, splits: int, gemm: Base, device: Device
 ) -> lora.ShrinkChoice:
     """Its CTAs stay until the base GEMM ends, so any that found no room would start only then."""
-    idle = -gemm.ctas(problem._replace(rows=rounded_rows(problem.rows))) % device.sms
+    room = _shrink_room(gemm, problem._replace(rows=rounded_rows(problem.rows)), tile, device)
     columns = ceil_div(lora.usual_width(problem, device.tuning), tile.n)
-    row_ctas = _shrink_room(idle, tile, device) // (columns * splits) or 1
-    return lora.ShrinkChoice(tile, columns, splits, row_ctas=row_ctas, concurrent=True)
+    is_low = (tile.m, tile.n) == (_LOW_SHRINK.m, _LOW_SHRINK.n)
+    registers = _LOW_REGISTERS if is_low and problem.slices <= 4 else None  # more would spill
+    row_ctas = room // (columns * splits) or 1
+    return lora.ShrinkChoice(tile, columns, splits, registers, row_ctas, concurrent=True)
 
 
 @decision("concurrent shrink")
@@ -216,15 +226,17 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     tuning, rows, width = device.tuning, problem.rows, lora.usual_width(problem, device.tuning)
     low, tall = shrink_tiles(problem, gemm, device)
     most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
-    tile = tall if rows > most_low and not problem.rank_first else low
+    has_registers = not (gemm.format.scaled and gemm.tile.warps > 4)  # for the tall one
+    tile = tall if rows > most_low and has_registers and not problem.rank_first else low
     if device.invariant:
         return shrink_on(problem, tile, lora.fixed_splits(problem.k), gemm, device)
     if problem.rank_first or rows > tuning.lora_decode_rows:  # the number of tiles is a guess
-        splits = tuning.usual_splits if rows > 16 else lora.MAX_SPLITS
+        few_rows = 16 if problem.n > tuning.wide_expand else 64  # expand reads every split
+        splits = tuning.usual_splits if rows > few_rows else lora.MAX_SPLITS
         return shrink_on(problem, tile, max(min(splits, problem.k // tile.k), 1), gemm, device)
     # A CTA for each SM, and more as A grows beside the base weight.
     wanted = device.sms * (1 + _rows_of_a(problem, tuning) / problem.n) / (2 if tile.n <= 16 else 1)
     tiles = expected_tiles(rows, problem.slots, width, tile.m, tile.n)
-    summed = lora.MAX_SPLITS if rows <= 64 else lora.MAX_SPLITS // 2  # expand reads every split
+    summed = lora.MAX_SPLITS if rows <= 64 or problem.n <= problem.k else lora.MAX_SPLITS // 2
     most = min(int(wanted / tiles), summed, problem.k // tile.k)
     return shrink_on(problem, tile, power_of_two_within(max(most, 1)), gemm, device)

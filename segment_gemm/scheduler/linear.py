@@ -99,24 +99,39 @@ def quantized_base(problem: lora.LoraProblem, format: Format, device: Device) ->
 def choose_quantized(
     problem: lora.LoraProblem,
     format: Format,
+    in_blocks: bool,
     widths: Sequence[int],
     operands: Operands,
     device: Device,
     path: str,
 ) -> FormChoice:
-    """For a weight of `format`, FP8 or 4-bit."""
+    """For a weight of `format`, FP8 or 4-bit. FP8 scales that are `in_blocks` change along K."""
     base, tuning = _split_problem(problem, format), device.tuning
     if device.invariant:
         return FormChoice(Form.UNFUSED, "the fused forms would not give the same bits")
     if not (operands.tma_reads_base and operands.tma_writes_y and split_k.menu(base, device, path)):
         return FormChoice(Form.UNFUSED, "the fused forms need Hopper, and operands that suit TMA")
-    if problem.rows <= tuning.most_concurrent_rows:
-        if format.packed or split_k.suits(base, device):
-            return FormChoice(Form.CONCURRENT, Form.CONCURRENT.value)
-    if not format.packed and problem.rows > tuning.folded_fp8_rows:
+    if _hides_shrink(problem, base, in_blocks, device):
+        return FormChoice(Form.CONCURRENT, Form.CONCURRENT.value)
+    most_unfolded = lora.UNFOLDED_ROWS if problem.n > problem.k else tuning.folded_fp8_rows
+    if not format.packed and problem.rows > most_unfolded:
         no_fold = why_not_folded(problem, widths, operands, device)
         return FormChoice(Form.UNFUSED if no_fold else Form.FOLDED, no_fold or Form.FOLDED.value)
     return FormChoice(Form.UNFUSED, "large tiles fill the GPU, and leave no room for shrink")
+
+
+def _hides_shrink(
+    problem: lora.LoraProblem, base: GemmProblem, in_blocks: bool, device: Device
+) -> bool:
+    """Whether the kernel that splits K, with shrink beside it, beats large tiles after shrink."""
+    rows, tuning = problem.rows, device.tuning
+    if base.format.packed:  # the low tiles of a padded shrink are too slow for prompts
+        most = tuning.lora_prefill_rows if problem.rank_first else tuning.most_concurrent_rows
+        return rows <= most
+    if in_blocks:
+        return rows <= tuning.concurrent_block_rows and split_k.suits(base, device)
+    few_tiles = _gluon_tiles(problem) <= device.sms * tuning.unblocked_fp8_waves
+    return rows <= tuning.lora_prefill_rows and (few_tiles or split_k.suits(base, device))
 
 
 def why_not_folded(

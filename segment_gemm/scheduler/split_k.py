@@ -63,7 +63,7 @@ def suits(problem: GemmProblem, device: Device) -> bool:
 
 
 def _us(choice: Base, problem: GemmProblem, device: Device) -> float:
-    """The bounds are the busiest SM's throughput, one CTA's chain of steps, and DRAM."""
+    """The bounds are the busiest SM's products or loads, one CTA's chain of steps, and DRAM."""
     tile, tuning, format = choice.tile, device.tuning, choice.format
     costs = tuning.split_packed if format.packed else tuning.split_fp8
     tiles = expected_tiles(problem.rows, problem.segments, problem.n, tile.m, tile.n)
@@ -71,9 +71,10 @@ def _us(choice: Base, problem: GemmProblem, device: Device) -> float:
     rounds, steps = ceil_div(waves, choice.resident(tuning)), problem.k / tile.k / choice.splits
     multiplying = 2 * (tile.m + costs.extra_rows) * tile.n * tile.k * device.sms
     step_us = multiplying / (tuning.flops_per_us * costs.speed)
+    loading_us = choice.pipeline_bytes / tile.stages / costs.sm_bytes_per_us
     weights = min(problem.segments, problem.rows) * problem.n * problem.k
     us = soft_maximum(
-        waves * steps * step_us,
+        waves * steps * max(step_us, loading_us),
         rounds * steps * (step_us * 4 / tile.warps + costs.step_us),
         weights * format.w_bits / 8 / tuning.memory_bytes_per_us,
     )
@@ -95,11 +96,13 @@ def options(problem: GemmProblem, tiles: Sequence[Tile]) -> list[Base]:
 
 
 def choose(problem: GemmProblem, device: Device, tiles: Sequence[Tile]) -> Base:
-    """From `tiles`. TMA is slow on rows past the end of x, so one too tall is a last resort."""
+    """From `tiles`. TMA is slow on rows past the end of x, and many low tiles load each weight
+    too often, so one that is too tall or too low is a last resort."""
     rounded = replace(problem, rows=rounded_rows(problem.rows), segments=int(problem.segments))
+    heights = range(min(rounded.rows // (3 * rounded.segments or 1), 64), rounded.rows + 1)
     return min(
         options(problem, tiles),
-        key=lambda choice: (choice.tile.m > rounded.rows, _us(choice, rounded, device)),
+        key=lambda choice: (choice.tile.m not in heights, _us(choice, rounded, device)),
     )
 
 

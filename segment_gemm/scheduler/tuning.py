@@ -16,20 +16,32 @@ MIB = 2**20
 
 
 class SplitCosts(NamedTuple):
-    """Of the kernel that splits K, on weights of one format."""
+    """Of the kernel that splits K, on weights of one format. They are fitted to put its choices in
+    order, and do not predict its time."""
 
     extra_rows: float  # loading and dequantising a tile's weights takes as long as this many more
     speed: float  # of its products, in times of `flops_per_us`
     step_us: float  # what a CTA waits in each step
     start_us: float
+    sm_bytes_per_us: float  # that one SM loads
     partial_bytes_per_us: float
 
 
 _FP8_COSTS = SplitCosts(
-    extra_rows=10, speed=5.0, step_us=0.08, start_us=1.2, partial_bytes_per_us=3e6
+    extra_rows=53,
+    speed=9.5,
+    step_us=0.086,
+    start_us=4.1,
+    sm_bytes_per_us=320e3,
+    partial_bytes_per_us=3e6,
 )
 _PACKED_COSTS = SplitCosts(
-    extra_rows=36, speed=2.6, step_us=0.12, start_us=1, partial_bytes_per_us=2.3e6
+    extra_rows=53,
+    speed=3.1,
+    step_us=0.13,
+    start_us=3.4,
+    sm_bytes_per_us=320e3,
+    partial_bytes_per_us=2.1e6,
 )
 
 
@@ -157,7 +169,9 @@ class Tuning:
     split_packed: SplitCosts = _PACKED_COSTS
     split_fp8_rows: int = 128  # above this the kernel with large tiles is faster,
     split_fp8_waves: float = 0.5  # if it has more waves of them than this
-    folded_fp8_rows: int = 896  # above this, LoRA's expand is folded into it
+    unblocked_fp8_waves: float = 0.75  # beside LoRA's shrink, if no scale changes along K
+    concurrent_block_rows: int = 256  # above this, scaling each step costs more than shrink does
+    folded_fp8_rows: int = 1280  # above this, expand is folded even into a narrow layer
 
 
 H100 = Tuning()

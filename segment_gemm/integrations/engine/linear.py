@@ -19,7 +19,7 @@ from segment_gemm.weights.packed import PackedWeights, fields_of
 from .steps import Steps
 
 # Above this, the engine's own FP8 product and then `add_delta` are faster than `lora.linear`.
-FUSED_FP8_ROWS = 512
+FUSED_FP8_ROWS = 384
 _GIVEN = "x", "weight", "bias", "weight_scales", "x_fp8", "x_scale"
 _OWN = "lora_a", "lora_b", "lora_ranks"
 # By plan, then by the adapters' layout, then by call.

@@ -33,7 +33,8 @@ def lora_linear(program: Program, call: calls.LoraLinear[Operand]) -> None:
     )
     problem, widths = launch.problem_of(program, call.delta()), [each.shape[1] for each in b]
     if call.weight.scales:
-        choice = scheduler.choose_quantized(problem, call.format, widths, operands, device, path)
+        format, blocks = call.format, call.scales_per_row > 1
+        choice = scheduler.choose_quantized(problem, format, blocks, widths, operands, device, path)
     else:
         choice = scheduler.choose(problem, widths, operands, device, path)
     program.form = Note(choice.form.name.lower(), choice.reason)

@@ -128,10 +128,7 @@ def _hides_shrink(
     if base.format.packed:  # the low tiles of a padded shrink are too slow for prompts
         most = tuning.lora_prefill_rows if problem.rank_first else tuning.most_concurrent_rows
         return rows <= most
-    if in_blocks:
-        return rows <= tuning.concurrent_block_rows and split_k.suits(base, device)
-    few_tiles = _gluon_tiles(problem) <= device.sms * tuning.unblocked_fp8_waves
-    return rows <= tuning.lora_prefill_rows and (few_tiles or split_k.suits(base, device))
+    return split_k.suits(base, device, in_blocks)
 
 
 def why_not_folded(

@@ -200,7 +200,8 @@ def _triton_menu(problem: GemmProblem, device: Device, kernel: Kernel) -> Menu:
         return _fp32_menu(problem)
     if always_slices_k(problem.n, problem.k, device):
         few = replace(SLICED_TILE, m=8, stages=9)  # with the same slices, and so the same bits
-        return {Regime.ROWS_16: few, Regime.ROWS_64: SLICED_TILE}
+        fewest = replace(few, n=8)
+        return {Regime.ROWWISE: fewest, Regime.ROWS_16: few, Regime.ROWS_64: SLICED_TILE}
     if problem.k <= device.tuning.thin:
         return _thin_k_menu(problem, kernel, device.tuning)
     if problem.n <= device.tuning.thin:

@@ -52,14 +52,20 @@ def menu(problem: GemmProblem, device: Device, path: str) -> list[Tile]:
     return [replace(tile, splits_k=splits_k) for tile in tiles for splits_k in choices]
 
 
-def suits(problem: GemmProblem, device: Device) -> bool:
-    """Whether it beats the kernels that have large tiles, or more of them."""
+def suits(problem: GemmProblem, device: Device, in_blocks: bool = True) -> bool:
+    """Whether it beats the kernels that have large tiles, or more of them.
+
+    FP8 scales `in_blocks` cost it the most. The segment GEMM assumes them, as `explain` sees none.
+    """
     if problem.segments > MAX_SEGMENTS or problem.spare:
         return False
     rows, tuning = rounded_rows(problem.rows), device.tuning
     tiles = expected_tiles(rows, problem.segments, problem.n, GLUON_TILE.m, GLUON_TILE.n)
-    is_read_bound = problem.format.packed or rows <= tuning.split_fp8_rows
-    return tiles <= device.sms * (1 if is_read_bound else tuning.split_fp8_waves)
+    if problem.format.packed:
+        return tiles <= device.sms
+    limits = tuning.split_in_blocks if in_blocks else tuning.split_by_channel
+    waves = 1 if rows <= limits.few_rows else limits.waves
+    return rows <= limits.most_rows and tiles <= device.sms * waves
 
 
 def _us(choice: Base, problem: GemmProblem, device: Device) -> float:

@@ -27,6 +27,16 @@ class SplitCosts(NamedTuple):
     partial_bytes_per_us: float
 
 
+class SplitLimits(NamedTuple):
+    """Where that kernel beats the one with large tiles, on FP8 weights."""
+
+    few_rows: int  # up to here, while those tiles make at most one wave,
+    most_rows: int  # and then up to here,
+    waves: float  # while they make at most this many
+
+
+_BY_CHANNEL = SplitLimits(few_rows=128, most_rows=512, waves=0.75)  # with shrink hidden
+_IN_BLOCKS = SplitLimits(few_rows=64, most_rows=256, waves=0.5)  # it scales each step's product
 _FP8_COSTS = SplitCosts(
     extra_rows=53,
     speed=9.5,
@@ -167,10 +177,8 @@ class Tuning:
     # Quantised weights in few segments, fitted on an H200 to seven layers at 1 to 1,020 rows.
     split_fp8: SplitCosts = _FP8_COSTS
     split_packed: SplitCosts = _PACKED_COSTS
-    split_fp8_rows: int = 128  # above this the kernel with large tiles is faster,
-    split_fp8_waves: float = 0.5  # if it has more waves of them than this
-    unblocked_fp8_waves: float = 0.75  # beside LoRA's shrink, if no scale changes along K
-    concurrent_block_rows: int = 256  # above this, scaling each step costs more than shrink does
+    split_by_channel: SplitLimits = _BY_CHANNEL
+    split_in_blocks: SplitLimits = _IN_BLOCKS
     folded_fp8_rows: int = 1280  # above this, expand is folded even into a narrow layer
 
 

@@ -11,6 +11,7 @@ from support import (
     H100,
     POISON,
     assert_rows,
+    captured,
     dequantized,
     expected,
     fp8,
@@ -22,6 +23,7 @@ from support import (
     scales,
 )
 
+import segment_gemm as sg
 from segment_gemm.runtime import calls
 from segment_gemm.scheduler import gemm, split_k
 from segment_gemm.scheduler.formats import FP8, HALF, W4A16
@@ -29,6 +31,7 @@ from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.weights.packed import fields_of
 
 on_hopper = pytest.mark.skipif(not FACTS.gluon, reason="needs a Hopper GPU")
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 N, K = 392, 1424  # neither is whole tiles, and the pipelines wrap
 
 
@@ -70,6 +73,22 @@ def test_4_bits(tile, kind):
     check(tile, x, calls.Weights(*fields_of(source.pack(), None, "w")), x, source.values())
 
 
+@on_hopper
+@pytest.mark.parametrize("dtypes", [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E5M2)], ids=str)
+def test_the_public_calls_with_offsets_that_change_under_a_graph(dtypes):
+    x, w = fp8(60, 8 * K, dtype=dtypes[0]), fp8(3, N, 8 * K, dtype=dtypes[1])
+    w_scale, offsets = scales(3, 4, 89).to(torch.float8_e8m0fnu), ints([0, 20, 40, 60])
+    assert "K split" in str(sg.explain(x, w, 3, True))
+    out, gemm = poisoned(60, N), sg.SegmentGEMMWrapper()
+    graph, _ = captured(lambda: gemm.run(x, w, 3, True, out, seg_indptr=offsets, w_scale=w_scale))
+    offsets.copy_(ints([4, 5, 5, 57]))
+    out.fill_(POISON)
+    graph.replay()
+    exact = dequantized(w, w_scale.float())
+    assert_rows(out, expected(x, exact, [1, 0, 52], rest=POISON, start=4), 2)
+    assert_rows(sg.grouped_mm(x, w.mT, offsets[1:].int()), expected(x, w, [5, 0, 52]), 2)
+
+
 @pytest.mark.parametrize("format", [FP8, W4A16])
 def test_every_split_has_a_step_and_every_choice_is_a_candidate(format):
     rng = random.Random(0)
@@ -89,4 +108,5 @@ def test_only_a_quantised_product_with_few_tiles_is_split():
     changes = {"rows": 4000}, {"segments": 8}, {"format": HALF}, {"no_tma_store": "it is fp32"}
     others = [gemm.tile_for(replace(narrow, **each), H100, "sm90") for each in changes]
     others += [gemm.tile_for(narrow, replace(H100, invariant=True), "sm90")]
+    others += [gemm.tile_for(replace(narrow, rows=512, format=FP8), H100, "sm90")]
     assert all(tile.kernel != "split" for tile in [*others, gemm.tile_for(narrow, H100, "sm80")])

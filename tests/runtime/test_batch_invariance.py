@@ -167,7 +167,7 @@ SUBJECTS = {
     "GEMM by channel-fp8": partial(gemm, channels=True),
     "GEMM-int4-g32-fp16-zp": gemm,
     "GEMM-nvfp4": gemm,
-    "GEMM of 16 columns-fp16": partial(gemm, n=16),
+    "GEMM of 16 columns-fp16": partial(gemm, n=16, count=48),
     "GEMM of 64 columns-fp16": partial(gemm, n=64),
     "GEMM of depth 16-fp16": partial(gemm, k=16),
     "experts on unquantised rows-fp8": partial(experts, row_dtype=torch.bfloat16),

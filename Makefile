@@ -15,8 +15,9 @@ OLDEST_VLLM := vllm==0.34.0 compressed-tensors==0.17.0
 demo: $(VENV)/.installed
 	$(BIN)/segment-gemm demo
 
+# Many tests start processes, which should not each compile the package to bytecode again.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 -m 'not compiles' $(PYTEST_ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 -m 'not compiles' $(PYTEST_ARGS)
 
 # Compiles the kernels for several GPUs, none of which has to be present, and reads the result.
 test-compile: $(VENV)/.installed-test

@@ -25,6 +25,6 @@ def _fields(choice: Any) -> dict[str, Any]:
 
 def key_of(choice: Any) -> str:
     """Its fields by name, so that neither a new wording nor a new optional field changes it."""
-    if isinstance(choice, bool):
+    if choice is None or isinstance(choice, bool):
         return "yes" if choice else "no"
     return " ".join(f"{name}={value}" for name, value in sorted(_fields(choice).items()))

@@ -108,7 +108,7 @@ def router(d: Draw, rows: int, **rule: Any) -> Call:
 
 
 def experts(d: Draw, rows: int, rank: int = 0, activation: str = "silu", **options: Any) -> Call:
-    count, hidden, inner, top_k, slots = 11, 1056, 384, 3, 4
+    count, hidden, inner, top_k, slots = 11, 1056, 384, 3, 19
     w13, w13_scale = d.matrices(count, 2 * inner, hidden)
     w2, w2_scale = d.matrices(count, hidden, inner)
     options |= {"w13_scale": w13_scale, "w2_scale": w2_scale, "backend": d.backend}

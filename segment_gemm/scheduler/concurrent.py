@@ -12,6 +12,7 @@ from .tuning import Tuning
 
 MAX_BASE_SPLITS = 4  # of K
 _LOW_SHRINK = replace(lora.SOME_ROWS, k=64, stages=3)
+NARROW_SHRINK = Tile("pointer", 16, 16, 64, stages=3, swap_ab=True, k_slices=4)
 _LOW_REGISTERS = 80  # left to itself ptxas takes fewer, and the shrink is up to a tenth slower
 
 
@@ -83,19 +84,20 @@ class Base(NamedTuple):
 
 
 def _pipeline_bytes(tile: Tile, format: Format = HALF) -> int:
-    return (tile.m * format.x_bits + tile.n * format.w_bits) * tile.k * tile.stages // 8
+    steps = tile.stages if tile.k_slices == 1 else (tile.stages - 1) * tile.k_slices
+    return (tile.m * format.x_bits + tile.n * format.w_bits) * tile.k * steps // 8
 
 
 def _tile(m: int, n: int, k: int, stages: int, warps: int = 4) -> Tile:
     return Tile("tma", m, n, k, stages, warps, swap_ab=True)
 
 
-# Every tile leaves room on its SM for a CTA of shrink.
+# Every tile leaves room on its SM for a CTA of shrink. Of two that tie, the first is faster.
 _TILES = (
     _tile(64, 64, 128, stages=6),
+    _tile(128, 64, 128, stages=4),
     _tile(64, 128, 64, stages=6),
     _tile(96, 128, 64, stages=6),
-    _tile(128, 64, 128, stages=4),
     _tile(128, 128, 64, stages=5),
     _tile(128, 192, 64, stages=4),
     _tile(128, 256, 64, stages=4, warps=8),
@@ -132,8 +134,10 @@ def _shrink_us(gemm: Base, problem: lora.LoraProblem, device: Device) -> float:
     """Its few CTAs keep so little in flight that memory's latency sets the time of a step."""
     tile, width = _LOW_SHRINK, lora.mean_rank(problem) * problem.slices
     steps = expected_tiles(problem.rows, min(problem.slots, 32), width, tile.m, tile.n) * problem.k
-    room = _shrink_room(gemm, problem, tile, device)
-    return steps / tile.k / room * device.tuning.shrink_step_us
+    room, tuning = _shrink_room(gemm, problem, tile, device), device.tuning
+    is_heavy = gemm.heights[1] > 0 or gemm.tile.warps > 4
+    starves = is_heavy and tuning.starving_ctas * device.sms < gemm.ctas(problem) <= device.sms
+    return steps / tile.k / room * tuning.shrink_step_us * (tuning.starved_shrink if starves else 1)
 
 
 def _gemm_us(choice: Base, problem: lora.LoraProblem, device: Device) -> float:
@@ -226,14 +230,23 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     tuning, rows, width = device.tuning, problem.rows, lora.usual_width(problem, device.tuning)
     low, tall = shrink_tiles(problem, gemm, device)
     most_low = tuning.lora_prefill_rows if width > 16 else tuning.low_shrink_rows
+    if width <= 16 and gemm.format == HALF:
+        most_low = min(most_low, max(tuning.low_shrink_mean_rows * problem.slots, 64))
     has_registers = not (gemm.format.scaled and gemm.tile.warps > 4)  # for the tall one
     tile = tall if rows > most_low and has_registers and not problem.rank_first else low
     if device.invariant:
         return shrink_on(problem, tile, lora.fixed_splits(problem.k), gemm, device)
-    if problem.rank_first or rows > tuning.lora_decode_rows:  # the number of tiles is a guess
+    if (
+        problem.rank_first or rows > tuning.lora_decode_rows or tile is tall
+    ):  # the number of tiles is a guess
         few_rows = 16 if problem.n > tuning.wide_expand else 64  # expand reads every split
         splits = tuning.usual_splits if rows > few_rows else lora.MAX_SPLITS
         return shrink_on(problem, tile, max(min(splits, problem.k // tile.k), 1), gemm, device)
+    has_thin_slices = problem.slices > 1 and problem.rank <= NARROW_SHRINK.n
+    is_one_wave = gemm.format == HALF and gemm.ctas(problem) <= device.sms
+    if has_thin_slices and is_one_wave and rows <= 8 * problem.slots:  # the low tile is part empty
+        splits = 2 if rows <= 64 and problem.k >= 2 * lora.SPLIT_GRAIN else 1
+        return shrink_on(problem, NARROW_SHRINK, splits, gemm, device)
     # A CTA for each SM, and more as A grows beside the base weight.
     wanted = device.sms * (1 + _rows_of_a(problem, tuning) / problem.n) / (2 if tile.n <= 16 else 1)
     tiles = expected_tiles(rows, problem.slots, width, tile.m, tile.n)

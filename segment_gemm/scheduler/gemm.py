@@ -155,6 +155,11 @@ def _suits_64_rows(batch: _Batch) -> bool:
     return batch.waves(64, 128) <= (1 if short else tuning.underfilled_waves_64)
 
 
+def _streams(batch: _Batch) -> bool:
+    is_plain = not (batch.problem.listed or batch.problem.gathered)
+    return is_plain and not batch.deep and batch.waves(128, 256) >= batch.tuning.persistent_waves
+
+
 def regimes(problem: GemmProblem, device: Device) -> Iterator[Regime]:
     """The menu entries that suit a batch, best first."""
     batch = _Batch(problem, device)
@@ -169,8 +174,12 @@ def regimes(problem: GemmProblem, device: Device) -> Iterator[Regime]:
     elif _suits_16_rows(batch):
         yield from _decode_regimes(batch)
     elif _suits_32_rows(batch):
+        if problem.k <= device.tuning.shallow_k and _streams(batch):
+            yield Regime.PERSISTENT
         yield from (Regime.ROWS_32, Regime.ROWS_16)
     elif _suits_64_rows(batch):
+        if _streams(batch):
+            yield Regime.PERSISTENT
         yield Regime.ROWS_64
     else:
         yield from _prefill_regimes(batch)

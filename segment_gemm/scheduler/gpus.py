@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .paths import Device
-from .tuning import BY_SMS, H100, MIB, Tuning
+from .tuning import BY_SMS, DEQUANTIZING, FAST_MEMORY, H100, MIB, Tuning
 
 # The shared memory that one CTA may use, by compute capability.
 _SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
@@ -70,11 +70,14 @@ def _tuning(card: Card) -> Tuning:
         H100,
         flops_per_us=H100.flops_per_us * (card.tflops / _TUNED_ON.tflops),
         memory_bytes_per_us=H100.memory_bytes_per_us * memory,
+        # A CTA that starts a tile has no loads in flight, which costs more on a faster memory.
+        persistent_waves=H100.persistent_waves / max(memory, 1) ** 2,
         prefetch_between_kernels=math.ceil(H100.prefetch_between_kernels * memory / MIB) * MIB,
         prefetch_during_sort=math.ceil(H100.prefetch_during_sort * memory / MIB) * MIB,
         l2_resident_bytes=int(H100.l2_resident_bytes * cache),
         discard_bytes=int(H100.discard_bytes * cache),
         **{name: getattr(H100, name) * card.sms // _TUNED_ON.sms for name in BY_SMS},
+        **DEQUANTIZING if memory * _TUNED_ON.sms >= FAST_MEMORY * card.sms else {},
     )
 
 

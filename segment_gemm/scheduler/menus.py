@@ -54,6 +54,7 @@ class Regime(Enum):
     ROWS_64 = "too few rows or tiles to fill larger tiles"
     NARROW = "too few weights to fill the GPU with wider tiles"
     LARGE = "long segments"
+    PERSISTENT = "short segments, but enough weights to stream them from one tile to the next"
     STATIC = "few tiles, so one launch shares them out in a fixed order"
     LOCKSTEP = "long segments, whose CTAs keep pace with each other to share their loads from L2"
     WAVE_BARRIER = "long segments, whose CTAs start each wave together to share their loads from L2"
@@ -109,7 +110,7 @@ def _packed_menu(problem: GemmProblem, device: Device, gluon: bool) -> Menu:
     narrow_stages = 3 if problem.k <= tuning.shallow_k else 4
     menu = {
         Regime.NARROW: replace(tile, n=64, stages=narrow_stages, warps=2),
-        Regime.ROWS_8: tile,
+        Regime.ROWS_8: replace(tile, n=64, stages=3, warps=2) if device.mma_reads_smem else tile,
         Regime.ROWS_16: replace(tile, m=16),
         Regime.ROWS_32: replace(tile, m=32),
         Regime.ROWS_64: replace(tile, m=64, stages=3),
@@ -227,6 +228,7 @@ def menu_for(problem: GemmProblem, device: Device, path: str) -> Menu:
         if problem.format == FP8:  # it is faster than the Triton tiles even when mostly empty
             menu[Regime.ROWS_32] = menu[Regime.ROWS_64] = large
         else:
+            menu[Regime.PERSISTENT] = large
             menu[Regime.LOCKSTEP] = replace(large, scan_width=PRODUCER_SCAN, lockstep=True)
     return menu
 

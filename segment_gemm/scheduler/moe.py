@@ -12,6 +12,8 @@ from .tiles import ALL_REGISTERS, Tile, ceil_div, expected_tiles, fit, power_of_
 
 MAX_SCRATCH = 2**31  # bytes of activations between the kernels; longer inputs run in chunks
 _SMALL_EXPERT_ROWS = 8
+_SEVERAL_SLOTS = Tile("pointer", 64, 64, 64, stages=4)
+MAX_GROUP_RANK = 64
 
 
 class TileChoice(NamedTuple):
@@ -29,9 +31,13 @@ def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
 
 
 @decision("sort")
-def sorts(pairs: int, experts: int, device: Device) -> bool:
-    """Unsorted, each pair has CTAs of its own, which pays only while few pairs share an expert."""
-    return pairs > min(device.tuning.unsorted_pairs, 3 * experts)
+def sorts(pairs: int, experts: int, format: Format, device: Device) -> bool:
+    """Unsorted, each pair has CTAs of its own, which pays only while few pairs share an expert.
+
+    Dequantising bounds 4-bit tiles, so the CTAs that find no work leave their SMs unevenly busy.
+    """
+    most = max(experts // 2, device.tuning.packed_unsorted_pairs) if format.packed else pairs
+    return pairs > min(device.tuning.unsorted_pairs, 3 * experts, most)
 
 
 def gathering_tile(regime: Regime, problem: GemmProblem, device: Device, adapted: bool) -> Tile:
@@ -70,7 +76,7 @@ def _unsorted_tile(problem: GemmProblem, device: Device, plain: bool, adapted: b
 
 
 def _packed_tile(problem: GemmProblem, device: Device, path: str, adapted: bool) -> TileChoice:
-    unsorted = not sorts(problem.rows, problem.segments, device)
+    unsorted = not sorts(problem.rows, problem.segments, problem.format, device)
     path = "sm80" if unsorted else path  # only the pointer kernel finds its own rows
     menu = menus.menu_for(problem, device, path)
     if adapted:  # an adapter's product takes at least 8 rows, and registers for each column
@@ -89,7 +95,7 @@ def choose(problem: GemmProblem, device: Device, path: str, plain: bool, slots: 
     """
     if problem.format.packed:
         return _packed_tile(problem, device, path, adapted=slots > 0)
-    if not sorts(problem.rows, problem.segments, device):
+    if not sorts(problem.rows, problem.segments, problem.format, device):
         tile = _unsorted_tile(problem, device, plain, adapted=slots > 0)
         tile = replace(tile, scan_width=device.tuning.unsorted_pairs)
         return TileChoice(tile, "a row or two for each expert: reading the weights decides")
@@ -147,22 +153,38 @@ class ExpertShrinkChoice(NamedTuple):
     lanes: int  # CTAs that take a tile's slots in turn
     by_pair: bool  # each pair is a tile of its own, and no table is needed
     registers: int | None = None
+    at_once: int = 1  # slots side by side in a tile's columns
 
     def reason(self) -> str:
         if self.by_pair:
             return "few pairs share an expert and an adapter, so each is a tile of its own"
-        return "a tile of one expert's rows takes their adapters in turn"
+        several = f", {self.at_once} at a time" * (self.at_once > 1)
+        return f"a tile of one expert's rows takes their adapters in turn{several}"
+
+
+def several_slots(problem: lora.LoraProblem, device: Device) -> ExpertShrinkChoice | None:
+    """A shrink whose tile has room for the ranks of several slots, if theirs are so low."""
+    at_once = _SEVERAL_SLOTS.n // (power_of_two(16, problem.rank, 64) * problem.slices)
+    if problem.format != HALF or min(at_once, problem.slots) < 2:
+        return None
+    lanes = 1 if problem.slots <= at_once else 2
+    return ExpertShrinkChoice(fit(_SEVERAL_SLOTS, device, HALF), 1, lanes, False, None, at_once)
 
 
 @decision("expert shrink", numbered=True)
-def shrink(problem: lora.LoraProblem, experts: int, device: Device) -> ExpertShrinkChoice:
+def shrink(
+    problem: lora.LoraProblem, experts: int, weights: Format, device: Device
+) -> ExpertShrinkChoice:
     """`problem.rows` counts pairs."""
     width, pairs = lora.usual_width(problem, device.tuning), problem.rows
     few = pairs <= 16 * experts or pairs <= min(32 * experts, 512)
     if problem.rank >= device.tuning.usual_rank:  # pairs that share so large an A read it once
         few = few and pairs <= problem.slots * experts
     by_pair = (few and problem.slots > 1) or pairs <= 2 * experts
-    by_pair = by_pair or not sorts(pairs, experts, device)
+    by_pair = by_pair or not sorts(pairs, experts, weights, device)
+    tiles = expected_tiles(pairs, experts, 1, _SEVERAL_SLOTS.m, 1)
+    if not by_pair and 2 * tiles >= device.sms and (choice := several_slots(problem, device)):
+        return choice
     height = 8 if by_pair else 16 if pairs <= max(100 * experts, 2048) else 64
     if problem.format == FP32:
         tile = Tile("pointer", max(height, 16), 16, 32, stages=3)
@@ -175,6 +197,41 @@ def shrink(problem: lora.LoraProblem, experts: int, device: Device) -> ExpertShr
     lanes = 1 if by_pair else min(problem.slots, 4)
     tile, registers = fit(tile, device, problem.format), lora.shrink_registers(problem, device)
     return ExpertShrinkChoice(tile, ceil_div(width, tile.n), lanes, by_pair, registers)
+
+
+class Groups(NamedTuple):
+    """All of the adapters' work in one launch, between two plain GEMMs."""
+
+    tile: Tile  # a group's rows, and a step of the factors at rank 16
+    registers: int
+
+
+# Three CTAs share an SM. More of them, deeper pipelines and prefetches all measure no faster.
+GROUPS = Groups(Tile("pointer", 8, 512, 16, stages=3, swap_ab=True), registers=168)
+
+
+def may_group(problem: lora.LoraProblem, experts: int, weights: Format, device: Device) -> bool:
+    """It rounds the up GEMM's result before the gate, so its bits differ from the GEMMs' own."""
+    suits = problem.format == HALF and problem.rank <= MAX_GROUP_RANK and not device.invariant
+    suits = suits and experts * (problem.slots + 1) < 2**30  # a key holds both
+    return suits and sorts(problem.rows, experts, weights, device)
+
+
+@decision("adapters")
+def groups(
+    problem: lora.LoraProblem, experts: int, weights: Format, device: Device
+) -> Groups | None:
+    """None leaves the adapters to the GEMMs. The problem's k and n are the experts' two sizes.
+
+    Only the pointer kernel takes adapters with 4-bit weights, so those are grouped in prefill too.
+    """
+    if not may_group(problem, experts, weights, device):
+        return None
+    pairs, rank, tuning = problem.rows, max(lora.mean_rank(problem), 16), device.tuning
+    group_bytes = 6 * rank * (problem.k + problem.n)
+    fills = pairs >= max(device.sms, group_bytes // tuning.group_bytes_per_pair)
+    most = int(max(tuning.group_mean_rows * 16 / rank, 1) * experts * problem.slots)
+    return GROUPS if fills and (weights.packed or pairs <= most) else None
 
 
 def is_latency_bound(tile: Tile, path: str) -> bool:

@@ -13,7 +13,6 @@ from .lora import FEW_ROWS, SOME_ROWS, LoraProblem
 from .paths import Device
 from .tiles import Tile, ceil_div, expected_tiles, fit, power_of_two
 
-_NARROW = Tile("pointer", 16, 16, 64, stages=3, swap_ab=True, k_slices=4)
 _OTHER_ROWS = [2**power for power in range(18)]  # at which a rule is asked for its other tiles
 _MOST_CONCURRENT_ROWS = 2048
 _PROMISING_BASES = 8  # of the base GEMM's menu, those that the rules expect most of
@@ -104,7 +103,9 @@ def concurrent_shrink(
 ) -> Iterator[Option]:
     low, tall = concurrent.shrink_tiles(problem, gemm, device)
     few = problem.rows <= 8 * problem.slots
-    for option in _split(problem, {low: True, tall: not few, _NARROW: few}, device, most_waves=4):
+    for option in _split(
+        problem, {low: True, tall: not few, concurrent.NARROW_SHRINK: few}, device, most_waves=4
+    ):
         tile, splits = option.choice.tile, option.choice.splits
         yield option._replace(choice=concurrent.shrink_on(problem, tile, splits, gemm, device))
 
@@ -116,7 +117,7 @@ def folded_shrink(problem: LoraProblem, device: Device) -> Iterator[Option]:
         yield Option(f"early row_tiles={each}", choice, choice.row_ctas < device.sms)
 
 
-def sort(pairs: int, experts: int, device: Device) -> Iterator[Option]:
+def sort(pairs: int, experts: int, format: Format, device: Device) -> Iterator[Option]:
     yield Option("yes", True)
     if pairs <= device.tuning.unsorted_pairs:
         yield Option("no", False)
@@ -126,7 +127,7 @@ def expert_tile(
     problem: menus.GemmProblem, device: Device, path: str, plain: bool, slots: int
 ) -> Iterator[Option]:
     """Which tiles can run a GEMM depends on its rows only through the sort."""
-    is_sorted = moe.sorts(problem.rows, problem.segments, device)
+    is_sorted = moe.sorts(problem.rows, problem.segments, problem.format, device)
     ruled, others = replace(device, decisions=None), [replace(problem, rows=n) for n in _OTHER_ROWS]
     tiles = [moe.choose(other, ruled, path, plain, slots).tile for other in others]
     for regime in menus.BY_HEIGHT if is_sorted and not problem.format.packed else ():
@@ -144,12 +145,24 @@ def loads_by_tma(tile: Tile, format: Format, device: Device, path: str) -> Itera
     yield Option("no", False)
 
 
-def expert_shrink(problem: LoraProblem, experts: int, device: Device) -> Iterator[Option]:
+def adapters(
+    problem: LoraProblem, experts: int, weights: Format, device: Device
+) -> Iterator[Option]:
+    yield Option("in the GEMMs", None)
+    if moe.may_group(problem, experts, weights, device):
+        yield Option("between the GEMMs", moe.GROUPS, problem.rows <= 16 * experts * problem.slots)
+
+
+def expert_shrink(
+    problem: LoraProblem, experts: int, weights: Format, device: Device
+) -> Iterator[Option]:
     width, mean_rows = lora.usual_width(problem, device.tuning), problem.rows / experts
     registers, columns = lora.shrink_registers(problem, device), power_of_two(16, width, 64)
     tiles = {FEW_ROWS: mean_rows <= 32, replace(SOME_ROWS, m=8): mean_rows <= 32}
-    if moe.sorts(problem.rows, experts, device):
-        tiles |= dict.fromkeys((_NARROW, SOME_ROWS), mean_rows <= 128)
+    if moe.sorts(problem.rows, experts, weights, device):
+        if several := moe.several_slots(problem, device):
+            yield Option(_name(several.tile, at_once=several.at_once), several, mean_rows > 8)
+        tiles |= dict.fromkeys((concurrent.NARROW_SHRINK, SOME_ROWS), mean_rows <= 128)
         tiles |= {Tile("pointer", m, columns, 64, 4, m // 16): mean_rows > 8 for m in (32, 64)}
     for tile, promising in tiles.items() if problem.format == HALF else ():
         tile, by_pair = fit(tile, device, HALF), tile.m == 8
@@ -168,5 +181,6 @@ OPTIONS: dict[str, Callable[..., Iterable[Option]]] = {
     "sort": sort,
     "GEMM": expert_tile,
     "weights by TMA": loads_by_tma,
+    "adapters": adapters,
     "expert shrink": expert_shrink,
 }

@@ -10,7 +10,7 @@ SMs. "Mean rows" is the mean length of a segment.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MIB = 2**20
 
@@ -78,6 +78,7 @@ class Tuning:
     # tiles to even out, but a plain TMA tile still reads deep weights faster.
     mean_rows_64: int = 64
     mean_rows_64_with_gluon: int = 40
+    persistent_waves: float = 3  # of its tiles, from which it streams other weights faster
     underfilled_waves_64: float = 0.85  # up to here larger tiles would leave SMs idle
 
     # Prefill. The packing launch takes about 3 us, which counts in a call of about one wave, or of
@@ -133,7 +134,8 @@ class Tuning:
     late_shrink: float = 1.2  # and the most that shrink may take, in times of the base GEMM
     shrink_us: float = 6.5  # what a shrink takes after cuBLAS,
     read_share: float = 0.65  # besides this much of the time to read x and A
-    low_shrink_rows: int = 192  # beside the GEMM, 16 ranks take a tall tile from here on
+    low_shrink_rows: int = 192  # beside the GEMM, 16 ranks take a tall tile from here on,
+    low_shrink_mean_rows: int = 11  # or from this many for each slot
     shrink_bytes_per_us: float = 75e3  # what a shrink that has an SM to itself loads
     shrink_tile_start_us: float = 1  # and what each of its tiles takes besides
     folded_slowdown: float = 1.05  # of the Gluon kernel's base product, against `flops_per_us`
@@ -147,7 +149,9 @@ class Tuning:
     l2_bytes_per_us: float = 11e6
     base_shared_bytes: int = 192 * 1024
     low_box: float = 0.2  # what a second, low box of x adds to the tensor cores' time
-    shrink_step_us: float = 1  # beside it
+    shrink_step_us: float = 1  # beside it,
+    starved_shrink: float = 2  # and in times of that beside its largest tiles,
+    starving_ctas: float = 0.92  # if they take over this share of the SMs
     split_us: float = 0.5
     split_bytes_per_us: float = 1.1e6
 
@@ -157,13 +161,18 @@ class Tuning:
     prefetch_between_kernels: int = 6 * MIB  # what memory delivers between two short kernels
     prefetch_during_sort: int = 12 * MIB  # and while the pairs are sorted
     discard_bytes: int = 48 * MIB  # results up to this size are mostly still in L2 when summed
+    # Adapters run between the GEMMs while a group of one expert and one slot has this few rows at
+    # rank 16, and there are pairs enough to keep memory busy for as long as one group takes.
+    group_mean_rows: float = 2.5
+    group_bytes_per_pair: int = 2400
     fp8_shallow_k: int = 512  # up to here steps of two slices are too few to make a pipeline
     fp8_waves_deep_pipeline: float = 2  # of unsorted tiles, up to which more stages help
 
-    # 4-bit weights, fitted to three models' experts at 1 to 2,048 tokens. A second row tile
+    # 4-bit weights, fitted to eight models' experts at 1 to 2,048 tokens. A second row tile
     # dequantises the whole weight again, so a tile should hold nearly every segment's rows.
     packed_mean_rows: tuple[int, ...] = (4, 10, 22, 56)  # that tiles of 8, 16, 32 and 64 rows suit
-    packed_waves_narrow: float = 16  # of 8x128, up to which tiles half as wide even out better
+    packed_waves_narrow: float = 16  # of 8x128, up to which a deeper pipeline beats more CTAs
+    packed_unsorted_pairs: int = 64  # more are sorted once there is one for every two experts
     # One warp dequantises too slowly to keep memory busy, so with few tiles several share K.
     packed_sliced_mean_rows: float = 0.5  # such a tile holds only two or four rows
     packed_k_in_2: int = 2048  # the least K for two warps
@@ -183,6 +192,14 @@ class Tuning:
 
 
 H100 = Tuning()
+# Where memory is so fast that dequantising bounds decode, as on an H200. There an SM needs more
+# CTAs, and an even share of the work.
+FAST_MEMORY = 1.2  # for each SM, in times of an H100's
+DEQUANTIZING: dict[str, Any] = {
+    "packed_mean_rows": (5, 10, 22, 56),
+    "packed_waves_narrow": 4,
+    "packed_unsorted_pairs": 16,
+}
 # These stand for so much work on each SM.
 BY_SMS: tuple[str, ...] = ("shrink_ctas", "small_shrink_ctas", "large_shrink_ctas", "padded_ctas")
 BY_SMS += ("small_expand", "tall_expand", "large_expand", "huge_expand", "streamed_expand")

@@ -256,6 +256,7 @@ def compile_experts(capability):
     cases = [(tokens, bf16, 0) for tokens in (1, 64, 256, 8192)]
     cases += [(64, bf16, 16), (8192, bf16, 64)]
     cases += [(tokens, torch.float8_e4m3fn, 0) for tokens in (64, 8192) if capability >= 89]
+    cases += [(8192, torch.float8_e4m3fn, 16)] * (capability == 90)
     for tokens, dtype, rank in cases if capability in (80, 90) else cases[1::2]:
         layer = Layer(32, 1024, 512, 4, bf16, dtype)
         if rank:

@@ -1,6 +1,7 @@
 """`fused_experts(lora=)`: the kernels and their reference against a pair-by-pair formula."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import (
     GPU,
     H100,
     HALF,
+    KERNEL_PATHS,
     POISON,
     Layer,
     assert_rows,
@@ -36,8 +38,38 @@ from segment_gemm.scheduler import moe as scheduler
 
 H, I = (264, 328) if GPU else (72, 40)  # noqa: E741
 FEW, MANY = 2, 300 if GPU else 14  # tokens: the pairs of the first are not sorted
-each_route = pytest.mark.parametrize("tokens", [FEW, MANY])
 ROUNDINGS = 4
+# Each way that adapters are applied, on each path. The interpreter is slow, so it takes the last
+# two on one path each.
+ROUTES = [("torch", "unsorted"), ("torch", "in the GEMMs")]
+ROUTES += [(path, "unsorted") for path in KERNEL_PATHS]
+ROUTES += [("sm90", "between")] * ("sm90" in KERNEL_PATHS)
+ROUTES += [*(product if GPU else zip)(KERNEL_PATHS, ("in the GEMMs", "several slots"))]
+each_route = pytest.mark.parametrize(
+    "backend,tokens",
+    [pytest.param(*each, marks=[pytest.mark.kernels] * (each[0] != "torch")) for each in ROUTES],
+    indirect=["tokens"],
+)
+
+
+@pytest.fixture
+def tokens(request, monkeypatch):
+    """Forces a route wherever the adapters allow it, and gives a number of tokens for it."""
+
+    def groups(*args):
+        return (
+            scheduler.GROUPS if request.param == "between" and scheduler.may_group(*args) else None
+        )
+
+    def shrink(problem, experts, weights, device, ruled=scheduler.shrink):
+        several = request.param == "several slots" and scheduler.several_slots(problem, device)
+        return several or ruled(problem, experts, weights, device)
+
+    monkeypatch.setattr(scheduler, "groups", groups)
+    monkeypatch.setattr(scheduler, "shrink", shrink)
+    ops.programs.clear()
+    yield FEW if request.param == "unsorted" else MANY
+    ops.programs.clear()
 
 
 @dataclass
@@ -196,7 +228,6 @@ FORMS = {  # the arguments of `case_of`, and whether the gate is interleaved
 }
 
 
-@each_backend
 @each_route
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_of_factors(backend, tokens, form):
@@ -204,7 +235,6 @@ def test_forms_of_factors(backend, tokens, form):
     check(backend, with_random_ranks(case_of(tokens, **options)), interleaved=interleaved)
 
 
-@each_backend
 @each_route
 @pytest.mark.parametrize("weight_on_input", [False, True])
 def test_the_delta_comes_before_weights_and_biases(backend, tokens, weight_on_input):
@@ -212,7 +242,6 @@ def test_the_delta_comes_before_weights_and_biases(backend, tokens, weight_on_in
     check(backend, case_of(tokens), weight_on_input=weight_on_input, **biases)
 
 
-@each_backend
 @each_route
 def test_factors_are_indexed_after_the_expert_map(backend, tokens):
     case = case_of(tokens)
@@ -220,14 +249,12 @@ def test_factors_are_indexed_after_the_expert_map(backend, tokens):
     check(backend, case, expert_map=ints([2, -1, 0, 1, -1], torch.int32))
 
 
-@each_backend
 @each_route
 @pytest.mark.parametrize("rank,down_rank", [(1, 5), (13, 24), (72, 1), (24, 72)])
 def test_any_rank(backend, tokens, rank, down_rank):
     check(backend, with_random_ranks(case_of(tokens, rank, down_rank, listed=rank > 20)))
 
 
-@each_backend
 @each_route
 def test_one_row_of_ranks_is_clamped_for_each_projection(backend, tokens):
     case = case_of(tokens, 24, 8, listed=True)
@@ -235,13 +262,11 @@ def test_one_row_of_ranks_is_clamped_for_each_projection(backend, tokens):
     check(backend, case.poison_past_ranks())
 
 
-@each_backend
 @each_route
 def test_no_tables_mean_full_rank_and_a_scale_of_one(backend, tokens):
     check(backend, replace(case_of(tokens), scales=None))
 
 
-@each_backend
 @each_route
 def test_rank_zero_and_slots_out_of_range_leave_the_base_layer(backend, tokens, unchecked_ids):
     case = case_of(tokens)
@@ -252,7 +277,6 @@ def test_rank_zero_and_slots_out_of_range_leave_the_base_layer(backend, tokens, 
     assert_rows(case.poison_past_ranks().run(backend), base.float(), roundings=2)
 
 
-@each_backend
 @each_route
 def test_an_adapter_may_leave_out_some_projections(backend, tokens):
     case = case_of(tokens, listed=True)
@@ -260,7 +284,6 @@ def test_an_adapter_may_leave_out_some_projections(backend, tokens):
     check(backend, case.poison_past_ranks())
 
 
-@each_backend
 @each_route
 def test_any_strides(backend, tokens):
     case = with_random_ranks(case_of(tokens, listed=True))
@@ -278,7 +301,6 @@ def test_any_strides(backend, tokens):
     check(backend, case)
 
 
-@each_backend
 @each_route
 def test_a_large_scale_does_not_overflow_fp16(backend, tokens):
     """The scale times h is past fp16's range, and the delta is not."""
@@ -289,22 +311,32 @@ def test_a_large_scale_does_not_overflow_fp16(backend, tokens):
     check(backend, case)
 
 
-@each_backend
 @each_route
 def test_fp32(backend, tokens):
     check(backend, with_random_ranks(case_of(tokens, dtype=torch.float32)))
 
 
-@each_backend
-@pytest.mark.parametrize("tokens", [FEW, MANY] + [1500] * GPU)
+@each_route
 @pytest.mark.parametrize("side,index", [("a", 0), ("b", 1), ("a", 2), ("b", 2)])
 def test_a_nan_in_one_adapter_reaches_no_other_row(backend, tokens, side, index):
-    case = case_of(tokens, listed=True)
+    case = case_of(tokens * (5 if GPU and tokens == MANY else 1), listed=True)
     case.ids.clamp_(0, 2)[:, 0] = 0
     clean = case.run(backend)
     getattr(case, side)[index][1] = torch.nan
     got, spoiled = case.run(backend), case.token_slots == 1
     assert got[spoiled].isnan().all() and torch.equal(got[~spoiled], clean[~spoiled])
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif("sm90" not in KERNEL_PATHS, reason="only that path groups pairs")
+@pytest.mark.parametrize("tokens", ["between"], indirect=True)
+def test_groups_span_windows_and_rows_with_no_expert_are_in_none(tokens):
+    """One slot has several groups' rows, and an expert's pairs lie in two windows of the sort."""
+    case = with_random_ranks(case_of(max(tokens, 90), experts=2, slots=2, hidden=40, inner=24))
+    case.token_slots[::2] = 1
+    said = sg.moe.explain(*case.args, lora=case.lora, backend="sm90")
+    assert "adapt_groups" in [step.kernel for step in said.launches]
+    check("sm90", case)
 
 
 @each_backend
@@ -330,7 +362,6 @@ def test_each_chunk_has_its_own_tokens_slots(backend, monkeypatch, activation):
     assert_rows(got, expected(case), ROUNDINGS + 1)
 
 
-@each_backend
 @each_route
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_gate_or_a_norm_of_the_callers(backend, tokens, listed):
@@ -345,15 +376,17 @@ def test_a_gate_or_a_norm_of_the_callers(backend, tokens, listed):
 
 
 @needs_fp8
-@each_backend
-@pytest.mark.parametrize("tokens", [FEW, MANY] + [1500] * GPU)
+@each_route
 @pytest.mark.parametrize("listed", [False, True])
 def test_fp8_experts(backend, tokens, listed):
+    """The weights' scales are by channel if the factors are `listed`, and else in blocks."""
     case = case_of(tokens, listed=listed, hidden=256, inner=128)
     case.ranks = ints([11, 16, 13])  # at a rank near 1, some of the rows nearly cancel
     case.poison_past_ranks()
     w13, w2 = fp8(3, 256, 256), fp8(3, 256, 128)
     given = {"w13_scale": scales(3, 2, 2, size=1 / 16), "w2_scale": scales(3, 2, 1, size=1 / 11)}
+    if listed:
+        given = {name: scales(3, 256, 1, size=1 / 14) for name in given}
 
     def error(w13, w2):
         got = replace(case, w13=w13, w2=w2).run(backend, **given)
@@ -507,13 +540,13 @@ def test_prefill(backend, form, rank, inner, order):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2, 100, 1500])
-def test_a_graph_follows_new_slots_and_ranks_with_the_same_bits(tokens):
-    case = case_of(tokens, 24, experts=8, slots=5, hidden=512, inner=256)
+@pytest.mark.parametrize("count,experts", [(2, 8), (100, 8), (100, 64), (1500, 8)])
+def test_a_graph_follows_new_slots_and_ranks_with_the_same_bits(count, experts):
+    case = case_of(count, 24, experts=experts, slots=5, hidden=512, inner=256)
     case.ranks = torch.full((2, 5), 24, device=DEVICE)
     graph, got = captured(case.run)
     for _ in range(10):
-        case.ids.random_(-1, 8)
+        case.ids.random_(-1, experts)
         case.token_slots.random_(-1, 5)
         case.ranks.random_(0, 25)
         case.scales.uniform_()
@@ -523,9 +556,9 @@ def test_a_graph_follows_new_slots_and_ranks_with_the_same_bits(tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2, 100, 1500])
-def test_no_host_sync_and_the_same_bits_twice(tokens):
-    case = with_random_ranks(case_of(tokens, experts=8, hidden=512, inner=256))
+@pytest.mark.parametrize("count,experts", [(2, 8), (100, 8), (100, 64), (1500, 8)])
+def test_no_host_sync_and_the_same_bits_twice(count, experts):
+    case = with_random_ranks(case_of(count, experts=experts, hidden=512, inner=256))
     first = case.run()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -535,9 +568,9 @@ def test_no_host_sync_and_the_same_bits_twice(tokens):
     assert all(torch.equal(first, each) for each in again)
 
 
-@each_backend
-@pytest.mark.parametrize("tokens,slots", [(FEW, 3), (MANY, 3), (MANY, 1)])
-def test_each_token_has_its_own_strength(backend, tokens, slots):
+@each_route
+def test_each_token_has_its_own_strength(backend, tokens):
+    slots = 3 if backend == "sm80" or tokens == MANY else 1
     case, strengths = case_of(tokens, slots=slots), randn(tokens, dtype=torch.float32)
     choices = torch.stack([case.token_slots.int(), strengths.view(torch.int32)], 1)
     got = sg.moe.fused_experts(*case.args, lora=with_strengths(case.lora, choices), backend=backend)

@@ -30,6 +30,8 @@ KERNELS = {
     "quantize": {"quantize"},
     "activation": {"torch"},
     "combine": {"combine"},
+    "group": {"list_groups"},
+    "adapters and gate": {"adapt_groups"},
     "GEMM": GEMMS,
     "up GEMM": GEMMS,
     "down GEMM": GEMMS,
@@ -37,6 +39,7 @@ KERNELS = {
 TILED = {
     "expert_gemm": "pointer",
     "shrink": "pointer",
+    "adapt_groups": "pointer",
     "expand": "pointer",
     "tma_gemm": "tma",
     "base_product": "tma",
@@ -155,6 +158,14 @@ def test_experts(gpu, tokens, kind):
     said = sg.moe.explain(**args, gpu=gpu)
     assert said.form == ("unsorted" if tokens == 1 else "sorted")
     assert ("activation" in str(said)) == (kind == "function")
+    assert_names(said, launched(gpu, partial(sg.moe.fused_experts, **args)))
+
+
+@pytest.mark.parametrize("gpu,groups", [("H100", True), ("L4", False)])
+def test_adapters_in_decode_run_between_the_gemms_on_hopper(gpu, groups):
+    args = layer(100, "lora")
+    said = sg.moe.explain(**args, gpu=gpu)
+    assert ("adapters and gate" in [step.name for step in said.launches]) == groups
     assert_names(said, launched(gpu, partial(sg.moe.fused_experts, **args)))
 
 

@@ -11,9 +11,10 @@ from segment_gemm.cli import main
 from segment_gemm.runtime import devices
 from segment_gemm.scheduler import gpus, lora, moe
 from segment_gemm.scheduler.formats import HALF
-from segment_gemm.scheduler.tuning import H100, MIB
+from segment_gemm.scheduler.tuning import DEQUANTIZING, H100, MIB
 
 BY_MEMORY = {"memory_bytes_per_us", "prefetch_between_kernels", "prefetch_during_sort"}
+FAST = {"persistent_waves", *DEQUANTIZING}
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_an_h100_keeps_its_tuning_and_an_h200_differs_only_by_its_memory(install
     assert install("NVIDIA H100 80GB HBM3", 90, 132, 2619, 5120, 50).tuning == H100
     assert gpus.named("H100").tuning == H100
     h200 = install("NVIDIA H200", 90, 132, 3201, 6016, 60).tuning
-    assert h200 == gpus.named("H200").tuning and changed(h200) == BY_MEMORY
+    assert h200 == gpus.named("H200").tuning and changed(h200) == BY_MEMORY | FAST
     assert h200.memory_bytes_per_us == pytest.approx(4.3e6, rel=0.03)  # as a copy measures it
 
 

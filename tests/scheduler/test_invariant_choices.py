@@ -51,7 +51,7 @@ def experts(device, path):
             yield (n, k, format, group), order_of(tile, format, device, group)
             yield "rank step", moe.rank_step(64, tile, device)
             adapters = lora.LoraProblem(2 * rows, 8, 64, 2, k, 0, HALF)
-            yield "shrink", order_of(moe.shrink(adapters, 16, device).tile, HALF, device)
+            yield "shrink", order_of(moe.shrink(adapters, 16, format, device).tile, HALF, device)
 
 
 def splits_of(choice, k, device):

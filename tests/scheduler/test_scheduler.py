@@ -75,7 +75,8 @@ def test_every_family_of_rules_reads_the_devices_own_tuning():
     experts = GemmProblem(40, 128, 4096, 2048, HALF)
     assert choose(experts, H100, "sm90").tile.m == 16
     assert choose(experts, tuned(few_mean_rows=0), "sm90").tile.m == 32
-    assert not moe.sorts(40, 128, H100) and moe.sorts(40, 128, tuned(unsorted_pairs=32))
+    assert not moe.sorts(40, 128, HALF, H100)
+    assert moe.sorts(40, 128, HALF, tuned(unsorted_pairs=32))
     layer = lora.LoraProblem(rows=4096, slots=8, rank=16, slices=1, k=4096, n=4096, format=HALF)
     assert lora.shrink(layer, H100).tile.m == 64
     assert lora.shrink(layer, tuned(lora_prefill_rows=4096)).tile.m == 16

@@ -1,7 +1,6 @@
 """Today's picks, scored against the times that the sweeps saved on an H100."""
 
 import json
-import re
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -45,10 +44,6 @@ def layer_times(job):
             with present(H100) as device:
                 trials = sweep_layers.Trials(sweep_cases.from_saved(case), device)
                 pick = sweep_layers.keys_of(trials, {})
-            if job == "linear":  # the saved sweep varied neither of these
-                pick.pop("shrink", None)
-                if beside := pick.get("concurrent shrink"):
-                    pick["concurrent shrink"] = re.sub(r"registers=\d+ ", "", beside)
             same = (t["us"] for t in case["times"] if pick.items() <= (case["pick"] | t).items())
             yield next(same, None), case["times"][0]["us"]
 

@@ -181,6 +181,11 @@ def scales_at(
     FIRST: tl.constexpr = PLACE * _SLICE // ENCODING.group
     field = _field(words, step, FIRST, ENCODING)[:, None]
     scales = (_scale(field, ENCODING, dtype),)  # type: tuple[tl.tensor, ...]
+    if _COMPILED and ENCODING.scale == "e8m0" and dtype == tl.bfloat16:
+        # The same bits in one instruction, which does not share a pipe with the weights' lop3.
+        asm: tl.constexpr = f"dp4a.u32.u32 $0, $1, {128 << 8 * FIRST}, 0;"
+        bits = tl.inline_asm_elementwise(asm, "=r,r", [words[0]], tl.int32, True, 1)
+        scales = (_as(bits[:, None], dtype),)
     if ENCODING.group < _SLICE:
         scales += (_scale(_field(words, step, FIRST + 1, ENCODING)[:, None], ENCODING, dtype),)
     return scales, field

@@ -218,4 +218,6 @@ def sort(
         vector = prefetch.ptr.vector
         prefetch = prefetch._replace(count=prefetch.count // ctas // vector * vector)
     args = order, labels, tuple(tables), counts, prefetch, keys, span, run, size
+    if ctas > 2 * program.device.sms and bins < STEP:  # smaller CTAs then make one wave
+        options["warps"] = 4
     program.launch(place_keys, (ctas,), *args, PLACES=places, GROUP=GROUP, **options)

@@ -209,7 +209,7 @@ def consume(
                 accs = (one,)  # type: Any
                 if B_BOX is not None:
                     accs, after = lora_steps.added_to(
-                        accs, work, tile, shared, own, after, WHO, B_BOX
+                        accs, work, tile, shared, own, after, WHO, B_BOX, LAYOUT
                     )
                 two = epilogue.finished(work, accs, tile, DTYPE, ACTIVATION, LAYOUT, B_BOX)
                 parts = two + two
@@ -219,7 +219,7 @@ def consume(
                 )
                 if B_BOX is not None:
                     whole, after = lora_steps.added_to(
-                        (acc,), work, tile, shared, own, after, WHO, B_BOX
+                        (acc,), work, tile, shared, own, after, WHO, B_BOX, LAYOUT
                     )
                     acc = whole[0]
                 both = halves(acc) if LAYOUT == "plain" else gate_and_up(acc, LAYOUT)
@@ -238,7 +238,7 @@ def consume(
                     both = sums.first, _last_half(shared, sums, step + steps)
                     if B_BOX is not None:
                         both, after = lora_steps.added_to(
-                            both, work, tile, shared, own, after, WHO, B_BOX
+                            both, work, tile, shared, own, after, WHO, B_BOX, LAYOUT
                         )
                     parts = epilogue.finished(work, both, tile, DTYPE, ACTIVATION, LAYOUT, B_BOX)
             held, turn, step = Held(parts, count, row, end, col), turn + 1, after

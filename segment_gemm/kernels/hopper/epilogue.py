@@ -55,16 +55,17 @@ def _channel_scales(work: Work, n: gl.tensor, offset: gl.tensor, weight: gl.tens
 
 
 @gluon.jit
-def by_channel(work: Work, parts: gl.tuple, tile: gl.tuple) -> Any:
+def by_channel(work: Work, parts: gl.tuple, tile: gl.tuple, LAYOUT: gl.constexpr) -> Any:
     """Applies any channels' scales to a tile's PARTs, ahead of LoRA's stages."""
     _, _, col, weight = tile
     scaled = ()  # type: Any
     for i in gl.static_range(len(parts)):
-        part = parts[i]
-        n = col + i * PART + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
+        part, nth = parts[i], i if LAYOUT == "plain" else i % 2
+        n = col + nth * PART + gl.arange(0, PART, gl.BlockedLayout([1], [32], [4], [0]))
+        offset = 0 if LAYOUT == "plain" or i < 2 else work.schedule.N
         if work.loads.scales is not None:
             if work.loads.scales.w_shift == 0:
-                part *= _shared_out(_channel_scales(work, n, 0, weight), part)[None, :]
+                part *= _shared_out(_channel_scales(work, n, offset, weight), part)[None, :]
         scaled += (part,)
     return scaled
 

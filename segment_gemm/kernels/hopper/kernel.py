@@ -170,7 +170,6 @@ def launch(
 ) -> None:
     w, listed = product.w, product.listed
     assert not (output.epilogue and not gather), "an epilogue finds its pairs through the gather"
-    assert not (lora and product.scales) or isinstance(tiles, Dense), "see `producer.produce`"
     assert not (listed and (gather or lora)), "listed weights are for the plain GEMM"
     k = w.shape[2]
     schedule = Schedule(

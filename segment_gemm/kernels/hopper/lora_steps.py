@@ -304,12 +304,14 @@ def added_to(
     step: gl.tensor,
     WHO: gl.constexpr,
     BOX: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> Any:
     """`add`, for a consumer's sums as one tile, or as its two halves."""
     parts, whole = (), ()  # type: Any, Any
     for i in gl.static_range(len(accs)):
         parts += _split(accs[i])
-    parts, step = add(work.lora, shared, by_channel(work, parts, tile), own, step, WHO, BOX)
+    parts = by_channel(work, parts, tile, LAYOUT)
+    parts, step = add(work.lora, shared, parts, own, step, WHO, BOX)
     EACH: gl.constexpr = len(parts) // len(accs)
     for i in gl.static_range(len(accs)):
         acc = _joined(parts[i * EACH : (i + 1) * EACH])

@@ -27,6 +27,7 @@ class Shared(NamedTuple):
     w_scales: Any  # and one for each box of its weights
     notes: Any  # for LoRA: four integers for each stage
     tiles: Any  # four integers for each slot of the queue
+    first_steps: Any  # and one more, for a warp that copies scales beside LoRA's stages
     queue: Pipeline
     stages: Pipeline
 
@@ -64,6 +65,7 @@ def allocate(
         boxes_of(out_desc, 4),
         gl.allocate_shared_memory(gl.float32, [SCALED, 2 * x_desc.block_type.shape[2]], PLAIN),
         gl.allocate_shared_memory(gl.float32, [SCALED, 2], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         new_pipeline(STAGES, 1, READERS),
@@ -114,8 +116,11 @@ def announce(
     end: gl.tensor,
     code: gl.tensor,
     weight: gl.tensor,
+    first_step: gl.tensor = None,
 ) -> None:
     slot = when_empty(shared.queue, turn)
+    if first_step is not None:
+        write(shared.first_steps.index(slot), (first_step,))
     write(shared.tiles.index(slot), (row, end, code, weight))
     mbarrier.arrive(shared.queue.full.index(slot))
 
@@ -133,9 +138,11 @@ def scalars(few: gl.shared_memory_descriptor) -> Any:
 
 
 @gluon.jit
-def announced(shared: Shared, turn: gl.tensor) -> Any:
+def announced(shared: Shared, turn: gl.tensor, WITH_STEP: gl.constexpr = False) -> Any:
     slot = when_full(shared.queue, turn)
     fields = scalars(shared.tiles.index(slot))
+    if WITH_STEP:
+        fields += (scalars(shared.first_steps.index(slot))[0],)
     barrier()  # every warp has read the fields before one thread frees the slot
     mbarrier.arrive(shared.queue.empty.index(slot))
     return fields

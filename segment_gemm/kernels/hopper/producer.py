@@ -93,6 +93,8 @@ def produce(
     """It WAITS for the kernel before, if the CTA has not done so at its start."""
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
     SCALED: gl.constexpr = work.loads.scales is not None
+    # `scales.follow` cannot count LoRA's stages.
+    TELLS_STEP: gl.constexpr = SCALED and work.loads.gather is None and descs.lora_h is not None
     steps, w_desc, described, rebuilds = steps_of(work, DEPTH), descs.w, 0, 0
     tickets, problems = schedule.count_tickets(work.schedule, SCALED, SCAN_WIDTH, LAYOUT)
     turn, step, ticket = 0, 0, gl.program_id(0)
@@ -101,10 +103,8 @@ def produce(
         tile = schedule.assignment(work.schedule, tickets, problems, ticket, SCAN_WIDTH, LAYOUT)
         columns = columns_of(work, tile.col, LAYOUT)
         if (tile.col < work.schedule.N) & (tile.row < tile.end):
-            # `scales.follow` cannot count LoRA's stages. Such a product has only one weight, so it
-            # is told the tile's first step in that one's place.
-            told = step if SCALED and descs.lora_h is not None else tile.weight
-            pipeline.announce(shared, turn, tile.row, tile.end, tile.code, told)
+            told = step if TELLS_STEP else None
+            pipeline.announce(shared, turn, tile.row, tile.end, tile.code, tile.weight, told)
             turn += 1
             if tile.weight >= 0:
                 if work.loads.listed is not None:

@@ -42,10 +42,11 @@ def copy(shared: Shared, slot: gl.tensor, both: gl.tuple, step: gl.tensor) -> No
 def follow(work: Work, shared: Shared, B_BOX: gl.constexpr) -> None:
     """A warp of its own, since one that also starts the TMA loads cannot keep up."""
     turn, step, steps = 0, 0, steps_of(work, depth_of(shared.w.dtype))
-    row, end, code, weight = pipeline.announced(shared, turn)
-    while end > 0:
-        if B_BOX is not None:  # see `producer.produce`
-            step = weight
+    tile = pipeline.announced(shared, turn, B_BOX is not None)
+    while tile[1] > 0:
+        row, end, code, weight = tile[:4]
+        if B_BOX is not None:  # only the producer can count LoRA's stages
+            step = tile[4]
         if weight >= 0:
             col = code & -HALF
             both = sides(work, row, end, (col, col + HALF), code & WIDE != 0, weight)
@@ -55,4 +56,4 @@ def follow(work: Work, shared: Shared, B_BOX: gl.constexpr) -> None:
                 copies_arrive(shared.stages.full.index(slot), increment_count=False)
             step += steps
         turn += 1
-        row, end, code, weight = pipeline.announced(shared, turn)
+        tile = pipeline.announced(shared, turn, B_BOX is not None)

@@ -105,7 +105,7 @@ class ShrinkShare(NamedTuple):
 
 
 @triton.jit
-def _factor(work: ShrinkWork, share: ShrinkShare, SLICE: tl.constexpr) -> tl.tensor:
+def factor_of(work: ShrinkWork, share: ShrinkShare, SLICE: tl.constexpr) -> tl.tensor:
     ptr = work.a[SLICE].ptr + share.slot.to(tl.int64) * work.a[SLICE].stride_weight
     if work.expert_strides is not None:
         ptr += share.expert.to(tl.int64) * work.expert_strides[SLICE]
@@ -136,7 +136,7 @@ def shrink_rows(
     depth = tl.minimum(work.steps * (BLOCK_K * K_SLICES), work.K - skipped)
     total, starts, firsts = 0, (), ()  # type: Any, tuple[Any, ...], tuple[Any, ...]
     for i in tl.static_range(len(a)):
-        starts, firsts = starts + (total,), firsts + (_factor(work, share, i),)
+        starts, firsts = starts + (total,), firsts + (factor_of(work, share, i),)
         total += tl.cdiv(rank_of(work.ranks, i, slot, R), GRAIN) * GRAIN
     if work.strengths is not None:
         at = share.tokens.to(tl.int64) * work.strengths.stride

@@ -18,9 +18,10 @@ from segment_gemm.kernels.common.adapters import (
     trimmed,
 )
 from segment_gemm.kernels.common.intrinsics import pdl_wait_and_launch, prefetch_l2
+from segment_gemm.kernels.common.mainloop import pointer_product
 from segment_gemm.kernels.common.packing import coordinates_of
 from segment_gemm.kernels.common.sorting import Keys, bucket_of
-from segment_gemm.kernels.lora.shrink import ShrinkShare, ShrinkWork, shrink_rows
+from segment_gemm.kernels.lora.shrink import ShrinkShare, ShrinkWork, factor_of, shrink_rows
 
 
 class Pairs(NamedTuple):
@@ -60,6 +61,51 @@ def _clear_past_ranks(
 
 
 @triton.jit
+def _shrink_slots(
+    work: ShrinkWork,
+    share: ShrinkShare,
+    row_slots: tl.tensor,
+    AT_ONCE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GRAIN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """As `shrink_rows`, for several slots side by side, so that x is read once for them all.
+
+    `share.slot` has an entry for each column. A row keeps only the columns of its own slot.
+    """
+    WIDTH: tl.constexpr = share.slot.shape[0] // AT_ONCE // len(work.a)
+    x, a, n = work.x, work.a, tl.arange(0, share.slot.shape[0])
+    r, second = (n % WIDTH).to(tl.int64), n // WIDTH % len(a)
+    slot = tl.where(share.slot < NO_MORE, share.slot, -1)
+    ends = tl.cdiv(rank_of(work.ranks, second, slot, work.R), GRAIN) * GRAIN
+    a_rows, wanted = factor_of(work, share, 0) + r * a[0].stride_n, (slot >= 0) & (r < ends)
+    if len(a) > 1:
+        a_rows = tl.where(second > 0, factor_of(work, share, 1) + r * a[1].stride_n, a_rows)
+        if ALIGNED:  # Triton 3.9 forgets it across a select
+            a_rows = tl.multiple_of(a_rows, 16)
+    h = pointer_product(
+        x.ptr + share.sources * x.stride_row,
+        share.live,
+        x.stride_col,
+        a_rows,
+        wanted,
+        a[0].stride_k,
+        work.K,
+        BLOCK_K,
+        SWAP_AB=False,
+        PRECISION="ieee",
+    )
+    if work.strengths is not None:
+        at = share.tokens.to(tl.int64) * work.strengths.stride
+        h *= tl.load(work.strengths.ptr + at, share.live, 0.0)[:, None]
+    rows = share.targets[:, None] + (second * work.T.to(tl.int64))[None, :]
+    own = (row_slots[:, None] == slot[None, :]) & wanted[None, :]
+    own = tl.max_constancy(own, (1, GRAIN))
+    tl.store(work.partial_ptr + rows * work.R + r, h.to(work.partial_ptr.dtype.element_ty), own)
+
+
+@triton.jit
 def shrink(
     work: ShrinkWork,
     slots_ptr: tl.tensor,
@@ -75,12 +121,13 @@ def shrink(
     ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
     CLEARED: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Writes each pair's h and slot, at its place, with CLEARED zeros past the rank.
 
-    A tile has `columns * lanes` CTAs, and the lanes take its slots in turn. With no table, each
-    pair is a tile.
+    A tile has `columns * lanes` CTAs, and the lanes take its slots in turn, AT_ONCE at a time.
+    With no table, each pair is a tile.
     """
     pdl_wait_and_launch(PDL)
     work, pairs = work, pairs  # or Triton 3.6 loses a nested constant inside a branch
@@ -124,28 +171,29 @@ def shrink(
             sources = places if pairs.share is None else (own // pairs.share).to(tl.int64)
             slot, nth = next_slot(slots, -1), 0
             while slot < NO_MORE:
+                first, each = slot, slot
+                for i in tl.static_range(1, AT_ONCE):
+                    slot = next_slot(slots, slot)
+                    each = tl.where(tl.arange(0, BLOCK_N) // (BLOCK_N // AT_ONCE) == i, slot, each)
                 if nth % lanes == lane:
-                    shrink_rows(
-                        work,
-                        ShrinkShare(
-                            slot,
-                            entry.weight,
-                            tokens,
-                            sources,
-                            places,
-                            slots == slot,
-                            column,
-                            columns,
-                            0 * tile,
-                        ),
-                        BLOCK_N,
-                        BLOCK_K,
-                        SWAP_AB,
-                        K_SLICES,
-                        GRAIN,
-                        ALIGNED,
-                        PRECISION,
+                    live, expert = (first <= slots) & (slots <= slot), entry.weight
+                    share = ShrinkShare(
+                        each, expert, tokens, sources, places, live, column, columns, 0 * tile
                     )
+                    if AT_ONCE > 1:
+                        _shrink_slots(work, share, slots, AT_ONCE, BLOCK_K, GRAIN, ALIGNED)
+                    else:
+                        shrink_rows(
+                            work,
+                            share,
+                            BLOCK_N,
+                            BLOCK_K,
+                            SWAP_AB,
+                            K_SLICES,
+                            GRAIN,
+                            ALIGNED,
+                            PRECISION,
+                        )
                 slot, nth = next_slot(slots, slot), nth + 1
 
 

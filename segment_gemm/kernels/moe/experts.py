@@ -186,6 +186,7 @@ def expert_gemm(
 def combine(
     out: Matrix,
     rows: Matrix,
+    deltas: Matrix,
     places_ptr: tl.tensor,
     keys: Keys,
     weights: Matrix,
@@ -196,7 +197,7 @@ def combine(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """out[i] = the sum of weight * (row + bias) over pairs [i, i + 1) * TERMS, first to last.
+    """out[i] = the sum of weight * (row + delta + bias) over pairs [i, i + 1) * TERMS, in order.
 
     `dropped` is N to discard the rows once they are read, and otherwise 0.
     """
@@ -214,12 +215,19 @@ def combine(
             found += (tl.load(places_ptr + pair),)
     if places_ptr is None:
         pdl_wait_and_launch(PDL)
-    loaded = ()  # type: tuple[Any, ...]
+    loaded, added = (), ()  # type: tuple[Any, ...], tuple[Any, ...]
     for term in tl.static_range(TERMS):
         source = rows.ptr + found[term].to(tl.int64) * rows.stride_row + n * rows.stride_col
-        loaded += (tl.load(source, (n < N) & (found[term] >= 0), 0.0),)
+        exists = (n < N) & (found[term] >= 0)
+        # Rows that the GEMM has just written stay in L2, if those already summed leave it first.
+        loaded += (tl.load(source, exists, 0.0, eviction_policy="evict_first"),)
+        if deltas is not None:
+            source = deltas.ptr + found[term].to(tl.int64) * deltas.stride_row + n
+            added += (tl.load(source, exists, 0.0),)
     for term in tl.static_range(TERMS):
         pair, used, row = i * TERMS + term, found[term] >= 0, loaded[term].to(tl.float32)
+        if deltas is not None:
+            row += added[term].to(tl.float32)
         if bias is not None:
             expert = bucket_of(keys, pair).to(tl.int64)
             biases = bias.ptr + expert * bias.stride_row + n.to(tl.int64) * bias.stride_col

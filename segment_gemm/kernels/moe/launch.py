@@ -20,6 +20,7 @@ from segment_gemm.scheduler.menus import GemmProblem
 from segment_gemm.scheduler.tiles import Tile, ceil_div, grid_size, max_tiles
 
 from . import experts
+from .groups import Between
 from .lora import ProjectionLora
 
 SORTED = Note("sorted", "enough (token, expert) pairs share an expert to repay sorting them")
@@ -111,7 +112,7 @@ def _why_pointer_kernel(step: PairGemm) -> str:
         return "only the pointer kernel takes weights' scales in 1x128 blocks"
     if step.share and (reason := why_not_copied(step.x)):
         return reason
-    if step.lora and (step.scales or step.packed or not step.lora.suits_gluon(step.layout)):
+    if step.lora and (step.packed or not step.lora.suits_gluon(step.layout)):
         return "only the pointer kernel takes these adapters with these weights"
     # The Gluon kernel takes one scale for each 128 columns of the gate, and of its partner.
     whole_blocks = step.layout == "halves" and step.out.shape[1] % SCALE_BLOCK == 0
@@ -234,6 +235,7 @@ def _combine(
     program: Program,
     call: calls.Project[Operand],
     rows: Operand,
+    deltas: Operand | None,
     places: Operand | None,
     keys: sorting.Keys,
 ) -> None:
@@ -248,6 +250,7 @@ def _combine(
         (count * ceil_div(width, choice.columns),),
         matrix(call.out),
         matrix(rows),
+        matrix(deltas) if deltas else None,
         places,
         keys,
         _loose(call.late),
@@ -260,7 +263,12 @@ def _combine(
     )
 
 
-def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) -> None:
+def _run(
+    program: Program,
+    steps: list[PairGemm],
+    last: calls.Project[Operand],
+    between: Between | None = None,
+) -> None:
     """Sort the pairs, run the steps, and sum the last one's rows into the output of `last`."""
     keys = sorting.keys_of(last.topk_ids, last.w.shape[0], last.expert_map)
     pairs, device = keys.count, program.device
@@ -270,7 +278,7 @@ def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) 
     ]
     routes: list[experts.Sorted | sorting.Keys] = [keys] * len(steps)
     order = places = None
-    is_sorted = scheduler.sorts(pairs, keys.buckets, device)
+    is_sorted = scheduler.sorts(pairs, keys.buckets, last.format, device)
     program.form = program.form or (SORTED if is_sorted else UNSORTED)
     if is_sorted:
         order, places = program.scratch(torch.int32, pairs), program.scratch(torch.int32, pairs)
@@ -281,13 +289,18 @@ def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) 
         ]
         routes = [experts.Sorted(table.ptr, order) for table in tables]
         tables += [step.lora.table for step in steps if step.lora and step.lora.table]
+        tables += [between.table] if between else []
         prefetch = _first_weights(steps[0].w, pairs, device) if program.path == "sm90" else None
         program.announce("sort", "it groups the pairs by expert, and lists the GEMMs' tiles")
         sorting.sort(program, keys, order, places, tables, places=True, prefetch=prefetch)
+        if between:
+            between.list_groups(program, keys, order, places)
     names = ["GEMM"] if len(steps) == 1 else ["up GEMM", "down GEMM"]
     for name, step, tile, why, row_tiles, route in zip(
         names, steps, tiles, reasons, bounds, routes, strict=True
     ):
+        if between and order and step is steps[-1]:
+            between.launch(program, order)
         if step.lora:
             step.lora.shrink(program, keys, order, places, step.share, tile)
         if step.quantize:
@@ -306,13 +319,14 @@ def _run(program: Program, steps: list[PairGemm], last: calls.Project[Operand]) 
             sm90.launch(program, step.product, route.table, tile, ctas)
         else:
             _gluon_gemm(program, step, tile, route)
-    _combine(program, last, steps[-1].out, places, keys)
+    _combine(program, last, steps[-1].out, between.deltas if between else None, places, keys)
 
 
 def _scratch_per_token(call: calls.FusedExperts[Operand]) -> int:
     top_k, (_, hidden, inner) = call.topk_ids.shape[1], call.w2.shape
-    ranks = sum(a.shape[2] for a in call.lora.a) if call.lora else 0
-    columns = hidden + inner + ranks
+    columns = hidden + inner
+    if call.lora:  # at most, what passes between the GEMMs and their adapters
+        columns += max(sum(a.shape[2] for a in call.lora.a), call.w13.shape[1] + hidden)
     size = top_k * columns * call.x.dtype.itemsize
     if call.format.scaled:  # quantised rows, and 4 bytes of scale for each 128 of them
         size += (top_k * inner + hidden) * 33 // 32
@@ -331,11 +345,15 @@ def fused_experts(program: Program, call: calls.FusedExperts[Operand]) -> None:
         up, down = call.up(h, start, length), call.down(h, start, length)
         epilogue = Epilogue(_loose(up.early), top_k, _loose(up.bias), gate.alpha, gate.limit)
         gated = PairGemm(h, up.x, up.w.values, top_k, epilogue, gate.activation, gate.layout)
+        between = Between.of(program, call, up, epilogue) if program.path == "sm90" else None
+        if between:
+            gated = PairGemm(between.gate_up, up.x, up.w.values, top_k)
+            up, down = replace(up, lora=None), replace(down, lora=None)
         steps = [
             _completed(program, gated, up),
             _completed(program, PairGemm(rows, h, down.w.values), down),
         ]
-        _run(program, steps, down)
+        _run(program, steps, down, between)
 
 
 def project(program: Program, call: calls.Project[Operand]) -> None:

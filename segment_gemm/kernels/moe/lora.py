@@ -51,7 +51,7 @@ class ProjectionLora(NamedTuple):
         (slots, _, rank, k), slices = adapters.a[0].shape, len(adapters.a)
         pairs, experts = math.prod(call.topk_ids.shape), call.w.shape[0]
         problem = LoraProblem(pairs, slots, rank, slices, k, 0, format_of(x.dtype))
-        choice, table = scheduler.shrink(problem, experts, program.device), None
+        choice, table = scheduler.shrink(problem, experts, call.format, program.device), None
         if not choice.by_pair:
             tiles = max_tiles(pairs, experts, choice.tile.m)
             table = sorting.TileTable(packing.new_table(program, tiles), choice.tile.m)
@@ -134,6 +134,7 @@ class ProjectionLora(NamedTuple):
                 choice.lanes,
                 **launch.shrink_constants(program, tile, a),
                 CLEARED=CLEARED_RANKS if gemm.kernel == "gluon" and self.ends_at_rank else 0,
+                AT_ONCE=choice.at_once,
                 warps=tile.warps,
                 stages=tile.stages,
                 registers=choice.registers,

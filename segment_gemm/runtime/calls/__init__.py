@@ -23,5 +23,6 @@ from .lora import LoraShrink as LoraShrink
 from .lora import TokenSlots as TokenSlots
 from .moe import Adapters as Adapters
 from .moe import FusedExperts as FusedExperts
+from .moe import Gate as Gate
 from .moe import Project as Project
 from .moe import Route as Route

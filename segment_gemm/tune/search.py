@@ -16,10 +16,13 @@ from .cases import Case
 from .trials import SHAPING, Trials, compile_all
 
 # Each range of rows is searched at its end, which is also where engines pad their batches to.
-ENDS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
-RANGES = [(low + 1, high) for low, high in pairwise((0, *ENDS, 1536, 2048, 3072, 4096, 8192))]
+ENDS = 1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64)
+ENDS += *range(1024, 1536, 128), 1536, 1792, 2048, 2560, 3072, 4096, 8192
+RANGES = [(low + 1, high) for low, high in pairwise((0, *ENDS))]
 NOISE = 1.015  # between two timings of one graph
 HOPELESS = 1.25  # no tiles make up for a form that is this far behind
+OTHER_FORM = 1.03  # a form that is this much faster at a range's start has the range halved
+LEAST_HALF = 16  # rows
 PASSES = 5  # of the rules' choices and a winner, in turn
 
 
@@ -99,6 +102,22 @@ def tune_range(layer: Case, first: int, last: int, device: torch.device) -> Resu
     return Result(name, Steps(served, last, best), statistics.median(gains))
 
 
+def tune_halves(layer: Case, first: int, last: int, device: torch.device) -> list[Result]:
+    """Our tiles take the same time all along a range, and cuBLAS's time follows the rows. So where
+    another form wins at its start, the lower half is tuned again, as a range of its own."""
+    whole, middle = tune_range(layer, first, last, device), (first + last) // 2
+    if middle - first + 1 < LEAST_HALF:
+        return [whole]
+    trials, steps = Trials(layer.at(first), device), whole.steps
+    serving = steps.choices if steps and steps.first == first else {}
+    passes = trials.times(serving, *trials.starts(), passes=3)
+    own, *others = map(statistics.median, zip(*passes, strict=True))
+    if own < OTHER_FORM * min(others):
+        return [whole]
+    upper = steps and steps._replace(first=max(steps.first, middle + 1))
+    return [*tune_halves(layer, first, middle, device), whole._replace(steps=upper)]
+
+
 def tune(layers: Sequence[Case], device: torch.device, tokens: Sequence[int] = ()) -> Results:
     """In the ranges that hold any of `tokens`, or with none, in all."""
     if beyond := [count for count in tokens if count > RANGES[-1][1]]:
@@ -110,11 +129,11 @@ def tune(layers: Sequence[Case], device: torch.device, tokens: Sequence[int] = (
     with measure.side_stream(device), torch.no_grad():
         for each in tqdm(todo, "timing", unit="step", leave=False, disable=None):
             try:
-                result = tune_range(*each, device)
+                found = tune_halves(*each, device)
             except torch.OutOfMemoryError:
                 advice = "stop other work on it, lower --rank or --adapters, or raise --tp"
                 raise ValueError(f"the GPU is out of memory at {each[2]} rows; {advice}") from None
-            results.setdefault(result.layer, []).append(result)
+            results.setdefault(found[0].layer, []).extend(found)
     return results
 
 

@@ -21,7 +21,7 @@ from segment_gemm.runtime.tuning_file import Steps
 from segment_gemm.scheduler import gpus
 from segment_gemm.tune import search
 from segment_gemm.tune.cases import Case, layers_of
-from segment_gemm.tune.trials import Trials, compile_all
+from segment_gemm.tune.trials import SHAPING, Trials, compile_all
 
 STEP = Step("", 1, 0, slots=8, active=8, rank=16)
 LAYER = Case("linear", STEP, 4096, (4096,))
@@ -43,7 +43,7 @@ def wrong_options(cases, path, share=1.0):
         compile_all(every, DEVICE)
     for trials in every:
         for start in trials.starts():
-            others = {k: v for k, v in trials.others(start).items() if k not in ("form", "sort")}
+            others = {k: v for k, v in trials.others(start).items() if k not in SHAPING}
             columns = [rng.sample(options, len(options)) for options in others.values()]
             for nth in range(math.ceil(max(map(len, columns)) * share)):
                 picks = {k: v[nth] for k, v in zip(others, columns, strict=True) if nth < len(v)}
@@ -119,6 +119,17 @@ def test_a_winner_serves_only_the_rows_and_traffic_on_which_it_is_no_slower(cloc
     assert search.tune_range(LAYER, 385, 512, clock.device).steps == Steps(480, 512, STREAMED)
     clock(lambda case, choices: 100 + has(choices, STREAMED) * (-9 if case.step.singles else 3))
     assert search.tune_range(LAYER, 385, 512, clock.device).steps is None
+
+
+def test_a_range_is_halved_where_another_form_wins_at_its_start(clock):
+    def us(case, choices):
+        if choices.get("form") == "unfused":
+            return 100 + (case.step.tokens - 100)
+        return 120 - 10 * has(choices, STREAMED)
+
+    clock(us)
+    found = [each.steps for each in search.tune_halves(LAYER, 65, 128, clock.device)]
+    assert found == [Steps(65, 96, {"form": "unfused"}), Steps(97, 128, STREAMED)]
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 
@@ -32,6 +32,10 @@ class Hook(NamedTuple):
             return f"{self.path} takes other arguments ({error})"
         unknown = sorted(signature.parameters.keys() - call.arguments.keys())
         return f"{self.path} has a new parameter, {unknown[0]}" if self.replaced and unknown else ""
+
+
+def first_change(hooks: Iterable[Hook]) -> str:
+    return next(filter(None, map(Hook.why_not, hooks)), "")
 
 
 def tried(why_not: Callable[..., str], *args: Any) -> str:

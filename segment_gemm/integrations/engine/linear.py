@@ -90,6 +90,14 @@ class Use(NamedTuple):
     w_scale: Tensor | None = None
     x_scale: str = ""  # if the engine passes its own FP8 rows, "row" or "tensor": what has a scale
 
+    def run(self, x: Tensor, base: Callable[[], Tensor]) -> Tensor:
+        """`base` is the engine's own product. Mamba's has further columns, with no adapter."""
+        if self.weight is not None and (self.w_scale is None or fuses_fp8(len(x))):
+            return self.adapters.linear(x, self.weight, self.bias, self.w_scale)
+        y = base()
+        self.adapters.add_delta(y[:, : sum(b.shape[-2] for b in self.adapters.b)], x)
+        return y
+
     def kind(self) -> tuple[Any, ...]:
         """Equal for layers that launch the same kernels."""
         values, scales, encoding, _ = fields_of(self.weight, self.w_scale, "w_scale")

@@ -39,3 +39,20 @@ class Steps:
         padded.numpy()[:tokens] = token_slots
         held.copy_(padded, non_blocking=True)
         lora.plan(held[:tokens], self.plan.num_slots, out=self.plan)
+
+
+class RankedSteps(Steps):
+    """With each slot's rank, for an engine whose own table moves, or may be unaligned."""
+
+    def __init__(self, capacity: int, slots: int, device: torch.device) -> None:
+        super().__init__(torch.empty(capacity, dtype=torch.int32, device=device), slots)
+        self.ranks, self._held = self.token_slots.new_zeros(slots), (b"", [0] * slots)
+
+    def hold(self, token_slots: np.ndarray, ranks: list[int]) -> None:
+        """Nothing is launched for a step that has the adapters of the one before."""
+        if (new := (token_slots.tobytes(), [*ranks])) != self._held:
+            own = self.ranks
+            staged = torch.tensor(ranks, dtype=own.dtype, device="cpu", pin_memory=own.is_cuda)
+            own.copy_(staged, non_blocking=True)
+            self.fill(token_slots)
+            self._held = new

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.lora.utils import get_batch_token_counts
+from sglang.srt.model_executor.runner_utils.capture_mode import get_is_capture_mode
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from segment_gemm.runtime.devices import is_batch_invariant
 
-from ..engine.steps import Steps
+from ..engine.steps import RankedSteps as Step
 
 BACKENDS = ("csgmv", "triton", "triton_v2")
 EAGER_ROWS = 16384  # at first. The kernels are compiled for up to this many
@@ -32,23 +33,6 @@ def why_not(manager: Any) -> str:
     return next((why for why, holds in obstacles.items() if holds), "")
 
 
-class Step(Steps):
-    """With each slot's rank. SGLang's own table moves, and may be unaligned."""
-
-    def __init__(self, capacity: int, slots: int, device: torch.device) -> None:
-        super().__init__(torch.empty(capacity, dtype=torch.int32, device=device), slots)
-        self.ranks, self._held = self.token_slots.new_zeros(slots), (b"", [0] * slots)
-
-    def hold(self, token_slots: np.ndarray, ranks: list[int]) -> None:
-        """Most decode steps have the adapters of the one before, and then nothing is launched."""
-        if (new := (token_slots.tobytes(), [*ranks])) != self._held:
-            own = self.ranks
-            staged = torch.tensor(ranks, dtype=own.dtype, device="cpu", pin_memory=own.is_cuda)
-            own.copy_(staged, non_blocking=True)
-            self.fill(token_slots)
-            self._held = new
-
-
 class Batch:
     """The back end still prepares its own metadata, for the layers that stay with it.
 
@@ -62,6 +46,7 @@ class Batch:
         self._init_prefill = backend.init_prefill_cuda_graph_batch_info
         self._kept: list[Step] = []  # another stream may still be reading one that is outgrown
         self.step = self._eager = self._new_step(EAGER_ROWS)
+        self._last: object = None  # what the last batch was prepared from
         # Our kernels then serve every batch, since a row's bits may differ on SGLang's.
         backend.skip_inactive_dense_lora &= not is_batch_invariant()
         backend.prepare_lora_batch = self.prepare
@@ -75,6 +60,7 @@ class Batch:
 
     def init_decode(self, max_bs_in_cuda_graph: int, num_tokens_per_req: int) -> None:
         self._init_decode(max_bs_in_cuda_graph, num_tokens_per_req)
+        self._last = None
         self._decode = self._new_step(max_bs_in_cuda_graph * num_tokens_per_req)
 
     def init_prefill(self, max_num_tokens: int, max_num_requests: int | None = None) -> None:
@@ -91,8 +77,13 @@ class Batch:
         use_prefill_cuda_graph: bool = False,
     ) -> None:
         graphs = use_decode_cuda_graph, use_prefill_cuda_graph
-        self._prepare(forward_batch, weight_indices, lora_ranks, scalings, *graphs)
         tokens, lengths = get_batch_token_counts(forward_batch)
+        given = [*weight_indices], [*lora_ranks], [*scalings], tokens, graphs
+        replays = use_decode_cuda_graph and not get_is_capture_mode()
+        if replays and given == self._last and self.backend.batch_info is not None:
+            return  # the graph's metadata is all in place, and the host often bounds such a step
+        self._last = None
+        self._prepare(forward_batch, weight_indices, lora_ranks, scalings, *graphs)
         if forward_batch.forward_mode.is_extend_without_speculative():
             lengths = forward_batch.extend_seq_lens_cpu
         if any(graphs):
@@ -107,3 +98,4 @@ class Batch:
         self.step.idle = not (any(graphs) or is_batch_invariant()) and max(slots, default=-1) < 0
         if not self.step.idle:
             self.step.hold(np.repeat(np.array(slots, np.int32), lengths), lora_ranks)
+        self._last = given

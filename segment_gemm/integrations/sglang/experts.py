@@ -9,6 +9,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from segment_gemm import moe
 from segment_gemm.scheduler.formats import SCALE_BLOCK as BLOCK
 
+from ..engine.experts import warm_up
 from ..engine.slots import store_rank_first
 from .batch import Batch
 
@@ -96,7 +97,7 @@ class Experts:
             halves = (b[:, :, ::2], b[:, :, 1::2]) if by_turns else b.chunk(slices, 2)
             self.factors = a.chunk(slices, 2), halves, *down
 
-    def _options(self, held: Any, batch: Batch | None) -> dict[str, Any]:
+    def options(self, held: Any, batch: Batch | None) -> dict[str, Any]:
         step = batch and batch.step
         return {
             "activation": self.activation,
@@ -124,27 +125,16 @@ class Experts:
             w13_scale=held.w13_scale,
             w2_scale=held.w2_scale,
             **self.numbers,
-            **self._options(held, batch),
+            **self.options(held, batch),
         )
         return StandardCombineInput(hidden_states=y)
 
-    def warm_up(self, warmed: set[object]) -> None:
-        """Layers of one shape are `warmed` once."""
-        config = self.layer.moe_runner_config
-        held = self.layer.quant_method.get_triton_quant_info(self.layer)
-        sizes = *held.w2_weight.shape, config.top_k, config.params_dtype
-        bias, dtype = held.b13 is not None, held.w2_weight.dtype
-        stored = {"gated": config.is_gated, "bias": bias, "weight_dtype": dtype}
-        for batch in dict.fromkeys((None, self.batch)):
-            key = sizes, batch, *stored.values(), *self._options(held, None).values()
-            if key not in warmed:
-                warmed.add(key)
-                moe.warmup(*sizes, **stored | self._options(held, batch))
-
 
 def take_over(layer: Any, adapted: Any | None, batch: Batch | None, warmed: set[object]) -> None:
-    experts = Experts(layer, adapted, batch)
-    experts.warm_up(warmed)
+    experts, config = Experts(layer, adapted, batch), layer.moe_runner_config
+    held = layer.quant_method.get_triton_quant_info(layer)
+    options = experts.options(held, experts.batch) | {"bias": held.b13 is not None}
+    warm_up((held.w13_weight, held.w2_weight), config.top_k, config.params_dtype, options, warmed)
     layer.run_moe_core = experts.run
     if adapted is not None and not adapted._lora_runner_backend.is_lora():
         adapted._lora_runner.run = experts.run  # the older back ends go round the layer's forward

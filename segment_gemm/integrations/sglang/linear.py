@@ -4,7 +4,7 @@ SGLang packs the slices of A by each adapter's own rank. We have its pool space 
 rank instead, which its own kernels would misread. So either all these layers are ours, or none is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 
-from ..engine.linear import Adapters, Use, fuses_fp8, warm_up
+from ..engine.linear import Adapters, Use, warm_up
 from ..engine.slots import store_rank_first
 from .batch import Batch
 
@@ -77,7 +77,7 @@ class Linear:
         widths = [end - start for start, end in pairwise(layer.lora_offsets)]
         factors = a.split(b.shape[2], 1), b.split(widths, 1)
         self.adapters = cache(lambda step: Adapters(step, *factors, step.ranks))
-        self.base, self.fused, self.columns = base, is_fused(layer), sum(widths)
+        self.base, self.fused = base, is_fused(layer)
         # Only the first rank of a row-parallel layer adds the bias.
         by_rows = type(layer) is layers.RowParallelLinearWithLoRA
         first = not by_rows or get_group_rank_size(base.tp_group)[0] == 0
@@ -89,16 +89,6 @@ class Linear:
         bias = self.base.bias if self.adds_bias else None
         return Use(self.adapters(step), weight, bias, w_scale=scale)
 
-    def __call__(self, x: Tensor, base_fn: Callable[[], Tensor], step: Any) -> Tensor:
-        if step.idle:
-            return base_fn()
-        use = self.use(step)
-        if use.weight is not None and (use.w_scale is None or fuses_fp8(len(x))):
-            return use.adapters.linear(x, use.weight, use.bias, use.w_scale)
-        y = base_fn()  # Mamba's input projection has further columns, with no adapter
-        use.adapters.add_delta(y[:, : self.columns], x)
-        return y
-
 
 def take_over(linears: dict[str, Any], manager: Any, batch: Batch) -> None:
     stock = manager.lora_backend.forward_with_base
@@ -107,7 +97,7 @@ def take_over(linears: dict[str, Any], manager: Any, batch: Batch) -> None:
     def forward_with_base(layer: Any, x: Tensor, base_fn: Any, *args: Any, **options: Any) -> Any:
         if layer not in ours:  # an embedding or the head: one slice, so the layouts agree
             return stock(layer, x, base_fn, *args, **options)
-        y = ours[layer](x, base_fn, batch.step)
+        y = base_fn() if batch.step.idle else ours[layer].use(batch.step).run(x, base_fn)
         return all_reduce(y) if (all_reduce := options.get("all_reduce")) else y
 
     warm_up([each.use(batch.step) for each in ours.values()])

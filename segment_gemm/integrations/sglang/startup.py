@@ -6,7 +6,6 @@ the layer to SGLang. A failure after that stops start-up, since the ranks could 
 """
 
 import logging
-from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -17,12 +16,13 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from segment_gemm.runtime import devices
 
 from ..engine import ranks
-from ..engine.hooks import Hook, tried
+from ..engine.hooks import Hook, first_change, tried
 from . import adapters
 from .switch import SWITCH
 
 logger = logging.getLogger(__name__)
 NOTHING = "segment_gemm takes over nothing, as %s."
+CHANGED = f"in SGLang {sglang.__version__}, "
 
 _LORA, _MOE = "sglang.srt.lora", "sglang.srt.layers.moe"
 _BACKEND = f"{_LORA}.backend.base_backend:BaseLoRABackend"
@@ -47,15 +47,10 @@ def register(parts: tuple[str, ...]) -> None:
         Hook(f"{_LORA}.lora:LoRAAdapter._process_weight", 4, replaced=True): adapters.read_tensor,
         Hook(f"{_LORA}.lora:LoRAAdapter._normalize_weights", 1, replaced=True): adapters.stack,
     }
-    if why := _changed(joined):
-        return logger.warning(NOTHING, why)
+    if why := first_change(joined):
+        return logger.warning(NOTHING, CHANGED + why)
     for hook, ours in joined.items():
         HookRegistry.register(hook.path.replace(":", "."), ours, HookType.AROUND)
-
-
-def _changed(hooks: Iterable[Hook]) -> str:
-    why = next(filter(None, map(Hook.why_not, hooks)), "")
-    return why and f"in SGLang {sglang.__version__}, {why}"
 
 
 def join(parts: tuple[str, ...], initialize: Any, runner: Any) -> None:
@@ -78,8 +73,8 @@ def why_not(runner: Any) -> str:
         return "its kernels are tuned only for Hopper GPUs"
     if get_exec().graph.cuda_graph_persistence:
         return "cuda_graph_persistence is set, and a saved graph may hold SGLang's kernels"
-    if why := _changed(HOOKS):
-        return why
+    if why := first_change(HOOKS):
+        return CHANGED + why
     import_module(f"{__package__}.takeover")
     return ""
 

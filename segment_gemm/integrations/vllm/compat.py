@@ -5,7 +5,7 @@ from typing import Any
 
 import vllm
 
-from ..engine.hooks import Hook
+from ..engine.hooks import Hook, first_change
 
 _LORA, _MOE = "vllm.lora.layers", "vllm.model_executor.layers.fused_moe"
 _BASE = "vllm.model_executor.layers.linear"
@@ -95,7 +95,7 @@ LACKS = {(0, 34): ("maybe_skip_for_requantization_source", "get_moe_backends", "
 
 def why_not(part: str) -> str:
     needed = (hook for parts, hooks in HOOKS.items() if part in parts.split() for hook in hooks)
-    return next(filter(None, map(Hook.why_not, needed)), "")
+    return first_change(needed)
 
 
 def has_plain_forward(layer: Any) -> bool:

@@ -11,6 +11,7 @@ from segment_gemm import moe
 from segment_gemm.moe.experts import DEFAULT_ALPHA, DEFAULT_LIMIT
 from segment_gemm.weights.packed import PackedWeights
 
+from ..engine.experts import warm_up
 from ..engine.slots import store_rank_first
 from . import compat
 from .batch import track_ranks
@@ -94,8 +95,9 @@ class Experts(TritonExperts):
     any other that is given a value is such a thing: `post_gemm2_hook` or `defer_finalize`, say.
     """
 
-    READ = ("moe_config", "quant_config", "activation_config", "_lora_context", "packed")
+    READ = "moe_config quant_config activation_config _lora_context packed row_dtype".split()
     packed: tuple[PackedWeights, ...] = ()  # w13 and w2, in a 4-bit layer
+    row_dtype: torch.dtype | None = None
 
     def __init__(self, moe_config: Any, quant_config: Any, **options: Any) -> None:
         super().__init__(moe_config, quant_config, **options)
@@ -161,6 +163,7 @@ class Experts(TritonExperts):
             w2_scale=self.w2_scale,
             expert_map=call["expert_map"],
             lora=None if idle else _adapters(context),
+            row_dtype=self.row_dtype,
             out=call["output"],
         )
 
@@ -197,7 +200,6 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
     """`adapted` is the `FusedMoEWithLoRA` around it. Layers of one shape are `warmed` once."""
     kernel, config = _kernel_of(layer), layer.moe_config
     gate = gate_of(config.activation.value, kernel.activation_config)
-    choices: list[moe.ExpertLora | None] = [None]
     if adapted is not None:
         context = kernel._lora_context
         adapted.punica_wrapper.expert_ranks[id(context)] = track_ranks(adapted)
@@ -205,25 +207,16 @@ def take_over(layer: Any, adapted: Any | None, warmed: set[object]) -> None:
         # last, or a tile would load their columns one by one.
         apart = gate.interleaved and len(context.w13_lora_b_stacked) == 2
         store_rank_first(context.w2_lora_b_stacked + (() if apart else context.w13_lora_b_stacked))
-        choices.append(_adapters(context))
     held = kernel.packed or (layer.w13_weight, layer.w2_weight)
-    count, hidden, inner = held[1].shape
-    sizes = count, hidden, inner, config.experts_per_token, config.in_dtype
-    options: dict[str, Any] = {
+    options = {
         "activation": gate.activation,
         "interleaved": gate.interleaved,
-        "gated": config.activation.is_gated,
         "bias": kernel.w1_bias is not None,
         "expert_map": layer.expert_map is not None,
-        "device": layer.w2_weight.device,
+        "row_dtype": kernel.row_dtype,
+        "lora": None if adapted is None else _adapters(kernel._lora_context),
     }
-    stored = tuple(w.encoding if kernel.packed else w.dtype for w in held)
-    shared = sizes, stored, *options.values()
-    options |= {"packed": held} if kernel.packed else {"weight_dtype": layer.w2_weight.dtype}
-    for lora in choices:
-        if (key := (shared, lora is None)) not in warmed:
-            warmed.add(key)
-            moe.warmup(*sizes, **options, lora=lora)
+    warm_up(held, config.experts_per_token, config.in_dtype, options, warmed)
 
 
 def _select_unquantized(moe_config: Any) -> tuple[Any, type | None]:

@@ -60,10 +60,11 @@ class VllmMethod(NamedTuple):
 
 
 def why_not_settings(layer: Any, **others: Any) -> str:
-    """The first setting under which a layer's weights must stay in vLLM's layout."""
+    """The first setting under which a layer's weights must stay in vLLM's layout. `others` are
+    further ones, or take the place of these."""
     settings = get_current_vllm_config()
     offload = settings.offload_config
-    options = others | {
+    options = {
         "fully_sharded_loras": settings.lora_config and settings.lora_config.fully_sharded_loras,
         # These ask for another precision.
         "quantization_config": layer.quant_config.online_quantization_config,
@@ -77,7 +78,7 @@ def why_not_settings(layer: Any, **others: Any) -> str:
         "model_share_config": getattr(settings, "model_share_config", None),
         "VLLM_RELOAD_MODE=direct": envs.VLLM_RELOAD_MODE == "direct",
     }
-    return next((f"{name} is set" for name, value in options.items() if value), "")
+    return next((f"{name} is set" for name, value in (options | others).items() if value), "")
 
 
 def _why_not_bits(bits: int) -> str:
@@ -114,6 +115,7 @@ SERVED = {
     ),
     f"{METHODS}.mxfp4:PackedMxfp4MoEMethod": _MXFP4,
     f"{_CT_MOE}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod": _MXFP4,
+    f"{_CT_MOE}_w4a8_mxfp4:CompressedTensorsW4A8Mxfp4MoEMethod": _MXFP4,
     f"{_CT_MOE}_wna16:CompressedTensorsWNA16MoEMethod": _INT4,
     f"{METHODS}.auto_awq:AutoAWQMoEMethod": _AWQ,
     f"{METHODS}.auto_gptq:AutoGPTQMoEMethod": _GPTQ,

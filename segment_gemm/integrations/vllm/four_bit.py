@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm import platforms
 
 from ..engine.hooks import tried
 from . import compat, experts
-from .compat import RoutedExperts, biased_moe_quant_config, make_moe_kernel, round_up
+from .compat import RoutedExperts, biased_moe_quant_config, make_moe_kernel, quant_utils, round_up
 from .formats import VllmMethod, method_of, why_not_settings
 from .switch import SWITCH
 
@@ -22,12 +23,37 @@ _WAY_OUT = f"Set {SWITCH}=lora,moe, so that segment_gemm leaves them to vLLM."
 _stock_method, _stock_refusal = RoutedExperts._get_quant_method, compat._module_refusal
 
 
+def _rows_asked_for(layer: Any, method: Any) -> tuple[Any, bool]:
+    """vLLM's key for the rows' format, or None, and whether `quantization_config` asks for more.
+
+    The user's word goes before the checkpoint's. A checkpoint's 4-bit rows stay in 16 bits, as they
+    do in vLLM on Hopper.
+    """
+    if (online := layer.quant_config.online_quantization_config) is None:
+        key = getattr(method, "activation_key", None)
+        return None if key == quant_utils.kMxfp4Dynamic else key, False
+    args = online.args
+    only_rows = getattr(args.moe, "fields_set", None) == {"activation"}
+    return args.moe.activation if only_rows else None, not only_rows or args.linear is not None
+
+
+def _why_not_rows(key: Any, row: VllmMethod) -> str:
+    if key is None:
+        return ""
+    if key != quant_utils.kFp8DynamicTokenSym or row.format.kind != "mxfp4":
+        return "their rows are quantised, and not to FP8 by token beside MXFP4 weights"
+    lacks_fp8 = (gpu := platforms.current_platform).is_cuda() and not gpu.has_device_capability(89)
+    return "their rows are FP8, which this GPU lacks" if lacks_fp8 else ""
+
+
 def _why_not(layer: Any, config: Any, row: VllmMethod, method: Any) -> str:
     """Has vLLM lay out one expert on the meta device, and repacks that."""
     trial, hidden, dtype = nn.Module(), config.hidden_dim, config.in_dtype
     inner = round_up(config.intermediate_size_per_partition, row.multiple)
+    (rows, more), eplb = _rows_asked_for(layer, method), config.moe_parallel_config.enable_eplb
     if why := (
-        why_not_settings(layer, enable_eplb=config.moe_parallel_config.enable_eplb)
+        why_not_settings(layer, enable_eplb=eplb, quantization_config=more)
+        or _why_not_rows(rows, row)
         or row.why_not(method)
         or row.why_not_groups(method, hidden, inner)
     ):
@@ -49,6 +75,7 @@ class _Method(compat.FusedMoEMethodBase):
     """Mixed into one of vLLM's methods, in place of all that depends on vLLM's choice of kernel."""
 
     row: VllmMethod
+    row_dtype: torch.dtype | None
     moe_kernel: Any
     skip_forward_padding = has_unpadded_output = False
     supports_eplb = supports_pre_processed_weights = False
@@ -81,6 +108,7 @@ class _Method(compat.FusedMoEMethodBase):
                 self.moe_quant_config, self.moe, PackedExperts, layer._expert_routing_tables()
             )
             self.moe_kernel.fused_experts.packed = packed
+            self.moe_kernel.fused_experts.row_dtype = self.row_dtype
         if loaded.keys() != self.in_use.keys():
             raise RuntimeError(f"the new 4-bit experts have biases, unlike the first. {_WAY_OUT}")
         for name, parameter in self.in_use.items():
@@ -103,6 +131,7 @@ def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any
     if not why:
         method.__class__ = _ours(method.__class__)
         method.row, method.experts_cls = row, PackedExperts
+        method.row_dtype = torch.float8_e4m3fn if _rows_asked_for(self, method)[0] else None
     return method
 
 

@@ -102,6 +102,28 @@ def test_a_step_is_refilled_only_if_its_slots_or_their_ranks_change(ranks, monke
     engine.check_mlp(engine.select((1, 2), ["r24", None]))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_decode_step_like_the_last_is_not_prepared_again(ranks, backend, monkeypatch):
+    engine, decode = ranks.Engine(LLAMA, lora_backend=backend), ranks.ForwardMode.DECODE
+    engine.manager.init_decode_cuda_graph_batch_info(4, 1)
+    graph = engine.captured([1] * 4, decode)
+    prepared = calls_of(
+        monkeypatch, engine.manager.lora_backend.prepare_lora_batch.__self__, "_prepare"
+    )
+
+    def step(adapters):
+        rows = engine.select([1] * len(adapters), adapters, decode)
+        engine.check_mlp(rows + [None] * (4 - len(rows)), graph)
+        return len(prepared)
+
+    steps = ["r5", None, "r8"], ["r5", None, "r8"], ["r5", None], ["r8", None], ["r8", None]
+    assert [*map(step, steps)] == [1, 1, 2, 3, 3]
+    engine.check_mlp(engine.select((3, 2), ["r8", None]))
+    assert step(["r8", None]) == 5
+    engine.manager.reset_lora_batch()
+    assert step(["r8", None]) == 6
+
+
 def test_the_head_stays_right_on_sglangs_kernels(ranks):
     engine = ranks.Engine(LLAMA, ("_proj", "lm_head"), "float16", ranks.PATTERNS)
     assert "left to SGLang: 1 ParallelLMHeadWithLoRA, as it has no kernels" in engine.line

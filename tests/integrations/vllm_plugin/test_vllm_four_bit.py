@@ -1,7 +1,9 @@
 """4-bit experts, from a checkpoint's tensors through vLLM's own loaders to fp32's result."""
 
+import copy
 from operator import attrgetter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +94,69 @@ def test_without_its_part_they_stay_with_vllm(engine, checkpoints, monkeypatch):
     monkeypatch.setattr(four_bit.RoutedExperts, "_get_quant_method", four_bit._stock_method)
     layer = engine.moe_layer(quant_config=checkpoints.Gptq().config())
     assert_left(engine, layer, "SEGMENT_GEMM_VLLM leaves out moe4", engine.BOTH)
+
+
+def asking_for_rows(engine, name, by_checkpoint, **by_user):
+    """The checkpoint of that `name`, with vLLM's `quantization_config` set to `by_user`."""
+    import vllm
+    from vllm.config.quantization import QuantizationConfigArgs
+    from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+
+    if vllm.__version_tuple__[:2] < (0, 36):
+        pytest.skip("this release cannot ask for FP8 rows by token")
+    checkpoint = copy.copy(engine.CHECKPOINTS[name])
+    checkpoint.tolerance = 0.15
+    if by_checkpoint:
+        checkpoint.rows = {"type": "float", "num_bits": 8, "dynamic": True} | by_checkpoint
+    settings = checkpoint.config()
+    checkpoint.config = lambda: settings
+    if by_user:
+        args = QuantizationConfigArgs(**by_user)
+        settings.online_quantization_config = OnlineQuantizationConfig(args)
+    return checkpoint
+
+
+BY_TOKEN = {"activation": "fp8_per_token"}
+
+
+@pytest.mark.parametrize(
+    "name,by_checkpoint,by_user,dtype",
+    [
+        ("compressed mxfp4", None, {}, None),
+        ("compressed mxfp4", {"strategy": "token"}, {}, torch.float8_e4m3fn),
+        ("compressed mxfp4", {"strategy": "token"}, {"moe": {"activation": None}}, None),
+        ("compressed mxfp4", None, {"moe": BY_TOKEN}, torch.float8_e4m3fn),
+        ("gpt-oss", None, {"moe": BY_TOKEN}, torch.float8_e4m3fn),
+    ],
+)
+def test_rows_are_fp8_only_if_the_checkpoint_or_the_user_asks(
+    engine, name, by_checkpoint, by_user, dtype
+):
+    checkpoint = asking_for_rows(engine, name, by_checkpoint, **by_user)
+    options = {"activation": "swigluoai", "bias": True, "lora": "3d"} if name == "gpt-oss" else {}
+    with (
+        mock.patch.object(sg.moe, "fused_experts", wraps=sg.moe.fused_experts) as run,
+        mock.patch.object(sg.moe, "warmup", wraps=sg.moe.warmup) as warmup,
+    ):
+        engine.check_experts(checkpoint=checkpoint, **options)
+    for calls in (run.call_args_list, warmup.call_args_list):
+        assert {call.kwargs["row_dtype"] for call in calls} == {dtype}
+
+
+OTHER_ROWS = "their rows are quantised, and not to FP8 by token beside MXFP4 weights"
+
+
+@pytest.mark.parametrize(
+    "name,by_checkpoint,by_user,reason",
+    [
+        ("compressed mxfp4", {"strategy": "group", "group_size": 128}, {}, OTHER_ROWS),
+        ("compressed int4", None, {"moe": BY_TOKEN}, OTHER_ROWS),
+        ("compressed int4", None, {"linear": "fp8_per_tensor"}, "quantization_config is set"),
+    ],
+)
+def test_other_rows_stay_with_vllm(engine, name, by_checkpoint, by_user, reason):
+    checkpoint = asking_for_rows(engine, name, by_checkpoint, **by_user)
+    assert_left(engine, engine.moe_layer(inner=128, quant_config=checkpoint.config()), reason)
 
 
 def test_a_clamped_gate(engine):

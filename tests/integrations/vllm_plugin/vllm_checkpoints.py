@@ -23,6 +23,7 @@ def as_on_hopper():
         module.select_wna16_moe_backend = lambda *_, **__: int4
     fp4 = mxfp4.Mxfp4MoeBackend.MARLIN, MarlinExperts
     mxfp4.select_mxfp4_moe_backend = lambda *_, **__: fp4
+    mxfp4.select_deepseek_v4_mxfp4_moe_backend = mxfp4.select_mxfp4_moe_backend
 
 
 def words(nibbles, order=range(8)):
@@ -64,7 +65,7 @@ class Checkpoint:
 
 
 class CompressedInt4(Checkpoint):
-    format, kind = "pack-quantized", "int"
+    format, kind, rows = "pack-quantized", "int", None
 
     def config(self):
         weights = {"type": self.kind, "num_bits": self.bits, "symmetric": self.symmetric}
@@ -73,6 +74,7 @@ class CompressedInt4(Checkpoint):
         else:
             weights |= {"strategy": "group", "group_size": self.group}
         groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+        groups["group_0"] |= {"input_activations": self.rows} if self.rows else {}
         settings = {"format": self.format, "config_groups": groups}
         return compressed_tensors.CompressedTensorsConfig.from_config(settings)
 

@@ -4,7 +4,8 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 
 import torch
 from tqdm import tqdm
@@ -17,7 +18,7 @@ from .operands import Launch
 from .program import Program
 from .rehearsal import Rehearsal
 
-# Each is a tenth more than the last, and no tile's range of row counts falls between two.
+# Each is a tenth more than the last, and no rule changes its choice and back again between two.
 ROW_COUNTS = sorted({int(1.1**power) for power in range(140)})
 _inherited: list[Launch] = []  # by forked processes, since a launch cannot be pickled
 
@@ -25,27 +26,43 @@ _inherited: list[Launch] = []  # by forked processes, since a launch cannot be p
 def compile_calls(
     calls: Callable[[int], object],
     device: torch.device | str | None,
-    row_counts: Iterable[int] = ROW_COUNTS,
+    row_counts: Iterable[int] | None = None,
 ) -> None:
-    """`calls` makes public calls on meta tensors, for a number of rows."""
-    counts = [*row_counts]
+    """`calls` makes public calls on meta tensors, for a number of rows.
+
+    With no `row_counts` it is tried at any that could launch another kernel.
+    """
+    target = devices.resolve(device)
+    needed: dict[Program, set[object]] = {}
+
+    @cache
+    def kernels_at(rows: int) -> set[object]:
+        programs = Rehearsal(None, target).record(partial(calls, rows))
+        for program in programs:
+            needed[program] = {*map(runtime.compiler.specialization, program.launches)}
+        return set[object]().union(*(needed[program] for program in programs))
+
+    def search(low: int, high: int) -> None:
+        """Two rules' thresholds may lie close together, with a kernel that runs only between."""
+        if high - low > 1 and kernels_at(low) != kernels_at(high):
+            search(low, middle := (low + high) // 2)
+            search(middle, high)
+
+    counts = [*(ROW_COUNTS if row_counts is None else row_counts)]
     counts += sorted(rows for rows in tuned.row_counts() - {*counts} if rows < max(counts))
-    load(_distinct(calls, devices.resolve(device), counts))
+    if all(map(kernels_at, counts)):  # else the reference runs them, so they are only checked
+        for low, high in pairwise(ROW_COUNTS if row_counts is None else ()):
+            search(low, high)
+    load(_distinct(needed))
 
 
-def _distinct(
-    calls: Callable[[int], object], device: torch.device, row_counts: Iterable[int]
-) -> Iterator[Program]:
+def _distinct(needed: dict[Program, set[object]]) -> Iterator[Program]:
     """The programs that launch a kernel which no earlier one does."""
     seen: set[object] = set()
-    for rows in row_counts:
-        if not (programs := Rehearsal(None, device).record(partial(calls, rows))):
-            return  # the reference runs them, so they have only been checked
-        for program in programs:
-            needed = [runtime.compiler.specialization(launch) for launch in program.launches]
-            if not seen.issuperset(needed):
-                seen.update(needed)
-                yield program
+    for program, kernels in needed.items():
+        if not seen.issuperset(kernels):
+            seen |= kernels
+            yield program
 
 
 def load(todo: Iterable[Program]) -> None:

@@ -229,9 +229,10 @@ def groups(
         return None
     pairs, rank, tuning = problem.rows, max(lora.mean_rank(problem), 16), device.tuning
     group_bytes = 6 * rank * (problem.k + problem.n)
-    fills = pairs >= max(device.sms, group_bytes // tuning.group_bytes_per_pair)
+    least = max(device.sms, group_bytes // tuning.group_bytes_per_pair)
     most = int(max(tuning.group_mean_rows * 16 / rank, 1) * experts * problem.slots)
-    return GROUPS if fills and (weights.packed or pairs <= most) else None
+    is_wide = 4 * most >= 5 * least  # a warm-up could step over a narrower range
+    return GROUPS if pairs >= least and (weights.packed or (is_wide and pairs <= most)) else None
 
 
 def is_latency_bound(tile: Tile, path: str) -> bool:

@@ -507,6 +507,15 @@ def test_every_choice_is_one_that_warmup_compiles(rank, options):
     assert used <= kernels_of(layer.warmed(H100))
 
 
+@pytest.mark.kernels
+def test_warmup_finds_a_kernel_that_runs_only_between_two_close_thresholds():
+    pytest.importorskip("triton")
+    layer = Layer(8, 4096, 1408, 2, torch.bfloat16)
+    layer = layer._replace(lora=meta_lora(layer, 16, slots=20))
+    used = kernels_of(layer.program(H100, tokens) for tokens in range(100, 260))
+    assert used <= kernels_of(layer.warmed(H100))
+
+
 def test_warmup_checks_the_adapters_against_the_layer():
     with pytest.raises(ValueError, match="w13_a has shape"):
         sg.moe.warmup(3, H + 8, I, 2, HALF, lora=case_of(1).lora)

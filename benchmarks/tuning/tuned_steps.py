@@ -58,11 +58,12 @@ def main() -> None:
     args = script.parse(parser, None)
     setup = Setup(args.model, model_config.load(args.model))
     layers = [*dict.fromkeys(cases.layers_of(setup, devices.facts(GPU)))]
-    compile_all((Trials(c.at(n), GPU, every=True) for c in layers for n in args.tokens), GPU)
+    called = {rows: [c.at(rows) for c in layers if rows in c.rows] for rows in args.tokens}
+    compile_all((Trials(c, GPU, every=True) for own in called.values() for c in own), GPU)
     file, steps, table = tuning_file.read(args.file), {}, []
     with measure.side_stream(GPU), torch.no_grad():
-        for rows in args.tokens:
-            found = [times(Trials(layer.at(rows), GPU, every=True), file) for layer in layers]
+        for rows, own in called.items():
+            found = [times(Trials(layer, GPU, every=True), file) for layer in own]
             steps[rows] = [each._asdict() for each in found]
             rules, tuned, best = (sum(each[nth] for each in found) for nth in range(3))
             table.append([rows, rules, tuned, best, tuned / rules, tuned / best])

@@ -17,8 +17,8 @@ GUARD = 16  # columns after each row of an output
 class Draw:
     """Values are drawn on `source` and put on `device`. The same seed gives the same ones.
 
-    `format` is one of `DTYPES`, "fp8", "fp8-ue8m0", or a 4-bit encoding. With no `path` the
-    operands are the reference's: what has been rounded to 16 bits is then widened to fp32.
+    `format` is one of `DTYPES`, "fp8", "fp8-ue8m0", "fp8-channel", or a 4-bit encoding. With no
+    `path` the operands are the reference's: what was rounded to 16 bits is then widened to fp32.
     """
 
     def __init__(self, format: str, seed: int, source: str, device: str, path: str = "") -> None:
@@ -56,6 +56,7 @@ class Draw:
         (*count, n, k), size = shape, shape[-1] ** -0.5 if weights else 1
         if self.format.startswith("fp8"):
             blocks = *count, ceil_div(n, SCALE_BLOCK) if weights else n, ceil_div(k, SCALE_BLOCK)
+            blocks = (*count, n, 1) if "channel" in self.format else blocks
             dtype = E8M0 if "ue8m0" in self.format else torch.float32
             return self.normal(*shape, dtype=E4M3), self.scales(*blocks, size=size, dtype=dtype)
         if not (weights and (encoding := ENCODINGS.get(self.format))):

@@ -41,8 +41,9 @@ def layer_of(call: Any, path: str) -> str:
         (count, hidden, inner), top_k = call.w2.shape, call.topk_ids.shape[1]
         sizes = f"top {top_k} of {count}, {hidden} to {call.w13.shape[1]}, {inner} to {hidden}"
         layer = f"fused_experts, {_format_of(call, call.w2)}, {sizes}"
-    elif isinstance(call, calls.LoraLinear) and not (call.h or call.weight.scales):
-        layer = f"linear, {_format_of(call, call.weight)}"
+    elif isinstance(call, calls.LoraLinear) and not call.h:
+        blocks = " in blocks" * (call.format.scaled and call.scales_per_row > 1)
+        layer = f"linear, {_format_of(call, call.weight)}{blocks}"
     elif isinstance(call, calls.LoraAddDelta):
         layer = f"add_delta, {8 * call.x.dtype.itemsize}-bit"
     else:

@@ -85,17 +85,27 @@ def choose(
     return FormChoice(form, form.value)
 
 
-def _split_problem(problem: lora.LoraProblem, format: Format) -> GemmProblem:
+def split_problem(problem: lora.LoraProblem, format: Format) -> GemmProblem:
     return GemmProblem(problem.rows, 1, problem.n, problem.k, format, may_split=True)
 
 
+@decision("quantised GEMM")
 def quantized_base(problem: lora.LoraProblem, format: Format, device: Device) -> concurrent.Base:
     """The concurrent form's GEMM, for a weight of `format`."""
-    base = _split_problem(problem, format)
-    choice = split_k.choose(base, device, split_k.menu(base, device, "sm90"))
-    return choice._replace(halved=choice.tile.m == 128 and problem.rows < 128)
+    base = split_problem(problem, format)
+    return for_rows(split_k.choose(base, device, split_k.menu(base, device, "sm90")), problem.rows)
 
 
+def for_rows(choice: concurrent.Base, rows: int) -> concurrent.Base:
+    return choice._replace(halved=choice.tile.m == 128 and rows < 128)
+
+
+def fuses_quantized(base: GemmProblem, operands: Operands, device: Device, path: str) -> bool:
+    by_tma = operands.tma_reads_base and operands.tma_writes_y
+    return by_tma and bool(split_k.menu(base, device, path))
+
+
+@decision("quantised form")
 def choose_quantized(
     problem: lora.LoraProblem,
     format: Format,
@@ -106,10 +116,10 @@ def choose_quantized(
     path: str,
 ) -> FormChoice:
     """For a weight of `format`, FP8 or 4-bit. FP8 scales that are `in_blocks` change along K."""
-    base, tuning = _split_problem(problem, format), device.tuning
+    base, tuning = split_problem(problem, format), device.tuning
     if device.invariant:
         return FormChoice(Form.UNFUSED, "the fused forms would not give the same bits")
-    if not (operands.tma_reads_base and operands.tma_writes_y and split_k.menu(base, device, path)):
+    if not fuses_quantized(base, operands, device, path):
         return FormChoice(Form.UNFUSED, "the fused forms need Hopper, and operands that suit TMA")
     if _hides_shrink(problem, base, in_blocks, device):
         return FormChoice(Form.CONCURRENT, Form.CONCURRENT.value)

@@ -6,7 +6,7 @@ Every option must give the right result for those arguments, however slowly.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from . import concurrent, linear, lora, menus, moe
+from . import concurrent, linear, lora, menus, moe, split_k
 from .decisions import Option
 from .formats import HALF, Format
 from .lora import FEW_ROWS, SOME_ROWS, LoraProblem
@@ -73,6 +73,16 @@ def expand(problem: LoraProblem, device: Device) -> Iterator[Option]:
         yield Option(name, choice, promising or kind != "tiled")
 
 
+def _forms(runs_beside: bool, folds: bool) -> Iterator[Option]:
+    legal = {
+        linear.Form.UNFUSED: True,
+        linear.Form.CONCURRENT: runs_beside,
+        linear.Form.FOLDED: folds,
+    }
+    for each in filter(legal.get, legal):
+        yield Option(each.name.lower(), linear.FormChoice(each, each.value))
+
+
 def form(
     problem: LoraProblem,
     widths: Sequence[int],
@@ -82,13 +92,10 @@ def form(
 ) -> Iterator[Option]:
     fuses = path == "sm90" and problem.format == HALF and operands.tma_reads_base
     folds = fuses and not linear.why_not_folded(problem, widths, operands, device)
-    legal = {
-        linear.Form.UNFUSED: True,
-        linear.Form.CONCURRENT: fuses and problem.rows <= _MOST_CONCURRENT_ROWS,
-        linear.Form.FOLDED: folds and problem.rows > lora.UNFOLDED_ROWS,
-    }
-    for each in filter(legal.get, legal):
-        yield Option(each.name.lower(), linear.FormChoice(each, each.value))
+    yield from _forms(
+        runs_beside=fuses and problem.rows <= _MOST_CONCURRENT_ROWS,
+        folds=folds and problem.rows > lora.UNFOLDED_ROWS,
+    )
 
 
 def base(problem: LoraProblem, device: Device) -> Iterator[Option]:
@@ -96,6 +103,32 @@ def base(problem: LoraProblem, device: Device) -> Iterator[Option]:
     menu = concurrent.base_menu(problem, device)
     for nth, each in enumerate(sorted(menu, key=lambda b: concurrent.base_us(b, rounded, device))):
         yield Option(_name(each.tile, splits=each.splits), each, nth < _PROMISING_BASES)
+
+
+def quantized_form(
+    problem: LoraProblem,
+    format: Format,
+    in_blocks: bool,
+    widths: Sequence[int],
+    operands: linear.Operands,
+    device: Device,
+    path: str,
+) -> Iterator[Option]:
+    fuses = linear.fuses_quantized(linear.split_problem(problem, format), operands, device, path)
+    folds = not (format.packed or linear.why_not_folded(problem, widths, operands, device))
+    yield from _forms(
+        runs_beside=fuses and problem.rows <= device.tuning.most_concurrent_rows,
+        folds=fuses and folds and problem.rows > lora.UNFOLDED_ROWS,
+    )
+
+
+def quantized_base(problem: LoraProblem, format: Format, device: Device) -> Iterator[Option]:
+    gemm = linear.split_problem(problem, format)
+    for nth, each in enumerate(
+        split_k.best_first(gemm, device, split_k.menu(gemm, device, "sm90"))
+    ):
+        choice = linear.for_rows(each, problem.rows)
+        yield Option(_name(each.tile, splits=each.splits), choice, nth < _PROMISING_BASES)
 
 
 def concurrent_shrink(
@@ -174,6 +207,8 @@ def expert_shrink(
 OPTIONS: dict[str, Callable[..., Iterable[Option]]] = {
     "form": form,
     "base GEMM": base,
+    "quantised form": quantized_form,
+    "quantised GEMM": quantized_base,
     "concurrent shrink": concurrent_shrink,
     "folded shrink": folded_shrink,
     "shrink": shrink,

@@ -101,15 +101,19 @@ def options(problem: GemmProblem, tiles: Sequence[Tile]) -> list[Base]:
     ]
 
 
-def choose(problem: GemmProblem, device: Device, tiles: Sequence[Tile]) -> Base:
+def best_first(problem: GemmProblem, device: Device, tiles: Sequence[Tile]) -> list[Base]:
     """From `tiles`. TMA is slow on rows past the end of x, and many low tiles load each weight
     too often, so one that is too tall or too low is a last resort."""
     rounded = replace(problem, rows=rounded_rows(problem.rows), segments=int(problem.segments))
     heights = range(min(rounded.rows // (3 * rounded.segments or 1), 64), rounded.rows + 1)
-    return min(
+    return sorted(
         options(problem, tiles),
         key=lambda choice: (choice.tile.m not in heights, _us(choice, rounded, device)),
     )
+
+
+def choose(problem: GemmProblem, device: Device, tiles: Sequence[Tile]) -> Base:
+    return best_first(problem, device, tiles)[0]
 
 
 def registers(choice: Base) -> int:

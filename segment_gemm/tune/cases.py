@@ -14,11 +14,13 @@ from segment_gemm.bench import measure, model_config, model_jobs
 from segment_gemm.bench.workloads import AdaptedLinear, Step
 from segment_gemm.check.calls import Call
 from segment_gemm.check.operands import Draw
+from segment_gemm.integrations.engine.linear import FUSED_FP8_ROWS
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.formats import ENCODINGS, HALF, int4_name
 from segment_gemm.scheduler.lora import keeps_rank_first
 
 MAX_COPIES = 24  # of the weights
+ANY_ROWS = range(1, 2**31)
 SINGLES = 128  # beside the prompts of a long step
 
 
@@ -34,6 +36,7 @@ class Case(NamedTuple):
     activation: str = "silu"
     gated: bool = True
     full_ranks: bool = False  # even in padded slots
+    rows: range = ANY_ROWS  # of the steps in which the layer is called so
 
     def at(self, rows: int, other_traffic: bool = False) -> "Case":
         """The other traffic has full ranks, and no single tokens beside its prompts."""
@@ -72,7 +75,8 @@ class Case(NamedTuple):
         args = batch | self._adapters(d, [(n, self.k) for n in self.widths])
         if self.job == "lora":
             return partial(lora.add_delta, args.pop("out"), **args)
-        return partial(lora.linear, weight=d.matrices(sum(self.widths), self.k)[0], **args)
+        weight, scale = d.matrices(*[1] * (self.format in ENCODINGS), sum(self.widths), self.k)
+        return partial(lora.linear, weight=weight, w_scale=scale, **args)
 
     def _experts(self, d: Draw, batch: dict[str, Any]) -> Call:
         (inner,), gpt_oss = self.widths, self.activation == "gpt_oss"
@@ -112,6 +116,19 @@ def _format_of(load: Any) -> str:
     )
 
 
+def _projection(load: AdaptedLinear, step: Step, device: Device) -> list[Case]:
+    """As the vLLM plug-in calls it: whole, or as `add_delta` after the engine's own product."""
+    format = _format_of(load) + "-channel" * (load.format == "fp8" and load.height in (1, None))
+    whole = Case("linear", step, load.d_in, load.d_outs, format=format)
+    delta = Case("lora", step, load.d_in, load.d_outs)
+    if format != "bf16" and not device.gluon:
+        return [delta]
+    if load.format != "fp8":
+        return [whole]
+    fused, longer = ANY_ROWS[:FUSED_FP8_ROWS], ANY_ROWS[FUSED_FP8_ROWS:]
+    return [whole._replace(rows=fused), delta._replace(rows=longer)]
+
+
 def layers_of(setup: model_jobs.Setup, device: Device) -> Iterator[Case]:
     """Experts are in the model's format, and slots of either layout that the device uses."""
     parts = ["linear", *["moe"] * model_config.Model(setup.config, setup.tp).has_experts]
@@ -120,8 +137,7 @@ def layers_of(setup: model_jobs.Setup, device: Device) -> Iterator[Case]:
     load: Any
     for load in (load for job in jobs for load in job.workloads):
         if isinstance(load, AdaptedLinear):
-            job = "linear" if _format_of(load) == "bf16" else "lora"  # after an engine's own GEMM
-            cases = [Case(job, step, load.d_in, load.d_outs)]
+            cases = _projection(load, step, device)
         else:
             sizes = load.hidden, (load.intermediate,), load.experts, load.top_k
             case = Case("moe", step, *sizes, format=_format_of(load), gated=load.gated)

@@ -18,7 +18,7 @@ from segment_gemm.scheduler.decisions import Choices
 
 from .cases import Case
 
-SHAPING = ("form", "sort", "adapters")  # these decide which other decisions a call has
+SHAPING = ("form", "quantised form", "sort", "adapters")  # they decide a call's other decisions
 GRAPH_MS = 0.25  # a replay lasts at least this long
 SPARE_BYTES = 2**31  # that earlier graphs may leave in torch's cache
 

@@ -27,6 +27,7 @@ STEP = Step("", 1, 0, slots=8, active=8, rank=16)
 LAYER = Case("linear", STEP, 4096, (4096,))
 STREAMED = {"expand": "streamed pointer 16x128x16 stages=3 warps=4 per_sm=4"}
 SHRINK = {"concurrent shrink": "pointer 16x64x64 stages=3 warps=4 splits=2"}
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def small(job, rows, rank=16, **fields):
@@ -61,9 +62,14 @@ def test_some_options_are_right_in_the_interpreter():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", KERNEL_PATHS[:1])
-@pytest.mark.parametrize("job", ["linear", "moe"])
-def test_every_option_is_right(job, path):
-    cases = [small(job, 13), small(job, 600, rank=32, padded=True)]
+@pytest.mark.parametrize(
+    "job,format",
+    [("linear", "bf16"), ("linear", "fp8-channel"), ("linear", "int4-g128-bf16"), ("moe", "bf16")],
+)
+def test_every_option_is_right(job, format, path):
+    if "fp8" in format and FACTS.capability < 89:
+        pytest.skip("this GPU has no FP8")
+    cases = [small(job, 13, format=format), small(job, 600, rank=32, padded=True, format=format)]
     assert wrong_options(cases, path) == []
 
 
@@ -191,7 +197,7 @@ def test_bad_input_and_an_interruption_leave_the_old_file(
     ("quantized", "format"),
     [
         (None, "w16a16"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "w8a8"),
+        (FP8_BLOCKS, "w8a8"),
         ({"quant_method": "awq", "bits": 4, "group_size": 128}, "w4a16 int4-g128-zp"),
     ],
 )
@@ -201,9 +207,45 @@ def test_a_models_layers_are_in_its_format_and_in_both_layouts(gpu, quantized, f
         every = [Trials(layer.at(40), device) for layer in layers_of(setup, facts)]
         names = [trials.rehearse({})[0].layer for trials in every]
         assert all(any(trials.others({}).values()) for trials in every)
-    layouts = 2 if gpu == "H100" else 1
-    assert len({*names}) == len(names) == 1 + layouts * 3
+    layouts, ways = (2, 1 + (format == "w8a8")) if gpu == "H100" else (1, 1)
+    assert len({*names}) == len(names) == 1 + layouts * (1 + 2 * ways)
     assert all(format in name or (quantized and "add_delta" in name) for name in names)
+    assert any("linear" in name for name in names) == (gpu == "H100" or not quantized)
+
+
+@pytest.mark.parametrize(
+    "format,forms",
+    [
+        ("fp8", {"concurrent", "folded", "unfused"}),
+        ("fp8-channel", {"concurrent", "folded", "unfused"}),
+        ("int4-g128-bf16", {"concurrent", "unfused"}),
+    ],
+)
+def test_a_quantised_linear_layer_takes_each_of_its_options(format, forms):
+    with present(H100) as device:
+        trials, seen = Trials(LAYER._replace(format=format).at(700), device), {}
+        for choices in trials.single_changes():
+            trial, program = trials.rehearse(choices)
+            assert not trial.decisions.lacking
+            notes = [note.tile for note in program.notes.values() if note.name == "base GEMM"]
+            seen.setdefault(program.form.name, set()).update(notes)
+    assert seen.keys() == forms and len(seen["concurrent"]) > 2
+    assert ("in blocks" in trial.layer) == (format == "fp8")
+
+
+def test_an_fp8_models_projections_are_tuned_as_the_plug_in_calls_them(
+    clock, command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cli, "_device", lambda requested: clock.device)
+    clock(lambda case, choices: 100 - 20 * has(choices, STREAMED))
+    config = configs.LLAMA3_8B | {"quantization_config": FP8_BLOCKS}
+    assert command("--tokens", "70", "500", config=config) == 0
+    layers = tuning_file.read(tmp_path / "tuning.json").layers
+    found = {name.split(",")[0]: steps for name, steps in layers.items() if "14336 to" in name}
+    assert found == {
+        "sm90 linear": [Steps(65, 96, STREAMED)],
+        "sm90 add_delta": [Steps(449, 512, STREAMED)],
+    }
 
 
 @pytest.mark.gpu

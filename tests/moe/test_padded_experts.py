@@ -10,6 +10,7 @@ from test_expert_lora import FEW, FORMS, MANY, ROUNDINGS, case_of, check, expect
 from segment_gemm.kernels.common import tma
 from segment_gemm.kernels.moe.lora import ProjectionLora
 from segment_gemm.runtime.operands import Operand
+from segment_gemm.scheduler import moe as scheduler
 
 pytestmark = [
     pytest.mark.kernels,
@@ -69,6 +70,7 @@ def test_shrink_leaves_the_zeros_that_the_gluon_kernel_needs(monkeypatch, tokens
     case.ids.zero_()
     monkeypatch.setattr(adapters, "shrink", Watched())
     monkeypatch.setattr(ProjectionLora, "shrink", as_for_gluon)
+    monkeypatch.setattr(scheduler, "groups", lambda *args: None)  # which would launch no shrink
     ops.programs.clear()
     check("sm90", case.poison_past_ranks())
     ops.programs.clear()

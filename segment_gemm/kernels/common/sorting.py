@@ -218,6 +218,8 @@ def sort(
         vector = prefetch.ptr.vector
         prefetch = prefetch._replace(count=prefetch.count // ctas // vector * vector)
     args = order, labels, tuple(tables), counts, prefetch, keys, span, run, size
-    if ctas > 2 * program.device.sms and bins < STEP:  # smaller CTAs then make one wave
+    # Smaller CTAs then make one wave. The gain is slight, and on other cards one more kernel would
+    # make an engine's self-check run its longest step.
+    if ctas > 2 * program.device.sms and bins < STEP and program.device.capability == 90:
         options["warps"] = 4
     program.launch(place_keys, (ctas,), *args, PLACES=places, GROUP=GROUP, **options)

@@ -193,4 +193,4 @@ def compile_segment_gemm():
 
 @pytest.mark.compiles
 def test_4bit_tiles_compile():
-    assert machine_code.in_compiler(compile_segment_gemm) == "3"  # the rest are Gluon's
+    assert machine_code.in_compiler(compile_segment_gemm) == "2"  # the rest are Gluon's

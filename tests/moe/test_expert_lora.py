@@ -65,6 +65,8 @@ def tokens(request, monkeypatch):
         several = request.param == "several slots" and scheduler.several_slots(problem, device)
         return several or ruled(problem, experts, weights, device)
 
+    if request.param == "between":  # the interpreter has no bf16
+        monkeypatch.setattr("segment_gemm.kernels.moe.groups.DTYPE", HALF)
     monkeypatch.setattr(scheduler, "groups", groups)
     monkeypatch.setattr(scheduler, "shrink", shrink)
     ops.programs.clear()
@@ -308,6 +310,15 @@ def test_a_large_scale_does_not_overflow_fp16(backend, tokens):
     case.a, case.b = [a * 256 for a in case.a], [b / 256 for b in case.b]
     case.scales = case.scales.fill_(512) * ints([[1], [0]]) + 0.5
     case.w13[:, I:], case.b[0][:, :, I:] = case.w13[:, I:] / 256, 0
+    check(backend, case)
+
+
+@each_backend
+def test_a_product_past_fp16s_range_reaches_the_gate_whole(backend):
+    """At a size where bf16 takes its adapters between the GEMMs. The gate's result is in range."""
+    case = case_of(100 if GPU else 14, experts=8, slots=16, dtype=torch.float16)
+    case.x[:, 0], case.w13[:, :, 0], case.a[0][..., 0] = 512, 0, 0
+    case.w13[:, 0, 0] = -512
     check(backend, case)
 
 

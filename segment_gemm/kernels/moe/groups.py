@@ -24,6 +24,8 @@ from segment_gemm.scheduler.tiles import ceil_div, max_tiles
 from .between import Factor, Work, adapt_groups
 
 WINDOW = tl.constexpr(128)  # sorted pairs, among which one CTA finds the groups
+# The up GEMM's result is stored before the gate, so it needs a dtype with the range of fp32.
+DTYPE = torch.bfloat16
 
 
 @triton.jit
@@ -96,7 +98,7 @@ class Between(NamedTuple):
         epilogue: Epilogue,
     ) -> "Between | None":
         """For the tokens of `up`, unless the GEMMs are to apply their adapters."""
-        if call.lora is None or up.lora is None:
+        if call.lora is None or up.lora is None or up.x.dtype != DTYPE:
             return None
         (count, hidden, inner), pairs, a = call.w2.shape, up.out.shape[0], call.lora.a
         slots, rank, dtype = a[0].shape[0], max(each.shape[2] for each in a), up.x.dtype

@@ -236,9 +236,8 @@ def shrink(problem: lora.LoraProblem, gemm: Base, device: Device) -> lora.Shrink
     tile = tall if rows > most_low and has_registers and not problem.rank_first else low
     if device.invariant:
         return shrink_on(problem, tile, lora.fixed_splits(problem.k), gemm, device)
-    if (
-        problem.rank_first or rows > tuning.lora_decode_rows or tile is tall
-    ):  # the number of tiles is a guess
+    tiles_are_a_guess = problem.rank_first or rows > tuning.lora_decode_rows or tile is tall
+    if tiles_are_a_guess:
         few_rows = 16 if problem.n > tuning.wide_expand else 64  # expand reads every split
         splits = tuning.usual_splits if rows > few_rows else lora.MAX_SPLITS
         return shrink_on(problem, tile, max(min(splits, problem.k // tile.k), 1), gemm, device)

@@ -168,7 +168,8 @@ def several_slots(problem: lora.LoraProblem, device: Device) -> ExpertShrinkChoi
     if problem.format != HALF or min(at_once, problem.slots) < 2:
         return None
     lanes = 1 if problem.slots <= at_once else 2
-    return ExpertShrinkChoice(fit(_SEVERAL_SLOTS, device, HALF), 1, lanes, False, None, at_once)
+    tile = fit(_SEVERAL_SLOTS, device, HALF)
+    return ExpertShrinkChoice(tile, columns=1, lanes=lanes, by_pair=False, at_once=at_once)
 
 
 @decision("expert shrink", numbered=True)

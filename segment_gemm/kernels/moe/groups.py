@@ -102,11 +102,8 @@ class Between(NamedTuple):
             return None
         (count, hidden, inner), pairs, a = call.w2.shape, up.out.shape[0], call.lora.a
         slots, rank, dtype = a[0].shape[0], max(each.shape[2] for each in a), up.x.dtype
-        sizes, padded = (
-            (pairs, slots, rank, len(a), hidden, inner),
-            not call.lora.b[-1].is_row_major(),
-        )
-        problem = LoraProblem(*sizes, format_of(dtype), rank_first=padded)
+        sizes, rank_first = (pairs, slots, rank, len(a)), not call.lora.b[-1].is_row_major()
+        problem = LoraProblem(*sizes, hidden, inner, format_of(dtype), rank_first=rank_first)
         if not all(each.is_vectorizable() for each in a):  # one tile reads two of them
             return None
         if (choice := scheduler.groups(problem, count, call.format, program.device)) is None:

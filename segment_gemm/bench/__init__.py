@@ -29,6 +29,7 @@ JOBS = {
         moe.JOB,
         moe.FP8_JOB,
         moe4.JOB,
+        moe4.FP8_ROWS_JOB,
         moe_lora.JOB,
     )
 }

@@ -1,5 +1,6 @@
 """Checks and times cases in a worker process, so that a peer's crash costs one case."""
 
+import contextlib
 import functools
 import importlib.metadata
 import multiprocessing
@@ -79,7 +80,7 @@ def run(
             except BrokenProcessPool:
                 result = {"failed": "the worker process died"}
             if "failed" in result and not _usable(worker, device):
-                worker.shutdown()
+                _stop(worker)
                 worker = _worker()
             for key in TIMES:
                 if key in result:
@@ -87,7 +88,7 @@ def run(
             results[case.name] = result
             yield results
     finally:
-        worker.shutdown()
+        _stop(worker)
 
 
 def run_case(case: Case, device: torch.device, timed: bool = True, spacer: bool = False) -> Result:
@@ -144,6 +145,18 @@ def _usable(worker: ProcessPoolExecutor, device: torch.device) -> bool:
     except RuntimeError:  # BrokenProcessPool is one too
         return False
     return True
+
+
+def _stop(worker: ProcessPoolExecutor) -> None:
+    """A worker waits for its children as it exits, and SonicMoE's compilers never end."""
+    with contextlib.suppress(BrokenProcessPool):
+        worker.submit(_end_children).result()
+    worker.shutdown()
+
+
+def _end_children() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
 
 
 def _touch(device: torch.device) -> float:

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +50,11 @@ def cells(text):
 
 def crashes(x, w, indptr):
     os._exit(1)
+
+
+def leaves_a_child(*operands):
+    multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,)).start()
+    return gemm_peers.mm_loop(*operands)
 
 
 @pytest.mark.parametrize("load", GEMM + GEMM_CPU, ids=lambda load: load.name)
@@ -388,6 +395,13 @@ def test_a_crash_costs_one_case():
     *_, found = runner.run([case(crashes), case(gemm_peers.mm_loop)], CPU)
     assert "died" in found["gemm/small/crashes"]["failed"]
     assert found["gemm/small/mm_loop"]["us"][0] > 0
+
+
+def test_a_peers_own_processes_do_not_keep_the_run_from_ending():
+    start = time.monotonic()
+    *_, found = runner.run([case(leaves_a_child)], CPU, passes=0)
+    assert list(found["gemm/small/leaves_a_child"]) == ["error"]
+    assert time.monotonic() - start < 90
 
 
 def test_table_has_floor_medians_fastest_peer_and_geometric_mean():

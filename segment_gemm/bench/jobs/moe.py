@@ -17,6 +17,7 @@ import segment_gemm as sg
 from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import BLOCK, each_in_fp32, in_fp32, with_scales
+from segment_gemm.bench.peers import humming
 from segment_gemm.bench.peers import moe as peers
 from segment_gemm.bench.peers.gemm import poisoned
 from segment_gemm.bench.workloads import MOE, MOE_CPU, Moe
@@ -126,9 +127,12 @@ JOB = Job(
     cpu_peers=peers.ON_CPU,
 )
 FP8_JOB = JOB.in_fp8(
-    workloads=[load for load in MOE if load.name in ("qwen3-30b-t64", "qwen3-30b-t8192")],
-    libraries=("vllm",),
+    workloads=[load for load in MOE if load.name.startswith("qwen3-30b")],
+    libraries=("deep_gemm", "humming", "vllm"),
     own={OURS: ours_in_fp8, "our-bf16": ours_in_bf16},
-    gpu_peers=peers.FP8_ON_GPU,
+    gpu_peers={
+        name: partial(peers.swiglu_only, peer)
+        for name, peer in (peers.FP8_ON_GPU | humming.both_forms(humming.fp8_layer)).items()
+    },
     cpu_peers={},
 )

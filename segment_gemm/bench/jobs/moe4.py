@@ -1,10 +1,11 @@
-"""The expert layer with 4-bit weights and bf16 rows.
+"""The expert layer with 4-bit weights, on bf16 rows or on rows that it rounds to FP8.
 
 A contender takes the MoE job's arguments, with a `FourBit` for w13 and for w2. Repacking them is
 not timed. Weights with biases are GPT-OSS's: they have its gate, on the even rows of w13.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from segment_gemm.bench.jobs import moe
 from segment_gemm.bench.measure import MAX_EXPERT_COPIES, seeded_normal, weight_copies
 from segment_gemm.bench.operands import FourBit
 from segment_gemm.bench.peers import moe4 as peers
-from segment_gemm.bench.peers.moe import swiglu_only
+from segment_gemm.bench.peers.moe import ROUNDED_ROWS_TOLERANCE, swiglu_only
 from segment_gemm.bench.workloads import MOE4, MOE4_CPU, AdaptedLinear, Moe4
 from segment_gemm.weights.packed import PackedWeights, pack_4bit
 
@@ -84,6 +85,11 @@ def ours(
     return moe.ours(x, prepare(w13), prepare(w2), *routing, **options)
 
 
+def ours_on_fp8_rows(*operands: Any, **options: Any) -> Ready:
+    ready = ours(packed, *operands, row_dtype=torch.float8_e4m3fn, **options)
+    return ready._replace(tolerance=ROUNDED_ROWS_TOLERANCE)
+
+
 JOB = Job(
     name="moe4",
     workloads=MOE4,
@@ -93,4 +99,13 @@ JOB = Job(
     inputs=inputs,
     own={OURS: partial(ours, packed), f"{OURS}-bf16": partial(ours, in_bf16)},
     gpu_peers={name: partial(swiglu_only, peer) for name, peer in peers.ON_GPU.items()},
+)
+FP8_ROWS_JOB = replace(
+    JOB,
+    name="moe4-fp8-rows",
+    workloads=[load for load in MOE4 if load.format == "mxfp4" and load.regime != "variants"],
+    cpu_workloads=[load for load in MOE4_CPU if load.format == "mxfp4"],
+    libraries=("humming", "vllm"),
+    own={OURS: ours_on_fp8_rows, "our-bf16-rows": partial(ours, packed)},
+    gpu_peers=peers.FP8_ROWS_ON_GPU,
 )

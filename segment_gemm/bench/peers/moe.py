@@ -1,6 +1,7 @@
 """Other libraries' expert layers, each with its own sorting on the clock.
 
-Written against vLLM 0.35.0, triton_kernels 3.5.1, FlashInfer 0.7.8 and SonicMoE 0.1.2.
+Written against vLLM 0.35.0, DeepGEMM 2.8.1, triton_kernels 3.5.1, FlashInfer 0.7.8 and
+SonicMoE 0.1.2.
 """
 
 import json
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from segment_gemm.bench.job import Contender, Ready, Unsupported
 from segment_gemm.bench.operands import BLOCK
-from segment_gemm.bench.peers.gemm import returning
+from segment_gemm.bench.peers.gemm import poisoned, returning
 from segment_gemm.reference.moe import ACTIVATIONS
 
 ALPHA, LIMIT = 1.702, 7.0  # of GPT-OSS's gate
 FP8_TOLERANCE = 0.045  # rounding the gate's result to e4m3 costs about 0.026
-# Where vLLM finds DeepGEMM its scales are powers of two, so it rounds the input rows again too.
-VLLM_FP8_TOLERANCE = 0.12  # its worst row is off by about 0.06, or 0.09 on a narrow shard
+# For a layer whose own scales round the input rows too, as vLLM's powers of two do.
+ROUNDED_ROWS_TOLERANCE = 0.12  # its worst row is off by about 0.06, or 0.09 on a narrow shard
 
 
 def activate(rows: Tensor, activation: str = "silu", gated: bool = True) -> Tensor:
@@ -76,16 +77,50 @@ def vllm(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Re
     return returning(partial(fused_moe.fused_experts, x, w13, w2, weights, ids.int()))
 
 
+def require_block_scales(w: Tensor, scales: Tensor) -> None:
+    if scales.shape[1:2] != (-(-w.shape[1] // BLOCK),):
+        raise Unsupported("the benchmark sets it up only for scales of 128x128 blocks")
+
+
 def vllm_fp8(
     x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *scales: Tensor
 ) -> Ready:
     from vllm.model_executor.layers.fused_moe import config, fused_moe
 
-    if scales[0].shape[1:2] != (-(-w13.shape[1] // BLOCK),):
-        raise Unsupported("the benchmark sets it up only for scales of 128x128 blocks")
+    require_block_scales(w13, scales[0])
     scheme = config.fp8_w8a8_moe_quant_config(*scales, block_shape=[BLOCK, BLOCK])
     run = partial(fused_moe.fused_experts, x, w13, w2, weights, ids.int(), quant_config=scheme)
-    return returning(run)._replace(tolerance=VLLM_FP8_TOLERANCE)
+    return returning(run)._replace(tolerance=ROUNDED_ROWS_TOLERANCE)
+
+
+def deepgemm(
+    x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *scales: Tensor
+) -> Ready:
+    """The whole FP8 layer, in the steps of vLLM's DeepGemmExperts."""
+    require_block_scales(w13, scales[0])
+    import deep_gemm
+    from vllm.model_executor.layers.fused_moe import deep_gemm_utils as glue
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    deep_gemm.set_pdl(True)
+    gemm = partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, use_psum_layout=True)
+    (experts, hidden, inner), ids, y = w2.shape, ids.int(), poisoned(x, *x.shape)
+    rows, alignment = glue.compute_aligned_M_and_alignment(*ids.shape, experts, BLOCK, None)
+    gate_up, outputs = x.new_zeros(rows, 2 * inner), x.new_zeros(rows, hidden)
+
+    def run() -> None:
+        rounded = fp8_utils.per_token_group_quant_fp8(x, BLOCK)
+        *sorted_rows, ends, places, _ = glue.deepgemm_moe_permute(
+            *rounded, ids, experts, None, None, use_psum_layout=True
+        )
+        gemm(tuple(sorted_rows), (w13, scales[0]), gate_up, ends)
+        h = fp8_utils.silu_mul_per_token_group_quant_fp8_colmajor(
+            gate_up, expert_ends=ends, expert_alignment=alignment
+        )
+        gemm(h, (w2, scales[1]), outputs, ends)
+        glue.deepgemm_unpermute_and_reduce(outputs, ids, weights, places, None, y)
+
+    return Ready(run, lambda: y, ROUNDED_ROWS_TOLERANCE)
 
 
 def vllm_h200_table(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Ready:
@@ -167,4 +202,4 @@ ON_GPU: dict[str, Contender] = {
     "sonicmoe": partial(swiglu_only, sonicmoe),
     **ON_CPU,
 }
-FP8_ON_GPU: dict[str, Contender] = {"vllm": partial(swiglu_only, vllm_fp8)}
+FP8_ON_GPU: dict[str, Contender] = {"vllm": vllm_fp8, "deepgemm": deepgemm}

@@ -1,12 +1,10 @@
 """Other libraries' expert layers with 4-bit weights, each with its own sorting on the clock.
 
-Written against vLLM 0.35.0, Humming 0.1.20 and triton_kernels 3.5.1.
+Written against vLLM 0.35.0 and triton_kernels 3.5.1.
 """
 
-import json
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch.nn.functional import pad
 
 from segment_gemm.bench.job import Contender, Ready, Unsupported
 from segment_gemm.bench.operands import FourBit
+from segment_gemm.bench.peers import humming
 from segment_gemm.bench.peers.gemm import poisoned, returning
 from segment_gemm.bench.peers.moe import ALPHA, LIMIT
 
@@ -25,70 +24,20 @@ def _require(w: FourBit, *formats: str, plain: bool = False) -> None:
         raise Unsupported("the benchmark does not set it up for biases or zero points")
 
 
-def _locks(x: Tensor) -> Tensor:
-    return torch.zeros(2048, dtype=torch.int32, device=x.device)
-
-
-class _HummingGemm(NamedTuple):
-    layer: Any
-    tile_rows: int
-    run: Callable[..., object]
-    out: Tensor
-
-
-def _humming_gemm(x: Tensor, w: FourBit, pairs: int, top_k: int) -> _HummingGemm:
-    from humming.forward import humming_forward
-    from humming.schema import BaseWeightSchema, HummingInputSchema
-    from humming.transform import prepare_and_transform_humming_tensors
-    from humming.tune import get_heuristics_config
-
-    (experts, n, _), k = w.codes.shape, 2 * w.codes.shape[2]
-    stored: dict[str, Any] = {"quant_method": "mxfp4"}
-    if w.format == "int4":
-        stored = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
-        stored |= {"type": "int", "num_bits": 4, "strategy": "group", "group_size": w.group}
-    tensors = {"weight": w.codes, "weight_packed": w.codes.view(torch.int32)}
-    schema, tensors = BaseWeightSchema.from_config(stored).convert_humming(
-        tensors | {"weight_scale": w.scales}, [n], [k], x.dtype, experts
-    )
-    layer, tensors = prepare_and_transform_humming_tensors(
-        tensors, n, k, schema, HummingInputSchema(), experts, 256, 128, False, x.dtype, x.device
-    )
-    # vLLM compiles the tiles of every batch size. These are the ones that it would pick.
-    tiles, out = get_heuristics_config(layer, pairs, gemm_type="indexed"), x.new_empty(pairs, n)
-    options = {"outputs": out, "locks": _locks(x), "top_k": top_k, "valid_shape_m": pairs}
-    options["compute_config"] = json.dumps({"gemm_type": "indexed"})
-    options["tuning_config"] = json.dumps(tiles)
-    run = partial(humming_forward, layer, **tensors, **options)
-    return _HummingGemm(layer, tiles["block_shape"][0], run, out)
-
-
-def humming(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -> Ready:
-    """vLLM's first choice for INT4 on Hopper, in the steps of its HummingIndexedExperts."""
+def humming_layer(
+    x: Tensor,
+    w13: FourBit,
+    w2: FourBit,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    fp8_rows: bool = False,
+    grouped: bool = False,
+) -> Ready:
+    """vLLM's first choice for INT4 on Hopper."""
     _require(w13, "int4", "mxfp4", plain=True)
-    from humming.forward import may_process_input
-    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
-    from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
-    from vllm.model_executor.layers.quantization.utils.humming import activation
-
-    pairs = ids.numel()
-    up, down = _humming_gemm(x, w13, pairs, ids.shape[1]), _humming_gemm(x, w2, pairs, 1)
-    h, y = x.new_empty(pairs, up.out.shape[1] // 2), poisoned(x, *x.shape)
-    gate = activation.get_humming_activation(MoEActivation.SILU)
-
-    def align(rows: int) -> dict[str, Tensor]:
-        tables = moe_align_block_size(ids, rows, len(w2.codes), ignore_invalid_experts=True)
-        return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), tables, strict=False))
-
-    def run() -> None:
-        first = align(up.tile_rows)
-        second = first if down.tile_rows == up.tile_rows else align(down.tile_rows)
-        up.run(x, **first)
-        down.run(may_process_input(down.layer, up.out, outputs=h, **gate)[0], **second)
-        moe_fused_mul_sum(down.out.view(*ids.shape, -1), weights, y, ids)
-
-    return Ready(run, lambda: y)
+    projections = [humming.in_4_bits(w, fp8_rows) for w in (w13, w2)]
+    return humming.layer(x, projections, ids, weights, fp8_rows, grouped)
 
 
 def _marlin_weights(w: FourBit, parts: int, n: int, k: int) -> tuple[Tensor, Tensor]:
@@ -128,7 +77,8 @@ def marlin(x: Tensor, w13: FourBit, w2: FourBit, ids: Tensor, weights: Tensor) -
     def total(results: Tensor, out: Tensor, *_: object) -> None:
         _custom_ops.moe_sum(results, out)
 
-    run = partial(fused_marlin_moe, *arguments, workspace=_locks(x), output=y, moe_sum=total)
+    locks = x.new_zeros(2048, dtype=torch.int32)
+    run = partial(fused_marlin_moe, *arguments, workspace=locks, output=y, moe_sum=total)
     return Ready(run, lambda: y[:, : x.shape[1]])
 
 
@@ -208,9 +158,10 @@ def triton_kernels_ogs(
 
 
 ON_GPU: dict[str, Contender] = {
-    "humming": humming,
+    **humming.both_forms(humming_layer),
     "marlin": marlin,
     "vllm-wna16": vllm_wna16,
     "triton-kernels": partial(triton_kernels_ogs, from_logits=False),
     "triton-kernels-logits": partial(triton_kernels_ogs, from_logits=True),
 }
+FP8_ROWS_ON_GPU = humming.both_forms(partial(humming_layer, fp8_rows=True))

@@ -80,7 +80,7 @@ def _fp8_regimes(batch: _Batch) -> Iterator[Regime]:
         yield Regime.ROWS_16
     if mean_rows <= tuning.mean_rows_64 or batch.is_brief():
         yield Regime.STATIC
-    if batch.deep:
+    if batch.deep or (mean_rows >= tuning.lockstep_mean_rows and k >= tuning.wave_barrier_k):
         yield Regime.WAVE_BARRIER
     if batch.few:
         yield Regime.ROWS_16
@@ -97,6 +97,9 @@ def _packed_regimes(batch: _Batch) -> Iterator[Regime]:
             yield Regime.K_IN_4
         if waves <= tuning.packed_waves_k_in_2:
             yield Regime.K_IN_2
+    is_long = problem.k >= tuning.packed_k_in_4 and waves <= tuning.packed_waves_k_in_2_long
+    if is_long and batch.mean_rows <= tuning.packed_mean_rows_k_in_2_long:
+        yield Regime.K_IN_2
     by_height = {8: Regime.ROWS_8, 16: Regime.ROWS_16, 32: Regime.ROWS_32, 64: Regime.ROWS_64}
     for (height, regime), most in zip(by_height.items(), tuning.packed_mean_rows, strict=True):
         if batch.mean_rows <= most or problem.rows <= height or batch.waves(height, 128) <= 1:

@@ -178,6 +178,8 @@ class Tuning:
     packed_k_in_2: int = 2048  # the least K for two warps
     packed_k_in_4: int = 2560
     packed_waves_k_in_2: float = 1.5  # the most waves of 8x128
+    packed_waves_k_in_2_long: float = 4.5  # with a K that four warps could share,
+    packed_mean_rows_k_in_2_long: float = 3  # and then up to this many rows
     packed_waves_k_in_4: float = 0.75
     packed_waves_k_in_4_deep: float = 6
     packed_ticket_k: int = 1536  # of all the tiles for one ticket together
@@ -198,6 +200,7 @@ FAST_MEMORY = 1.2  # for each SM, in times of an H100's
 DEQUANTIZING: dict[str, Any] = {
     "packed_mean_rows": (5, 10, 22, 56),
     "packed_waves_narrow": 4,
+    "packed_waves_k_in_2_long": 7,
     "packed_unsorted_pairs": 16,
 }
 # These stand for so much work on each SM.

@@ -261,6 +261,7 @@ class Combine(NamedTuple):
     """The launch that sums each token's rows."""
 
     columns: int  # for one CTA
+    warps: int
     discards: bool  # it drops the rows from L2 once they are read, so they never reach memory
     registers: int | None
 
@@ -271,4 +272,6 @@ def combine(
     row_bytes, most_bytes = width * itemsize, device.tuning.discard_bytes
     discards = path == "sm90" and row_bytes % 128 == 0 and pairs * row_bytes <= most_bytes
     would_spill = not is_sorted or device.has_tensor_memory
-    return Combine(power_of_two(256, width, 1024), discards, ALL_REGISTERS if would_spill else None)
+    columns, warps = (512, 2) if is_sorted else (1024, 4)  # narrow CTAs waste less of an odd width
+    registers = ALL_REGISTERS if would_spill else None
+    return Combine(power_of_two(256, width, columns), warps, discards, registers)

@@ -19,6 +19,7 @@ from support import (
     each_kernel_backend,
     ints,
     kernels_of,
+    large,
     meta_lora,
     poisoned,
     randn,
@@ -64,6 +65,19 @@ def check(backend, args, plain, **options):
 @pytest.mark.parametrize("tokens", [FEW, MANY][: 1 + GPU])
 def test_every_format(backend, kind, dtype, tokens):
     check(backend, *packed_layer(tokens, kind, dtype=dtype))
+
+
+@pytest.mark.gpu
+@large
+@pytest.mark.parametrize("stride", [2**22 - 16, 2**22 + 2**16])
+def test_rows_within_and_beyond_the_reach_of_32_bit_offsets(stride):
+    (x, *packed), plain = packed_layer(512, "mxfp4")
+    apart = x.new_empty(512, stride)[:, :H].copy_(x)
+    wide = [w.to(x.dtype) for w in plain[1:3]]
+    check("auto", (apart, *packed), plain)
+    check("auto", (apart, *wide, *plain[3:]), plain)
+    in_segments = sg.SegmentGEMMWrapper().run(apart, packed[0], 3, True, None, ints([0, 0, 512]))
+    assert_rows(in_segments, x.float() @ plain[1][2].T, ROUNDINGS)
 
 
 @both_backends

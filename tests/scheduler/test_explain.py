@@ -161,6 +161,15 @@ def test_experts(gpu, tokens, kind):
     assert_names(said, launched(gpu, partial(sg.moe.fused_experts, **args)))
 
 
+@pytest.mark.parametrize("kind", ["16-bit", "4-bit"])
+@pytest.mark.parametrize("stride,reached", [(2**18 - 16, True), (2**18, False)])
+def test_only_the_pointer_kernel_gathers_rows_that_span_over_32_bits(kind, stride, reached):
+    args = layer(8192, kind)
+    args["x"] = args["x"].new_empty(8192, stride)[:, : args["x"].shape[1]]
+    (up,) = (step for step in sg.moe.explain(**args, gpu="H100").launches if step.name == "up GEMM")
+    assert (up.tile.kernel == "gluon") == reached
+
+
 @pytest.mark.parametrize("gpu,groups", [("H100", True), ("L4", False)])
 def test_adapters_in_decode_run_between_the_gemms_on_hopper(gpu, groups):
     args = layer(100, "lora")

@@ -6,7 +6,7 @@ from segment_gemm.runtime import calls
 from segment_gemm.runtime.checks import format_of
 from segment_gemm.runtime.operands import Operand
 from segment_gemm.scheduler.formats import FP8, Format
-from segment_gemm.scheduler.menus import GemmProblem
+from segment_gemm.scheduler.menus import GLUON_TILE, GemmProblem
 
 from . import tma
 from .pointers import Listed
@@ -35,10 +35,12 @@ class Product(NamedTuple):
         return GemmProblem(self.out.shape[0], segments, n, k, self.format, no_load, no_store)
 
 
-def why_not_copied(x: Operand) -> str:
-    """Why cp.async cannot load the rows of `x`; empty if it can."""
+def why_not_copied(x: Operand, rows: int) -> str:
+    """Why cp.async cannot load any `rows` of `x` from one address; empty if it can."""
     if x.shape[1] % x.vector or not x.is_vectorizable():
         return "the rows of x are not whole vectors, which cp.async needs to load them"
+    if rows * x.strides[0] + x.shape[1] >= 2**31:
+        return "the rows of x lie further apart than 32-bit offsets reach"
     return ""
 
 
@@ -46,7 +48,7 @@ def packed_problem(
     out: Operand, x: Operand, w: calls.Weights[Operand], segments: int
 ) -> GemmProblem:
     """As `Product.problem`, for 4-bit weights."""
-    no_load = why_not_copied(x) or tma.why_not("weights", w.values)
+    no_load = why_not_copied(x, GLUON_TILE.m) or tma.why_not("weights", w.values)
     (_, steps, size), (_, n, k) = w.values.shape, w.shape
     if w.values.strides != (steps * size, size, 1) or w.packed_scales.strides[2] != 1:
         no_load = no_load or "the packed weights are not contiguous"

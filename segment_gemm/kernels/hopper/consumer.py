@@ -56,10 +56,6 @@ def _multiply(
     Each of the first steps also stores one part of the tile before.
     """
     STAGES: gl.constexpr = shared.stages.full.shape[0]
-    # A product left in flight holds its stage until the next stage has arrived, which delays the
-    # producer. So each step is finished first, while the other consumer keeps the tensor cores
-    # busy. Only with gathered rows does that measure slower.
-    IN_FLIGHT: gl.constexpr = work.loads.gather is not None
     VIEWS: gl.constexpr = 2 * HALF // WIDTH
     DEPTH: gl.constexpr = depth_of(shared.w.dtype)
     SWIZZLED: gl.constexpr = swizzled(shared.w.dtype)
@@ -79,18 +75,13 @@ def _multiply(
         if work.schedule.K is None:  # its boxes are square, with K outermost
             x = x.permute((1, 0))
         acc = hopper.warpgroup_mma(x, w, acc, use_acc=i > 0, is_async=True)
-        if IN_FLIGHT:
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
-            mbarrier.arrive(shared.stages.empty.index(slot - 1 & STAGES - 1), pred=i > 0)
         if HOLDS and i < held.count:
             epilogue.store(out_desc, shared, held, i, i + 1, WHO)
-        if not IN_FLIGHT:
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (acc,)))
-            mbarrier.arrive(shared.stages.empty.index(slot))
-    result = hopper.warpgroup_mma_wait(0, (acc,))
-    if IN_FLIGHT:
-        mbarrier.arrive(shared.stages.empty.index(step + steps - 1 & STAGES - 1))
-    return result
+        # A product left in flight would hold its stage until the next one had arrived, and delay
+        # the producer. The other consumer keeps the tensor cores busy during this wait.
+        acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (acc,)))
+        mbarrier.arrive(shared.stages.empty.index(slot))
+    return hopper.warpgroup_mma_wait(0, (acc,))
 
 
 @gluon.jit

@@ -43,7 +43,9 @@ def _load_tile(
         k = gl.arange(0, DEPTH, gl.SliceLayout(0, layout))[None, :]
         x, live = work.loads.gather, m < boxes.end
         sources = gl.load(x.order + m, live, 0) // x.share
-        ptrs = x.ptr + sources.to(gl.int64) * x.stride_row + k
+        # Offsets in 32 bits leave registers for all of a step's addresses, so its copies start
+        # together. With pointers in their place, the up GEMM is 5% slower.
+        offsets = sources * x.stride_row + k
         STAGES: gl.constexpr = shared.stages.full.shape[0]
         xs = reinterpret(shared.x, DTYPE, [STAGES, 2 * ROWS, DEPTH], swizzled(DTYPE))
         if SCALED:
@@ -61,7 +63,8 @@ def _load_tile(
             pipeline.when_empty(shared.stages, step + i + 1)
         slot = load_stages(shared, step + i, x_desc, w_desc, boxes, i * DEPTH, K_MAJOR)
         if GATHER:
-            copy_async(xs.index(slot), ptrs + i * DEPTH, live & (k < work.schedule.K - i * DEPTH))
+            ptrs = x.ptr + (offsets + i * DEPTH)
+            copy_async(xs.index(slot), ptrs, live & (k < work.schedule.K - i * DEPTH))
             if SCALED:
                 scales.copy(shared, slot, sides, i)
             copies_arrive(shared.stages.full.index(slot), increment_count=False)

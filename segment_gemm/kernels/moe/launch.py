@@ -110,7 +110,7 @@ def _why_pointer_kernel(step: PairGemm) -> str:
         return "only the pointer kernel takes FP8 weights with unquantised rows"
     if step.row_blocks:
         return "only the pointer kernel takes weights' scales in 1x128 blocks"
-    if step.share and (reason := why_not_copied(step.x)):
+    if step.share and (reason := why_not_copied(step.x, step.x.shape[0])):
         return reason
     if step.lora and (step.packed or not step.lora.suits_gluon(step.layout)):
         return "only the pointer kernel takes these adapters with these weights"
@@ -259,6 +259,7 @@ def _combine(
         width if choice.discards else 0,
         TERMS=keys.count // count,
         BLOCK=choice.columns,
+        warps=choice.warps,
         registers=choice.registers,
     )
 

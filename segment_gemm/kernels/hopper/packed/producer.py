@@ -23,7 +23,8 @@ from .work import BLOCK, STEP, PackedShared, PackedWork, Place, columns_of
 class Sources(NamedTuple):
     """Some rows of x, one step deep."""
 
-    ptrs: Any
+    ptr: Any
+    offsets: Any  # in 32 bits, which leaves registers for all of a step's addresses
     k: Any
     live: Any
 
@@ -32,16 +33,23 @@ class Sources(NamedTuple):
 def _sources(work: PackedWork, row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> Sources:
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     k = gl.arange(0, STEP, gl.SliceLayout(0, layout))[None, :]
-    m = row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    rows = m if work.x.order is None else gl.load(work.x.order + m, m < end, 0) // work.x.share
-    return Sources(work.x.ptr + rows.to(gl.int64) * work.x.stride_row + k, k, m < end)
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    ptr, live = work.x.ptr, row + rows < end
+    if work.x.order is None:
+        ptr += row.to(gl.int64) * work.x.stride_row
+    else:
+        rows = gl.load(work.x.order + row + rows, live, 0) // work.x.share
+    return Sources(ptr, rows * work.x.stride_row + k, k, live)
 
 
 @gluon.jit
 def _copy_rows(
     box: gl.shared_memory_descriptor, x: Sources, depth: gl.tensor, K: gl.tensor
 ) -> None:
-    copy_async(box, x.ptrs + depth, x.live & (x.k < K - depth))
+    if depth + STEP <= K:  # this mask then stays in predicates from step to step
+        copy_async(box, x.ptr + (x.offsets + depth), x.live)
+    else:
+        copy_async(box, x.ptr + (x.offsets + depth), x.live & (x.k < K - depth))
 
 
 @gluon.jit

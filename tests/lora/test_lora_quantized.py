@@ -266,6 +266,26 @@ def compile_calls():
     return sorted(name for name in names if "gemm" in name)
 
 
+def compile_folded_fp8():
+    """With its scales and LoRA's stages, this kernel has the least shared memory to spare."""
+    widths, half = (4096, 1024, 1024), torch.bfloat16
+    a, b = [meta(half, 4, 16, 4096) for _ in widths], [meta(half, 4, n, 16) for n in widths]
+    layer = meta(half, 4096, 4096), meta(E4M3, 6144, 4096), a, b
+
+    def call():
+        plan = sg.lora.plan(meta(torch.int32, 4096), 4)
+        sg.lora.linear(*layer, plan, w_scale=meta(torch.float32, 48, 32))
+
+    program = Rehearsal("H100", None).record(call)[-1]
+    machine_code.check(program, "folded FP8")
+    return program.form.name
+
+
+@pytest.mark.compiles
+def test_folded_fp8_fits_in_shared_memory():
+    assert machine_code.in_compiler(compile_folded_fp8) == "folded"
+
+
 @pytest.mark.compiles
 def test_it_compiles_for_hopper():
     assert machine_code.in_compiler(compile_calls) == str(["gluon_gemm", "gluon_split_gemm"])

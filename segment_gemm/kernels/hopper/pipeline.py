@@ -67,7 +67,7 @@ def allocate(
         gl.allocate_shared_memory(gl.float32, [SCALED, 2], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 1], PLAIN),
         new_pipeline(STAGES, 1, READERS),
         new_pipeline(STAGES, ARRIVALS, 2),
     )

@@ -18,8 +18,7 @@ SOURCE_FOLDERS = ("kernels", "runtime", "scheduler")
 
 # By kernel, device, options and every assumption that the code makes about its arguments.
 compiled: dict[tuple[Any, ...], Any] = {}
-# One for each kernel. Triton compiles and loads lazily with no lock, so a second thread would
-# otherwise compile it again, or launch it when the first has only half loaded it.
+# One for each kernel, which a second thread would otherwise compile again.
 _locks: dict[Any, threading.Lock] = {}
 
 
@@ -89,10 +88,8 @@ def specialization(launch: Launch) -> tuple[Any, ...]:
 
 def load(code: Any) -> None:
     """Load a kernel on the current GPU. One that fails is forgotten, so that it can be retried."""
-    triton_compat.start_driver()
     try:
-        with _locks.setdefault(id(code), threading.Lock()):
-            code[1, 1, 1]
+        triton_compat.load(code)
     except BaseException:
         for key in [key for key, each in compiled.copy().items() if each is code]:
             compiled.pop(key, None)

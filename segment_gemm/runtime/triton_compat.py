@@ -4,9 +4,13 @@ On a release that is not listed, the runtime keeps to Triton's public launcher a
 it is. That costs host time and a little speed, and changes no result.
 """
 
+import hashlib
 import inspect
+import sysconfig
+import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -15,13 +19,38 @@ from triton.runtime.jit import mangle_type
 from .devices import KNOWN_TRITON_RELEASES
 
 KNOWN_RELEASE = ".".join(triton.__version__.split(".")[:2]) in KNOWN_TRITON_RELEASES
-_one_at_a_time = threading.Lock()
+_one_at_a_time, _loading = threading.Lock(), threading.Lock()
 
 
-def start_driver() -> None:
-    """Triton does so on first use, which two threads must not both reach."""
-    with _one_at_a_time:
-        triton.runtime.driver.active  # noqa: B018
+def load(code: Any) -> None:
+    """Load a kernel on the current GPU, while no other thread does.
+
+    Triton starts its driver with no lock. And 3.6 imports every kernel's launcher under one name,
+    so of two kernels that load together, one can get the other's launcher.
+    """
+    if KNOWN_RELEASE and code.module is None:
+        _build_launcher(code)
+    with _loading:
+        code[1, 1, 1]
+
+
+def _build_launcher(code: Any) -> None:
+    """Into Triton 3.6's cache, so that threads do not wait for each other's C compiler."""
+    from triton.backends.nvidia import driver
+    from triton.runtime import build
+    from triton.runtime.cache import get_cache_manager
+
+    if not hasattr(driver, "make_launcher"):  # from 3.7, all kernels share one
+        return
+    descriptors = getattr(code.metadata, "tensordesc_meta", None)
+    source, name = driver.make_launcher({}, code.src.signature, descriptors), "__triton_launcher"
+    cache = get_cache_manager(hashlib.sha256((source + build.platform_key()).encode()).hexdigest())
+    if not cache.get_file(file := name + sysconfig.get_config_var("EXT_SUFFIX")):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, f"{name}.c")).write_text(source)
+            libraries = driver.library_dirs(), driver.include_dirs, driver.libraries
+            built = build._build(name, str(path), folder, *libraries, [])
+            cache.put(Path(built).read_bytes(), file)
 
 
 def type_name(arg: Any) -> str:

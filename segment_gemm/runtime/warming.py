@@ -1,5 +1,6 @@
 """Compiles the kernels of a public call ahead of time, by rehearsing it at every size."""
 
+import gc
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -83,6 +84,7 @@ def fill_disk_cache(launches: Iterable[Launch], device: Device) -> None:
     """
     distinct = {runtime.compiler.specialization(launch): launch for launch in launches}
     _inherited[:] = sorted(distinct.values(), key=lambda each: not each.kernel.is_gluon())
+    gc.collect()  # a fork that finalised a dropped CUDA graph would abort
     cores = min(len(os.sched_getaffinity(0)), 32)
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as workers:
         todo = [workers.submit(_compile, nth, device.capability) for nth in range(len(distinct))]

@@ -1,7 +1,11 @@
 """The launcher on a CPU, with Triton's own Python launcher in front of a stub for its C call."""
 
 import gc
+import os
+import sys
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +17,7 @@ import triton
 from triton.backends.nvidia import driver
 
 from segment_gemm.kernels.common import tma
-from segment_gemm.runtime import compiler, launcher, sizes, triton_compat
+from segment_gemm.runtime import compiler, launcher, sizes, triton_compat, warming
 from segment_gemm.runtime.operands import Hint, Launch, Matrix, Operand, Word
 
 pytestmark = pytest.mark.kernels
@@ -117,6 +121,8 @@ def test_a_missing_source_folder_is_an_error(monkeypatch):
 
 def test_a_kernel_that_failed_to_load_is_not_served_again(monkeypatch):
     class OutOfMemory:
+        module = object()
+
         def __getitem__(self, grid):
             raise RuntimeError("out of memory")
 
@@ -124,3 +130,72 @@ def test_a_kernel_that_failed_to_load_is_not_served_again(monkeypatch):
     with pytest.raises(RuntimeError, match="out of memory"):
         compiler.load(code)
     assert list(compiler.compiled) == ["other"]
+
+
+class Unloaded:
+    """A kernel of so many arguments, for which Triton builds a real launcher."""
+
+    module = None
+
+    def __init__(self, count):
+        self.src = SimpleNamespace(signature=dict.fromkeys(range(count), "i32"))
+        self.metadata = SimpleNamespace(**vars(Code().run), tensordesc_meta=None)
+
+    def __getitem__(self, grid):
+        self.run = driver.CudaLauncher(self.src, self.metadata)
+
+
+@pytest.fixture
+def no_libcuda(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(driver, "libraries", [])
+    monkeypatch.setattr(driver, "library_dirs", list)
+    flags = sys.getdlopenflags()
+    sys.setdlopenflags(os.RTLD_LAZY)
+    yield
+    sys.setdlopenflags(flags)
+
+
+@pytest.mark.skipif(not hasattr(driver, "make_launcher"), reason="all kernels share one launcher")
+def test_kernels_that_load_together_get_their_own_launchers(monkeypatch, no_libcuda):
+    from triton.runtime import build
+
+    built_in_turn, compile_c, import_module = [], build._build, build._load_module_from_path
+
+    def noted(*args):
+        built_in_turn.append(triton_compat._loading.locked())
+        return compile_c(*args)
+
+    def slowly(*args):
+        module = import_module(*args)
+        time.sleep(0.01)
+        return module
+
+    monkeypatch.setattr(build, "_build", noted)
+    monkeypatch.setattr(build, "_load_module_from_path", slowly)
+    for code in (alone := [Unloaded(1), Unloaded(2)]):
+        compiler.load(code)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(compiler.load, codes := [Unloaded(count) for count in (1, 2) * 4]))
+    assert [code.run.launch for code in codes] == [code.run.launch for code in alone] * 4
+    assert built_in_turn == [False, False]
+
+
+def test_a_forked_compiler_never_finalises_what_its_parent_dropped(monkeypatch, tmp_path):
+    class Graph:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    monkeypatch.setattr(compiler, "specialization", id)
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *args: gc.collect())
+    gc.disable()
+    try:
+        graph = Graph()
+        graph.cycle = graph
+        del graph
+        kernel = SimpleNamespace(is_gluon=bool)
+        warming.fill_disk_cache([SimpleNamespace(kernel=kernel)], SimpleNamespace(capability=90))
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]

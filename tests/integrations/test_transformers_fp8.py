@@ -232,12 +232,12 @@ class Dense:
     """A pool on Transformers' own FP8 layer. A stand-in for its kernel notes each call."""
 
     def __init__(self, monkeypatch, block=BLOCK, fuse=True, **options):
-        def kernel(x, weight, scale, block, bias=None, *_, **__):
+        def kernel(x, weight, scale, block_size, bias=None, *_, **__):
             self.theirs.append(None)
-            weight = dequantised(weight, scale.reshape(scale.shape or (1, 1)), block)
+            weight = dequantised(weight, scale.reshape(scale.shape or (1, 1)), block_size)
             rows = x.flatten(0, -2)
-            values, scales = sg.quantize_fp8(rows, (1, 128 if block else -1))
-            y = dequantised(values, scales, (1, 128 if block else 256)) @ weight.T + bias
+            values, scales = sg.quantize_fp8(rows, (1, 128 if block_size else -1))
+            y = dequantised(values, scales, (1, 128 if block_size else 256)) @ weight.T + bias
             return y.view(*x.shape[:-1], -1).to(x.dtype)
 
         fuse_on_cpu(monkeypatch)

@@ -150,6 +150,6 @@ def test_the_table_agrees_with_a_card_that_has_run_the_tests():
         pytest.skip("the table has only its maker's figures for this card")
     listed = gpus.named(FACTS.name)
     assert (FACTS.sms, FACTS.shared_memory) == (listed.sms, listed.shared_memory)
-    assert changed(FACTS.tuning) == (set() if listed.name == "H100" else BY_MEMORY)
+    assert changed(FACTS.tuning) == changed(listed.tuning)
     speed = pytest.approx(listed.tuning.memory_bytes_per_us, rel=0.03)
     assert FACTS.tuning.memory_bytes_per_us == speed

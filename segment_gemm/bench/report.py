@@ -17,7 +17,10 @@ from segment_gemm.weights import hub
 CPU = "CPU"
 FLASHINFER = "flashinfer"
 # Measured rates a microsecond: bytes in a plain read, and dense cuBLAS's operations by item size.
-CEILINGS = {"NVIDIA H100 80GB HBM3": (3.16e6, {2: 790e6, 1: 1431e6})}
+CEILINGS = {
+    "NVIDIA H100 80GB HBM3": (3.16e6, {2: 790e6, 1: 1431e6}),
+    "NVIDIA H200": (4.45e6, {2: 790e6, 1: 1431e6}),
+}
 MAX_RESULTS_BYTES = 256 * 2**20  # they hold a model's config, indented
 _NOT_TIMED = ("failed", "missing", "unsupported")
 

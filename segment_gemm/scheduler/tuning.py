@@ -178,8 +178,9 @@ class Tuning:
     packed_k_in_2: int = 2048  # the least K for two warps
     packed_k_in_4: int = 2560
     packed_waves_k_in_2: float = 1.5  # the most waves of 8x128
-    packed_waves_k_in_2_long: float = 4.5  # with a K that four warps could share,
-    packed_mean_rows_k_in_2_long: float = 3  # and then up to this many rows
+    # With a K that four warps could share. The waves are an H200's, scaled by the memory's speed.
+    packed_waves_k_in_2_long: float = 4.5
+    packed_mean_rows_k_in_2_long: float = 3
     packed_waves_k_in_4: float = 0.75
     packed_waves_k_in_4_deep: float = 6
     packed_ticket_k: int = 1536  # of all the tiles for one ticket together

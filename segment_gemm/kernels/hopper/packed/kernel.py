@@ -30,7 +30,7 @@ FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 @gluon.constexpr_function
 def _registers(fp8: bool, height: int) -> tuple[int, int]:
     """Of a consumer and of the producer. FP8's partial sums take more."""
-    return (104, 32) if height == 32 else (240, 24) if fp8 and height > 64 else (216, 72)
+    return (240, 24) if fp8 and height > 64 else (216, 72)
 
 
 @gluon.jit
@@ -100,7 +100,7 @@ def launch(
     x_rows = gather or Gather(x, Hint(x.strides[0]), order=None, share=None)
     program.launch(
         gluon_packed_gemm,
-        (program.device.sms * tile.per_sm,),
+        (program.device.sms,),
         tma.ragged(out, tile.m, BLOCK.value, gluon=True),
         _words_descriptor(packed.values, n, output.layout),
         tma.ragged(x, tile.m, STEP.value, gluon=True) if x_scales else None,
@@ -109,5 +109,5 @@ def launch(
         ENCODING=packed.encoding,
         ACTIVATION=output.activation,
         LAYOUT=output.layout,
-        registers=REGISTERS.value if tile.per_sm == 1 else 80,
+        registers=REGISTERS.value,
     )

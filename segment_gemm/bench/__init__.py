@@ -26,6 +26,8 @@ JOBS = {
         weight_list.JOB,
         lora.JOB,
         linear.JOB,
+        linear.PADDED_JOB,
+        linear.QUANTIZED_JOB,
         moe.JOB,
         moe.FP8_JOB,
         moe4.JOB,

@@ -10,7 +10,7 @@ import torch
 from segment_gemm.bench.measure import TOLERANCE, Rows
 
 OURS = "segment_gemm"
-BASE = "base-alone"  # the contender that leaves the adapters out
+BASE = "base-alone"  # contenders whose names start so leave the adapters out
 # Contenders whose names start so are no peers: the base layer, or our other ways to do the job.
 NOT_PEERS = (OURS, "our-", "base-")
 TIMES = ("us", "host_us", "spacer_us")  # the lists in a case's result

@@ -288,19 +288,20 @@ def _stays_cached(load: Any) -> bool:
     return math.prod(_rotation(load)) < ROTATED_BYTES
 
 
+def _slot_bytes(load: MoeLora | AdaptedLinear) -> int:
+    return 2 * load.step.slots * load.step.rank * load.rank_size
+
+
 def _bytes_held(load: Moe | Lora | AdaptedLinear, device: torch.device) -> int:
     """The copies of the weights, and the rows in bf16 and in fp32 for the check."""
     read, most = _rotation(load)
     copies = weight_copies(read, device, most)
     if isinstance(load, Moe):
         rows = load.tokens * load.top_k * (load.hidden + load.up_rows)
-        adapters = 2 * load.step.slots * load.adapter_size if isinstance(load, MoeLora) else 0
+        adapters = _slot_bytes(load) if isinstance(load, MoeLora) else 0
         return copies * load.experts * (load.expert_bytes() + adapters) + 6 * rows
     if isinstance(load, Lora):
         tokens, weights = load.tokens, 2 * load.adapters * load.adapter_size
     else:
-        tokens, weights = (
-            load.step.tokens,
-            read + 2 * (load.weights(load.step.slots) - load.weights(0)),
-        )
+        tokens, weights = load.step.tokens, read + _slot_bytes(load)
     return copies * weights + 16 * tokens * (load.d_in + sum(load.d_outs))

@@ -96,6 +96,14 @@ class FourBit(NamedTuple):
             yield (values * scales).flatten(1)
 
 
+class Base(NamedTuple):
+    """A linear layer's weight: [N, K], or in 4 bits a batch of one."""
+
+    weight: Tensor | FourBit
+    scale: Tensor | None = None  # of an FP8 weight
+    row_block: tuple[int, int] = (1, -1)  # in which the rows are then quantised
+
+
 class Padding:
     """Where rows go when segments are padded to a multiple; if `masked`, all to one length."""
 

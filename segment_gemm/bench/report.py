@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from segment_gemm.bench import measure
 from segment_gemm.bench.job import BASE, NOT_PEERS, OURS, TIMES, Job
+from segment_gemm.bench.workloads import AdaptedLinear, MoeLora
 from segment_gemm.weights import hub
 
 CPU = "CPU"
@@ -66,7 +67,8 @@ class Row:
 
 def rivals(rows: Sequence[Row]) -> dict[str, str]:
     """What our times can be compared with: each one's title, and its prefix for `Row.fastest`."""
-    own = sorted({n for row in rows for n in row.results if n.startswith(NOT_PEERS)} - {OURS})
+    names = {BASE if n.startswith(BASE) else n for row in rows for n in row.results}
+    own = sorted(name for name in names - {OURS} if name.startswith(NOT_PEERS))
     named = {"FlashInfer": FLASHINFER, "fastest peer": ""} | {name: name for name in own}
     return {title: at for title, at in named.items() if any(row.fastest(at) for row in rows)}
 
@@ -139,8 +141,11 @@ def markdown(results: dict[str, Any], job: Job, rows: Sequence[Row]) -> str:
         alone = _figure(statistics.median(spacers))
         caption += f" Each time includes a kernel after the call, which alone takes {alone}."
     parts = [caption, _comparison(rows)]
-    if steps := _steps(job, rows):
-        parts += ["Each step's layers summed, and what the adapters add to the base:", steps]
+    if steps := _steps(job, rows, results["device"]):
+        parts += [
+            "Each step's layers summed, and what the adapters add to the fastest base:",
+            steps,
+        ]
     if hosts := {row.name: times for row in rows if (times := row.times("host_us"))}:
         names = dict.fromkeys(name for times in hosts.values() for name in times)
         body = [
@@ -178,33 +183,37 @@ def _comparison(rows: Sequence[Row]) -> str:
     return _table(["workload", "floor", OURS, *others, *ratios, *spreads], body)
 
 
-def _steps(job: Job, rows: Sequence[Row]) -> str:
+def _steps(job: Job, rows: Sequence[Row], device: str) -> str:
     """Empty unless the rows are layers of steps. A sum that lacks a layer is not given."""
-    found = {row.name: row for row in rows}
-    layers: dict[str, list[Row]] = {}
-    for load in (*job.workloads, *job.cpu_workloads):
-        if (step := getattr(load, "step", None)) is not None:
-            absent = Row(load.name, load.regime, None, {})
-            layers.setdefault(step.name, []).append(found.get(load.name, absent))
-    layers = {name: own for name, own in layers.items() if any(row.results for row in own)}
-    others = dict.fromkeys(name for row in rows for name in row.results if name != BASE)
+    found, rates = {row.name: row for row in rows}, CEILINGS.get(device)
+    layers: dict[str, list[AdaptedLinear | MoeLora]] = {}
+    for load in dict.fromkeys((*job.workloads, *job.cpu_workloads)):
+        if isinstance(load, AdaptedLinear | MoeLora):
+            layers.setdefault(load.step.name, []).append(load)
+    others = {OURS: OURS} | {title: at for title, at in rivals(rows).items() if at != BASE}
     body = []
-    for name, own in layers.items():
+    for name, loads in layers.items():
+        own = [found.get(load.name, Row(load.name, load.regime, None, {})) for load in loads]
+        if not any(row.results for row in own):
+            continue
         base = _sum(own, BASE)
         line = [name, _figure(base)]
-        for contender in others:
-            total = _sum(own, contender)
-            failed = any("failed" in row.results.get(contender, {}) for row in own)
+        for prefix in others.values():
+            total = _sum(own, prefix)
+            failed = any("failed" in row.results.get(prefix, {}) for row in own)
             line.append("FAILED" if failed else _figure(total))
             line.append(f"{total / base - 1:.1%}" if total and base else "-")
+        if rates:
+            reading = sum(load.adapter_bytes() for load in loads) / rates[0]
+            line.append(f"{reading / base:.1%}" if base else "-")
         body.append(line)
     headers = ["step", BASE, *(header for name in others for header in (_text(name), "added"))]
-    return _table(headers, body) if body else ""
+    return _table(headers + ["reading the adapters"] * bool(rates), body) if body else ""
 
 
-def _sum(rows: Sequence[Row], contender: str) -> float | None:
-    times = [row.times() for row in rows]
-    return sum(each[contender] for each in times) if all(contender in t for t in times) else None
+def _sum(rows: Sequence[Row], prefix: str) -> float | None:
+    times = [row.times()[name] for row in rows if (name := row.fastest(prefix))]
+    return sum(times) if len(times) == len(rows) else None
 
 
 def _mean_speedup(rows: Sequence[Row], prefix: str) -> str:

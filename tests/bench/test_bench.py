@@ -24,7 +24,16 @@ from segment_gemm.bench.operands import each_in_fp32, in_fp32
 from segment_gemm.bench.peers import gemm as gemm_peers
 from segment_gemm.bench.peers import lora as lora_peers
 from segment_gemm.bench.peers import moe as moe_peers
-from segment_gemm.bench.workloads import GEMM, GEMM_CPU, LINEAR, LORA, LORA_CPU, MOE_CPU, MOE_LORA
+from segment_gemm.bench.workloads import (
+    GEMM,
+    GEMM_CPU,
+    LINEAR,
+    LINEAR_PADDED,
+    LORA,
+    LORA_CPU,
+    MOE_CPU,
+    MOE_LORA,
+)
 
 CPU = torch.device("cpu")
 H100 = "NVIDIA H100 80GB HBM3"
@@ -153,6 +162,8 @@ def test_moe_floor_reads_only_the_chosen_experts_and_a_lower_bound_is_no_peer():
         "list",
         "moe-fp8",
         "linear",
+        "linear-padded",
+        "linear-quantized",
         "moe-lora",
     ],
 )
@@ -170,7 +181,9 @@ def test_an_fp8_contender_that_mixes_up_scales_fails(name):
 
 
 @pytest.mark.parametrize(
-    "step", dict.fromkeys(load.step for load in LINEAR + MOE_LORA), ids=lambda step: step.name
+    "step",
+    dict.fromkeys(load.step for load in LINEAR + LINEAR_PADDED[:24] + MOE_LORA),
+    ids=lambda step: step.name,
 )
 def test_a_step_gives_every_token_one_of_its_active_slots(step):
     slots = step.token_slots()
@@ -182,11 +195,69 @@ def test_a_step_gives_every_token_one_of_its_active_slots(step):
 def test_a_contender_that_mixes_up_a_steps_slots_fails(name):
     ours, *_ = runner.select([JOBS[name]], CPU, "auto", re.compile(""))
 
-    def reverses(*args):
-        return ours.contender(*args[:5], args[5].flip(0), *args[6:])
+    def reverses(*args, **options):
+        return ours.contender(*args[:5], args[5].flip(0), *args[6:], **options)
 
     result = runner.run_case(ours._replace(contender=reverses), CPU)
     assert result["failed"].startswith("wrong result")
+
+
+@pytest.mark.parametrize("name", ["linear-padded", "moe-lora"])
+def test_padded_slots_have_the_rank_first_and_their_padding_must_not_be_used(name):
+    *_, ours = runner.select([JOBS[name]], CPU, "auto", re.compile("/segment_gemm"))
+
+    def uses_padding(*args, **options):
+        b = args[-1].b if name == "moe-lora" else args[3]
+        assert all(each.stride(-2) == 1 for each in b)
+        if name == "moe-lora":
+            return ours.contender(*args[:-1], args[-1]._replace(tables={}))
+        return ours.contender(*args)
+
+    result = runner.run_case(ours._replace(contender=uses_padding), CPU)
+    assert result["failed"].startswith("wrong result")
+
+
+def test_a_step_is_charged_against_the_fastest_base_of_each_layer():
+    times = {"segment_gemm": 12, "base-alone": 11, "base-alone-vllm": 10, "vllm-then-delta": 15}
+    cases = {
+        f"linear-quantized/int4-decode-1-{layer}/{contender}": {"us": [us]}
+        for layer in ("qkv", "o", "gateup", "down")
+        for contender, us in times.items()
+    }
+    cases["linear-quantized/int4-decode-1-o/base-alone-humming"] = {"us": [2]}
+    saved, job = {"device": H100, "torch": "2.11.0", "cases": cases}, JOBS["linear-quantized"]
+    table = cells(report.markdown(saved, job, report.rows(saved, job)))
+    assert table["int4-decode-1"][:5] == ["32.0", "48.0", "50.0%", "60.0", "87.5%"]
+
+
+def test_a_peers_base_gets_the_weight_and_scales_that_ours_does(monkeypatch):
+    def fp8_gemm_nt(rows, weight, y):
+        y.copy_(in_fp32(*rows) @ in_fp32(*weight).T)
+
+    def cutlass_scaled_mm(rows, weight, row_scales, scales, dtype):
+        return (in_fp32(rows, row_scales) @ in_fp32(weight.T, scales.T).T).to(dtype)
+
+    ops = SimpleNamespace(
+        scaled_fp8_quant=lambda x, use_per_token_if_dynamic: sg.quantize_fp8(x, (1, -1)),
+        cutlass_scaled_mm=cutlass_scaled_mm,
+    )
+    libraries = {
+        "vllm": SimpleNamespace(_custom_ops=ops),
+        "vllm._custom_ops": ops,
+        "vllm.model_executor.layers.quantization.utils.fp8_utils": SimpleNamespace(
+            per_token_group_quant_fp8=lambda x, group, **layout: sg.quantize_fp8(x, (1, group))
+        ),
+        "deep_gemm": SimpleNamespace(set_pdl=lambda on: None, fp8_gemm_nt=fp8_gemm_nt),
+    }
+    for name, library in libraries.items():
+        monkeypatch.setitem(sys.modules, name, library)
+    job, found = JOBS["linear-quantized"], {}
+    for load in (load for load in job.cpu_workloads if load.format == "fp8"):
+        for name in ("base-alone-vllm", "vllm-then-delta", "deepgemm-then-delta"):
+            result = runner.run_case(runner.Case(job, name, load, job.gpu_peers[name]), CPU, False)
+            found[name, load.group] = list(result)
+    assert found.pop(("deepgemm-then-delta", None)) == ["unsupported"]
+    assert list(found.values()) == [["error"]] * 5
 
 
 @pytest.mark.parametrize(
@@ -215,8 +286,8 @@ def test_a_step_sums_its_layers_and_hides_no_gap():
     cases["linear/decode-96-o/segment_gemm"] = {"failed": "a fault"}
     saved, job = {"device": H100, "torch": "2.11.0", "cases": cases}, JOBS["linear"]
     table = cells(report.markdown(saved, job, report.rows(saved, job)))
-    assert table["decode-1"] == ["100.0", "104.0", "4.0%", "120.0", "20.0%"]
-    assert table["decode-32"] == ["100.0", "-", "-", "120.0", "20.0%"]
+    assert table["decode-1"] == ["100.0", "104.0", "4.0%", "120.0", "20.0%", "0.8%"]
+    assert table["decode-32"][:5] == ["100.0", "-", "-", "120.0", "20.0%"]
     assert table["decode-96"][1:3] == ["FAILED", "-"] and "decode-256" not in table
 
 

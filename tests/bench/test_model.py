@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -218,6 +219,9 @@ def test_the_command_times_a_model_and_its_file_gives_the_same_report(tmp_path, 
     assert re.findall(r"^(\S+) on CPU", report, re.MULTILINE) == ["moe", "lora", "linear"]
     assert main(["bench", "--from", results]) == 0
     assert capsys.readouterr().out == report
+    cases = json.loads(Path(results).read_text())["cases"]
+    alone = sum(case["us"][0] for name, case in cases.items() if name.endswith("/base-alone"))
+    assert re.search(rf"^\| t3 +\| {alone:.1f} ", report, re.MULTILINE)  # each layer counts once
 
 
 def test_a_hub_id_fetches_only_its_settings(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import segment_gemm as sg
 from segment_gemm.bench.job import OURS, Inputs, Job, Ready
 from segment_gemm.bench.measure import seeded_normal, weight_copies
 from segment_gemm.bench.peers import lora as peers
-from segment_gemm.bench.workloads import LORA, LORA_CPU, Lora
+from segment_gemm.bench.workloads import LORA, LORA_CPU, Lora, Step
 
 
 def inputs(load: Lora, device: torch.device) -> Inputs:
@@ -45,17 +45,25 @@ def inputs(load: Lora, device: torch.device) -> Inputs:
     return Inputs(copies, base + torch.cat(deltas), reset=partial(y.copy_, base))
 
 
-def served(a: Tensor) -> dict[str, Any]:
+def served(ranks: list[int], device: torch.device) -> dict[str, Any]:
     """The ranks and scales that a server passes, and that make the kernels do more."""
-    slots, rank = len(a), a.shape[-2]
     return {
-        "ranks": torch.full((slots,), rank, dtype=torch.int32, device=a.device),
-        "scales": torch.ones(slots, device=a.device),
+        "ranks": torch.tensor(ranks, dtype=torch.int32, device=device),
+        "scales": torch.ones(len(ranks), device=device),
     }
 
 
+def as_stored(b: Tensor, step: Step) -> Tensor:
+    """The pool and the plug-ins keep B with the rank first in slots that are padded."""
+    return b.mT.contiguous().mT if step.is_padded else b
+
+
 def ours(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor, slots: Tensor) -> Ready:
-    plan, tables = sg.lora.plan(peers.token_slots(x, slots), len(a[0])), served(a[0])
+    count, rank, _ = a[0].shape
+    plan, tables = (
+        sg.lora.plan(peers.token_slots(x, slots), count),
+        served([rank] * count, x.device),
+    )
     return Ready(lambda: sg.lora.add_delta(y, x, a, b, plan, **tables), lambda: y)
 
 

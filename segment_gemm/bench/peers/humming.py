@@ -1,4 +1,4 @@
-"""Humming's expert layers, in the steps of vLLM's. Written against its 0.1.21 and vLLM 0.35.0.
+"""Humming's layers, in the steps of vLLM's. Written against its 0.1.21 and vLLM 0.35.0.
 
 Its `indexed` GEMMs gather their own rows. The `grouped` ones take rows that were sorted first.
 """
@@ -33,13 +33,14 @@ def _repacked(tensors: dict[str, Tensor], n: int, k: int, schema: Any, **rows: A
     from humming.transform import prepare_and_transform_humming_tensors as transform
 
     inputs, weight = HummingInputSchema(**rows), tensors["weight"]
+    experts = len(weight) if weight.ndim == 3 else None
     layer, tensors = transform(
-        tensors, n, k, schema, inputs, len(weight), 256, 128, False, torch.bfloat16, weight.device
+        tensors, n, k, schema, inputs, experts, 256, 128, False, torch.bfloat16, weight.device
     )
     return Projection(layer, tensors, n)
 
 
-def in_4_bits(w: FourBit, fp8_rows: bool) -> Projection:
+def in_4_bits(w: FourBit, fp8_rows: bool, dense: bool = False) -> Projection:
     from humming.schema import BaseWeightSchema
 
     (experts, n, _), k = w.codes.shape, 2 * w.codes.shape[2]
@@ -47,20 +48,31 @@ def in_4_bits(w: FourBit, fp8_rows: bool) -> Projection:
     if w.format == "int4":
         stored = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
         stored |= {"type": "int", "num_bits": 4, "strategy": "group", "group_size": w.group}
-    tensors = {"weight": w.codes, "weight_packed": w.codes.view(torch.int32)}
+    codes, scales = (w.codes[0], w.scales[0]) if dense else (w.codes, w.scales)
+    tensors = {"weight": codes, "weight_packed": codes.view(torch.int32), "weight_scale": scales}
     schema, tensors = BaseWeightSchema.from_config(stored).convert_humming(
-        tensors | {"weight_scale": w.scales}, [n], [k], torch.bfloat16, experts
+        tensors, [n], [k], torch.bfloat16, None if dense else experts
     )
     return _repacked(tensors, n, k, schema, **({"a_dtype": "float8e4m3"} if fp8_rows else {}))
 
 
-def _in_fp8(w: Tensor, scales: Tensor) -> Projection:
+def in_fp8(w: Tensor, scales: Tensor) -> Projection:
     from humming.schema import HummingWeightSchema
 
     blocks = {"weight_scale_group_size": BLOCK, "weight_scale_group_size_n": BLOCK}
-    schema, (_, n, k) = HummingWeightSchema(b_dtype="float8e4m3", **blocks), w.shape
+    schema, (n, k) = HummingWeightSchema(b_dtype="float8e4m3", **blocks), w.shape[-2:]
     tensors = {"weight": w.view(torch.int32), "weight_scale": scales}
     return _repacked(tensors, n, k, schema, a_dtype="float8e4m3", input_scale_group_size=BLOCK)
+
+
+def dense(x: Tensor, w: Projection) -> Callable[[], Tensor]:
+    """One matrix's product, with any rounding of the rows."""
+    from humming.forward import humming_forward
+    from humming.tune import get_heuristics_config
+
+    tiles, locks = get_heuristics_config(w.layer, len(x)), x.new_zeros(2**15, dtype=torch.int32)
+    fixed = {"compute_config": {"gemm_type": "dense"}, "tuning_config": tiles, "locks": locks}
+    return partial(humming_forward, w.layer, x, **w.tensors, **fixed)
 
 
 def _gemm(x: Tensor, w: Projection, pairs: int, form: str) -> _Gemm:
@@ -132,7 +144,7 @@ def fp8_layer(
     x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, *scales: Tensor, grouped: bool
 ) -> Ready:
     require_block_scales(w13, scales[0])
-    projections = [_in_fp8(*each) for each in zip((w13, w2), scales, strict=True)]
+    projections = [in_fp8(*each) for each in zip((w13, w2), scales, strict=True)]
     return layer(x, projections, ids, weights, fp8_rows=True, grouped=grouped)
 
 

@@ -70,6 +70,8 @@ def _tuning(card: Card) -> Tuning:
         H100,
         flops_per_us=H100.flops_per_us * (card.tflops / _TUNED_ON.tflops),
         memory_bytes_per_us=H100.memory_bytes_per_us * memory,
+        # An H200's faster memory does not make up for a second pass where an H100 folds.
+        expand_bytes_per_us=H100.expand_bytes_per_us * min(memory, 1),
         # A CTA that starts a tile has no loads in flight, which costs more on a faster memory.
         persistent_waves=H100.persistent_waves / max(memory, 1) ** 2,
         prefetch_between_kernels=math.ceil(H100.prefetch_between_kernels * memory / MIB) * MIB,

@@ -167,7 +167,7 @@ def _expand_us(problem: lora.LoraProblem, tuning: Tuning) -> float:
     rank = lora.mean_rank(problem)
     moved = (4 * problem.rows + 2 * min(problem.slots, 16) * rank) * problem.n
     products = max(rank / tuning.usual_rank, 1)  # beyond that they outlast the loads
-    return tuning.launch_us + moved * products / tuning.memory_bytes_per_us
+    return tuning.launch_us + moved * products / tuning.expand_bytes_per_us
 
 
 def _two_pass_us(problem: lora.LoraProblem, form: Form, tuning: Tuning) -> float:

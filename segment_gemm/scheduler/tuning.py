@@ -144,6 +144,7 @@ class Tuning:
     launch_us: float = 3
     flops_per_us: float = 780e6
     memory_bytes_per_us: float = 3.05e6
+    expand_bytes_per_us: float = 3.05e6  # in a second pass over y
     # The concurrent form's GEMM. These were fitted together, to 80 projections and steps.
     sm_bytes_per_us: float = 114e3  # from L2
     l2_bytes_per_us: float = 11e6

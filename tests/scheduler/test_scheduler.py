@@ -11,7 +11,7 @@ from support import GPUS, H100, each_kernel_backend, operands
 import segment_gemm as sg
 from segment_gemm.runtime import devices
 from segment_gemm.runtime.operands import Operand
-from segment_gemm.scheduler import Device, linear, lora, moe, path_for
+from segment_gemm.scheduler import Device, gpus, linear, lora, moe, path_for
 from segment_gemm.scheduler.formats import FP32, HALF
 from segment_gemm.scheduler.gemm import candidates, choose
 from segment_gemm.scheduler.menus import GemmProblem
@@ -82,6 +82,20 @@ def test_every_family_of_rules_reads_the_devices_own_tuning():
     assert lora.shrink(layer, tuned(lora_prefill_rows=4096)).tile.m == 16
     assert linear.shares_shrink(layer, H100)
     assert not linear.shares_shrink(layer, tuned(concurrent_rows=4096))
+
+
+@pytest.mark.parametrize("card", ["H100", "H200"])
+@pytest.mark.parametrize(
+    ("rows", "slots", "k", "widths"),
+    [(600, 8, 3584, [14336] * 2), (1020, 16, 4096, [14336] * 2), (4000, 8, 4096, [4096])],
+)
+def test_a_faster_memory_does_not_stop_a_layer_from_folding(card, rows, slots, k, widths):
+    """On an H200, two passes take 8 to 11% longer on these."""
+    layer = lora.LoraProblem(rows, slots, 16, len(widths), k, sum(widths), HALF)
+    choice = linear.choose(
+        layer, widths, linear.Operands(True, True, True), gpus.named(card), "sm90"
+    )
+    assert choice.form is linear.Form.FOLDED
 
 
 def test_long_segments_run_in_lockstep_but_experts_do_not():

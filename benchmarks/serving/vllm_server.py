@@ -165,6 +165,11 @@ class Server:
             hits = re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", await reply.text(), re.M)
         return hits and float(hits[1])
 
+    async def forget_prefixes(self) -> None:
+        """vLLM declines until the requests that were hung up on have ended."""
+        while not json.loads(await self.post("/reset_prefix_cache"))["success"]:
+            await asyncio.sleep(0.1)
+
     async def load(self, name: str, folder: str, **options: Any) -> None:
         path = str(self.adapters / folder)
         await self.post("/v1/load_lora_adapter", lora_name=name, lora_path=path, **options)

@@ -89,7 +89,12 @@ class Run:
     async def measure(self) -> None:
         is_short = "short" in self.setup.options
         for name, load in list(chats.LOADS.items())[: 1 if is_short else None]:
-            self.result["loads"][name] = found = await chats.drive(self.server, load)
+            found = await chats.drive(self.server, load)
+            if found["compiled"] and not load.updates:  # a stall of seconds would decide the span
+                first = {key: found[key] for key in ("tokens_per_s", "compiled")}
+                await self.server.forget_prefixes()
+                found = await chats.drive(self.server, load) | {"first_try": first}
+            self.result["loads"][name] = found
             self.say(f"{name}: {_cell(found)}")
         if self.setup.kind == "ours" or not is_short:  # last, since it slows later launches
             profiled = await chats.drive(self.server, chats.PROFILED, profile=True)

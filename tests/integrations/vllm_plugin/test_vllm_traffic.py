@@ -56,6 +56,13 @@ def test_a_fault_fails_the_run(run, fault, reason):
     assert status == 1 and reason in said
 
 
+def test_a_load_that_compiled_a_kernel_is_timed_again_without_its_cached_prefixes(run):
+    status, _, saved = run("llama3-8b-bf16-stock", fault="compiles")
+    first, second, _ = saved["llama3-8b-bf16-stock"]["loads"].values()
+    assert status == 0 and first["first_try"]["compiled"] == [["a_kernel", 900]]
+    assert not first["compiled"] and "first_try" not in second
+
+
 def test_made_up_answers_fail_the_check(run):
     status, said, saved = run("small-llama-bf16-stock")
     check = saved["small-llama-bf16-stock"]["check"]

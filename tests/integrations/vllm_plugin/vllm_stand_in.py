@@ -11,6 +11,7 @@ from aiohttp import web
 
 FAULT = sys.argv[1]
 names = {"base", *(word.partition("=")[0] for word in sys.argv if word.startswith("a"))}
+resets = []
 
 
 async def chat(request):
@@ -39,7 +40,13 @@ async def load_or_unload(request):
 
 
 async def probe(request):
-    return web.json_response({"results": [{"calls": [], "compiled": [], "memory_mib": {}}]})
+    compiled = [["a_kernel", 900]] if FAULT == "compiles" and len(resets) < 2 else []
+    return web.json_response({"results": [{"calls": [], "compiled": compiled, "memory_mib": {}}]})
+
+
+async def reset(request):
+    resets.append(request)
+    return web.json_response({"success": len(resets) > 1})
 
 
 async def metrics(request):
@@ -56,5 +63,6 @@ if FAULT == "crash":
 app = web.Application()
 app.add_routes([web.post("/v1/chat/completions", chat), web.post("/v1/completions", complete)])
 app.add_routes([web.post("/collective_rpc", probe), web.get("/metrics", metrics)])
+app.add_routes([web.post("/reset_prefix_cache", reset)])
 app.add_routes([web.post(f"/v1/{un}load_lora_adapter", load_or_unload) for un in ("", "un")])
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[-1].removeprefix("--port=")), print=announce)

@@ -86,6 +86,7 @@ def decode(model: Any, rows: int, context: int = CONTEXT) -> Call:
     """The same step every time, after `context` tokens."""
     ids = torch.randint(model.config.vocab_size, (rows, context + 1), device=model.device)
     prompt = transformers.DynamicCache(config=model.config)
+    model.set_experts_implementation(OURS)  # batched_mm would copy an expert for every pair
     # The cache goes by position, since Transformers has renamed its keyword.
     model(ids[:, :-1], None, None, prompt, logits_to_keep=1)
     last = ids[:, -1:].contiguous()

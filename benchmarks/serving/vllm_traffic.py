@@ -174,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("names", nargs="*", default=DEFAULT, help=f"default: {' '.join(DEFAULT)}")
     about = "start all servers at once on one GPU, and time them in turn; for vLLM 0.36"
     parser.add_argument("--together", action="store_true", help=about)
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
     try:
         setups = [*dict.fromkeys(map(Setup.parse, args.names))]
         metadata.version("vllm")

@@ -3,7 +3,7 @@
 The defaults were measured on an H100. For another GPU, `gpus.py` scales those that follow from its
 SMs, its memory's speed, its arithmetic and its L2. The GEMM's were fitted to about 1,470 random
 shapes with `benchmarks/tuning/sweep.py`. On the 200 held-out shapes in
-`benchmarks/results/sweep.json`, the pick is 1.4% behind the best tile on average.
+`benchmarks/results/sweep.json`, the pick is 1.5% behind the best tile on average.
 
 A wave is one CTA on every SM, so "waves of 16x64" is the number of such tiles over the number of
 SMs. "Mean rows" is the mean length of a segment.

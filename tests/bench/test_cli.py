@@ -152,8 +152,8 @@ def test_the_long_tables_are_those_of_the_saved_results(capsys):
 
 
 def test_a_plot_names_each_job_and_only_peers_are_called_peers(tmp_path, capsys):
-    saved, picture = BENCHMARKS / "results" / "adapters.json", tmp_path / "plot.svg"
-    assert main(["bench", "--from", str(saved), "--plot", str(picture)]) == 0
+    saved = [str(BENCHMARKS / "results" / name) for name in ("linear.json", "experts.json")]
+    assert main(["bench", "--from", *saved, "--plot", str(picture := tmp_path / "plot.svg")]) == 0
     drawn = picture.read_text()
     assert (
         "job linear" in drawn and "job moe-lora" in drawn and "the base with no adapters" in drawn

@@ -153,7 +153,8 @@ def test_the_long_tables_are_those_of_the_saved_results(capsys):
 
 def test_a_plot_names_each_job_and_only_peers_are_called_peers(tmp_path, capsys):
     saved = [str(BENCHMARKS / "results" / name) for name in ("linear.json", "experts.json")]
-    assert main(["bench", "--from", *saved, "--plot", str(picture := tmp_path / "plot.svg")]) == 0
+    picture = tmp_path / "plot.svg"
+    assert main(["bench", "--from", *saved, "--plot", str(picture)]) == 0
     drawn = picture.read_text()
     assert (
         "job linear" in drawn and "job moe-lora" in drawn and "the base with no adapters" in drawn

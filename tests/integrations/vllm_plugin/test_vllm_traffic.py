@@ -38,7 +38,7 @@ def run(monkeypatch, tmp_path, capsys):
 
 @pytest.mark.parametrize("together", [[], ["--together"]])
 def test_each_server_is_timed_and_saved(run, together):
-    status, said, saved = run("llama3-8b-bf16-ours", "llama3-8b-bf16-base.short", *together)
+    status, said, saved = run(*together, "llama3-8b-bf16-ours", "llama3-8b-bf16-base.short")
     ours, base = saved["llama3-8b-bf16-ours"], saved["llama3-8b-bf16-base.short"]
     assert status == 0 and "| over llama3-8b-bf16-base.short" in said
     assert [len(each["loads"]) for each in (ours, base)] == [3, 1]

@@ -151,10 +151,12 @@ def _saved_results(args: argparse.Namespace, path: Path) -> tuple[dict[str, Any]
         or args.backend != "auto"
         or args.passes != 1
         or args.spacer
+        or args.batch_invariant
         or args.model is not None
     ):
         raise ValueError(
-            "--from runs nothing, so it takes no --device, --backend, --passes, --spacer or --model"
+            "--from runs nothing, so it takes no --device, --backend, --passes, --spacer, "
+            "--batch-invariant or --model"
         )
     results = report.load(path)
     cases = results["cases"]
@@ -183,6 +185,8 @@ def _new_results(args: argparse.Namespace) -> tuple[dict[str, Any], Suite]:
         setup = Setup(args.model, config, args.job or (), **_model_options(args))
         jobs, notes = model_jobs.suite(setup, not on_gpu)
     selected = runner.select(jobs, device, args.backend, args.only)
+    if args.batch_invariant:
+        selected = runner.in_both_modes(selected)
     jobs = [job for job in jobs if any(case.job is job for case in selected)]
     if setup:
         adapted = {job.name for job in jobs} & {*model_jobs.ADAPTED, "moe-lora"}
@@ -225,7 +229,8 @@ def _bench(args: argparse.Namespace) -> int:
         tables += [(f"segment_gemm, job {j.name}, {title}", report.rows(results, j)) for j in jobs]
     if args.plot:
         plot.draw(tables, args.plot)
-    return int(any(row.we_failed for _, rows in tables for row in rows))
+    failed = (report.any_of_ours_failed(each, job) for _, each, suite in runs for job in suite.jobs)
+    return int(any(failed))
 
 
 def _regex(text: str) -> re.Pattern[str]:
@@ -275,6 +280,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", type=_regex, default="", metavar="REGEX", help="filter job/workload/contender")
     add("--passes", type=_whole, default=1, metavar="N", help="time N times; 0 only checks")
     add("--spacer", action="store_true", help="time with a tiny kernel after each call")
+    add("--batch-invariant", action="store_true", help="also time our calls in that mode")
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (the `bench` extra)")
     add = bench.add_mutually_exclusive_group().add_argument
     add("--json", type=Path, metavar="FILE", help="save the raw results")

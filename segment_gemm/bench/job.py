@@ -10,6 +10,7 @@ import torch
 from segment_gemm.bench.measure import TOLERANCE, Rows
 
 OURS = "segment_gemm"
+INVARIANT = "our-invariant"  # OURS again, in the batch-invariant mode
 BASE = "base-alone"  # contenders whose names start so leave the adapters out
 # Contenders whose names start so are no peers: the base layer, or our other ways to do the job.
 NOT_PEERS = (OURS, "our-", "base-")

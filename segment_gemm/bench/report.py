@@ -11,7 +11,7 @@ from typing import Any
 from tabulate import tabulate
 
 from segment_gemm.bench import measure
-from segment_gemm.bench.job import BASE, NOT_PEERS, OURS, TIMES, Job
+from segment_gemm.bench.job import BASE, INVARIANT, NOT_PEERS, OURS, TIMES, Job
 from segment_gemm.bench.workloads import AdaptedLinear, MoeLora
 from segment_gemm.weights import hub
 
@@ -109,6 +109,12 @@ def rows(results: dict[str, Any], job: Job) -> list[Row]:
                 floor = max(load.bytes_moved() / rates[0], load.flops() / rates[1][load.itemsize])
             known.append(Row(load.name, load.regime, floor, found.pop(load.name)))
     return known + [Row(name, "other", None, cases) for name, cases in found.items()]
+
+
+def any_of_ours_failed(results: dict[str, Any], job: Job) -> bool:
+    """In any of our ways to do the job. A peer's failure does not count."""
+    ours = (*job.own, INVARIANT)
+    return any("failed" in row.results.get(name, {}) for row in rows(results, job) for name in ours)
 
 
 def document(

@@ -16,7 +16,17 @@ import torch
 from tqdm import tqdm
 
 from segment_gemm.bench import measure
-from segment_gemm.bench.job import TIMES, Contender, Inputs, Job, Unsupported, Workload
+from segment_gemm.bench.job import (
+    INVARIANT,
+    OURS,
+    TIMES,
+    Contender,
+    Inputs,
+    Job,
+    Unsupported,
+    Workload,
+)
+from segment_gemm.runtime import devices
 
 # A case's result: "error", with the lists of `TIMES` (one entry a pass), or else one of
 # "failed", "missing" and "unsupported" with the reason.
@@ -28,6 +38,7 @@ class Case(NamedTuple):
     name: str  # job/workload/contender
     workload: Workload
     contender: Contender
+    invariant: bool = False  # whether it runs in the batch-invariant mode
 
 
 def select(
@@ -45,6 +56,19 @@ def select(
         f"--only {only.pattern!r} matches no case; on {device.type} they are named like "
         f"{cases[0].name!r} and {cases[-1].name!r}"
     )
+
+
+def in_both_modes(cases: Sequence[Case]) -> list[Case]:
+    """The cases, with each of `OURS` followed by the same call in the batch-invariant mode."""
+    both = []
+    for case in cases:
+        both.append(case)
+        workload, _, contender = case.name.rpartition("/")
+        if contender == OURS:
+            both.append(case._replace(name=f"{workload}/{INVARIANT}", invariant=True))
+    if len(both) == len(cases):
+        raise ValueError(f"--batch-invariant repeats the cases of {OURS}, and --only keeps none")
+    return both
 
 
 def library_versions(jobs: Sequence[Job]) -> dict[str, str]:
@@ -96,11 +120,12 @@ def run_case(case: Case, device: torch.device, timed: bool = True, spacer: bool 
 
     With a `spacer`, a tiny kernel follows each call. The times include it.
     """
-    job = case.job
+    job, earlier_mode = case.job, devices.is_batch_invariant()
     try:
         with measure.side_stream(device):
             copies, reference, reset, options = _inputs(job.inputs, case.workload, device)
             reset()
+            devices.set_batch_invariant(case.invariant)
             first = case.contender(*copies[0], **options)
             first.run()
             if first.reference:
@@ -129,6 +154,8 @@ def run_case(case: Case, device: torch.device, timed: bool = True, spacer: bool 
             return {"missing": f"{error.name} is not installed"}
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         return {"failed": summary, "traceback": traceback.format_exc()[-1500:]}
+    finally:
+        devices.set_batch_invariant(earlier_mode)
 
 
 @functools.lru_cache(maxsize=1)

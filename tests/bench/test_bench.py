@@ -84,6 +84,21 @@ def test_one_bad_row_fails_the_check_and_is_not_timed(value):
     assert "us" not in result
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_case_is_built_and_run_in_its_own_mode_which_then_ends(fails):
+    def notes_the_mode(*operands):
+        modes.add(sg.is_batch_invariant())
+        ready = gemm_peers.mm_loop(*operands)
+        ready.run()
+        return ready._replace(run=lambda: (modes.add(sg.is_batch_invariant()), 1 / (not fails)))
+
+    ours = case(notes_the_mode)._replace(name="gemm/small/segment_gemm")
+    for each, mode in zip(runner.in_both_modes([ours]), (False, True), strict=True):
+        modes = set()
+        assert ("failed" in runner.run_case(each, CPU)) == fails
+        assert modes == {mode} and not sg.is_batch_invariant()
+
+
 def test_missing_unsupported_and_broken_peers_are_told_apart(monkeypatch):
     def declines(x, w, indptr):
         raise Unsupported("too thin")

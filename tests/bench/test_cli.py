@@ -68,6 +68,18 @@ def test_several_jobs_share_one_file_and_no_passes_only_checks(tmp_path, capsys)
     assert all(list(case) == ["error"] for case in cases.values())
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_batch_invariant_mode_is_timed_beside_the_default(device, tmp_path, capsys):
+    saved = tmp_path / "results.json"
+    options = f"--device {device} --only shrink.*/segment_gemm --batch-invariant --json"
+    assert main(["bench", *options.split(), str(saved)]) == 0
+    assert "vs our-invariant" in capsys.readouterr().out
+    cases = json.loads(saved.read_text())["cases"]
+    names = [name.rpartition("/")[2] for name in cases]
+    assert names == ["segment_gemm", "our-invariant"] * (len(cases) // 2)
+    assert all(case["us"][0] > 0 and case["error"] < 0.01 for case in cases.values())
+
+
 @pytest.mark.gpu
 def test_bench_on_the_gpu_rotates_weights_and_times_the_host(tmp_path):
     saved = tmp_path / "results.json"
@@ -94,10 +106,20 @@ def test_a_saved_file_is_reported_for_each_job_in_it(options, jobs, tmp_path, ca
     assert "12.0 sglang-v2" in text and "1.50x" in text and "FlashInfer" not in text
 
 
-@pytest.mark.parametrize(("loser", "status"), [("segment_gemm", 1), ("torch-grouped", 0)])
-def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys):
-    cases = {f"gemm/even-8x64/{name}": {"us": [9.0]} for name in ("segment_gemm", "torch-grouped")}
-    cases[f"gemm/even-8x64/{loser}"] = {"failed": "wrong result"}
+@pytest.mark.parametrize(
+    ("job", "loser", "status"),
+    [
+        ("gemm", "segment_gemm", 1),
+        ("gemm", "our-invariant", 1),
+        ("list", "our-stacked", 1),
+        ("linear-quantized", "base-then-delta", 1),
+        ("gemm", "torch-grouped", 0),
+        ("linear-quantized", "base-alone-vllm", 0),
+    ],
+)
+def test_only_our_own_failure_fails_the_command(job, loser, status, tmp_path, capsys):
+    cases = {f"{job}/even-8x64/{name}": {"us": [9.0]} for name in ("segment_gemm", "torch-grouped")}
+    cases[f"{job}/even-8x64/{loser}"] = {"failed": "wrong result"}
     saved = tmp_path / "results.json"
     saved.write_text(json.dumps({"device": "a GPU", "torch": "2.11", "cases": cases}))
     assert main(["bench", "--from", str(saved)]) == status
@@ -114,6 +136,8 @@ def test_only_our_own_failure_fails_the_command(loser, status, tmp_path, capsys)
         ("bench --job lora --device cpu --backend sm80", "no choice of backend"),
         ("bench --device cpu --spacer", "times nothing on a GPU"),
         ("bench --from absent.json --spacer", "--from runs nothing"),
+        ("bench --from absent.json --batch-invariant", "--from runs nothing"),
+        ("bench --device cpu --only /torch --batch-invariant", "--only keeps none"),
         ("demo --device cpu --backend sm90", "sm90"),
     ],
 )

@@ -40,6 +40,7 @@ from vllm_server import KINDS, Server, Setup
 
 DEFAULT = [*(f"llama3-8b-bf16-{kind}" for kind in KINDS), "small-llama-bf16-ours"]
 START_LIMIT_S, TIMING_LIMIT_S = 1200, 300
+MOST_SPANS = 8  # of one load
 WRITERS = 4  # processes that write the models and adapters, and compute the references
 
 
@@ -86,15 +87,19 @@ class Run:
         self.result["check"] |= errors
         self.say(str(errors))
 
+    async def without_stalls(self, load: chats.Load) -> Figures:
+        """Compiling a kernel would decide a span of seconds, so such a span is timed again."""
+        found, earlier = await chats.drive(self.server, load), []
+        while found["compiled"] and not load.updates and len(earlier) + 1 < MOST_SPANS:
+            earlier.append({key: found[key] for key in ("tokens_per_s", "compiled")})
+            await self.server.forget_prefixes()
+            found = await chats.drive(self.server, load)
+        return found | {"earlier_spans": earlier}
+
     async def measure(self) -> None:
         is_short = "short" in self.setup.options
         for name, load in list(chats.LOADS.items())[: 1 if is_short else None]:
-            found = await chats.drive(self.server, load)
-            if found["compiled"] and not load.updates:  # a stall of seconds would decide the span
-                first = {key: found[key] for key in ("tokens_per_s", "compiled")}
-                await self.server.forget_prefixes()
-                found = await chats.drive(self.server, load) | {"first_try": first}
-            self.result["loads"][name] = found
+            found = self.result["loads"][name] = await self.without_stalls(load)
             self.say(f"{name}: {_cell(found)}")
         if self.setup.kind == "ours" or not is_short:  # last, since it slows later launches
             profiled = await chats.drive(self.server, chats.PROFILED, profile=True)
@@ -136,7 +141,8 @@ async def run_all(setups: Sequence[Setup], out: Path, together: bool) -> dict[Se
 
 def _cell(load: Figures) -> str:
     times = (f"{load[key]['median']:.0f}/{load[key]['p99']:.0f}" for key in ("ttft_ms", "itl_ms"))
-    return "; ".join([f"{load['tokens_per_s']:,}", *times])
+    stalled = " (compiled in requests)" * bool(load["compiled"])
+    return "; ".join([f"{load['tokens_per_s']:,}", *times]) + stalled
 
 
 def table(results: dict[Setup, Figures]) -> str:

@@ -59,8 +59,15 @@ def test_a_fault_fails_the_run(run, fault, reason):
 def test_a_load_that_compiled_a_kernel_is_timed_again_without_its_cached_prefixes(run):
     status, _, saved = run("llama3-8b-bf16-stock", fault="compiles")
     first, second, _ = saved["llama3-8b-bf16-stock"]["loads"].values()
-    assert status == 0 and first["first_try"]["compiled"] == [["a_kernel", 900]]
-    assert not first["compiled"] and "first_try" not in second
+    assert [span["compiled"] for span in first["earlier_spans"]] == [[["a_kernel", 900]]] * 2
+    assert status == 0 and not first["compiled"] and not second["earlier_spans"]
+
+
+def test_a_server_that_never_stops_compiling_is_marked(run, monkeypatch):
+    monkeypatch.setattr("vllm_traffic.MOST_SPANS", 3)
+    _, said, saved = run("llama3-8b-bf16-stock.short", fault="keeps compiling")
+    (load,) = saved["llama3-8b-bf16-stock.short"]["loads"].values()
+    assert len(load["earlier_spans"]) == 2 and "(compiled in requests)" in said
 
 
 def test_made_up_answers_fail_the_check(run):

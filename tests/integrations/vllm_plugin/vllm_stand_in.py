@@ -40,7 +40,8 @@ async def load_or_unload(request):
 
 
 async def probe(request):
-    compiled = [["a_kernel", 900]] if FAULT == "compiles" and len(resets) < 2 else []
+    is_compiling = FAULT == "keeps compiling" or (FAULT == "compiles" and len(resets) < 3)
+    compiled = [["a_kernel", 900]] if is_compiling else []
     return web.json_response({"results": [{"calls": [], "compiled": compiled, "memory_mib": {}}]})
 
 

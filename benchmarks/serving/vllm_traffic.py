@@ -34,6 +34,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # for what the benchmarks share
 import answers
 import chats
 import served_models
+import torch
 from chats import Figures
 from tabulate import tabulate
 from vllm_server import KINDS, Server, Setup
@@ -121,7 +122,9 @@ async def write_files(servers: Sequence[Server], pool: Executor) -> None:
 
 async def run_all(setups: Sequence[Setup], out: Path, together: bool) -> dict[Setup, Figures]:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
-    pool = ProcessPoolExecutor(WRITERS, multiprocessing.get_context("spawn"))
+    spawn = multiprocessing.get_context("spawn")
+    # Writers that each had a thread on every core would spend minutes waiting for each other.
+    pool = ProcessPoolExecutor(WRITERS, spawn, torch.set_num_threads, (1,))
     about = {"vllm": metadata.version("vllm"), "together": together}
     with tempfile.TemporaryDirectory() as root:
         servers = [Server(setup, Path(root), out / f"{setup}.log", together) for setup in setups]

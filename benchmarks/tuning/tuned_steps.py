@@ -58,7 +58,7 @@ def main() -> None:
     args = script.parse(parser, None)
     setup = Setup(args.model, model_config.load(args.model))
     layers = [*dict.fromkeys(cases.layers_of(setup, devices.facts(GPU)))]
-    called = {rows: [c.at(rows) for c in layers if rows in c.rows] for rows in args.tokens}
+    called = {rows: [c.at(rows) for c in layers] for rows in args.tokens}
     compile_all((Trials(c, GPU, every=True) for own in called.values() for c in own), GPU)
     file, steps, table = tuning_file.read(args.file), {}, []
     with measure.side_stream(GPU), torch.no_grad():

@@ -14,13 +14,11 @@ from segment_gemm.bench import measure, model_config, model_jobs
 from segment_gemm.bench.workloads import AdaptedLinear, Step
 from segment_gemm.check.calls import Call
 from segment_gemm.check.operands import Draw
-from segment_gemm.integrations.engine.linear import FUSED_FP8_ROWS
 from segment_gemm.scheduler import Device
 from segment_gemm.scheduler.formats import ENCODINGS, HALF, int4_name
 from segment_gemm.scheduler.lora import keeps_rank_first
 
 MAX_COPIES = 24  # of the weights
-ANY_ROWS = range(1, 2**31)
 SINGLES = 128  # beside the prompts of a long step
 
 
@@ -36,7 +34,6 @@ class Case(NamedTuple):
     activation: str = "silu"
     gated: bool = True
     full_ranks: bool = False  # even in padded slots
-    rows: range = ANY_ROWS  # of the steps in which the layer is called so
 
     def at(self, rows: int, other_traffic: bool = False) -> "Case":
         """The other traffic has full ranks, and no single tokens beside its prompts."""
@@ -116,17 +113,12 @@ def _format_of(load: Any) -> str:
     )
 
 
-def _projection(load: AdaptedLinear, step: Step, device: Device) -> list[Case]:
+def _projection(load: AdaptedLinear, step: Step, device: Device) -> Case:
     """As the vLLM plug-in calls it: whole, or as `add_delta` after the engine's own product."""
     format = _format_of(load) + "-channel" * (load.format == "fp8" and load.height in (1, None))
-    whole = Case("linear", step, load.d_in, load.d_outs, format=format)
-    delta = Case("lora", step, load.d_in, load.d_outs)
     if format != "bf16" and not device.gluon:
-        return [delta]
-    if load.format != "fp8":
-        return [whole]
-    fused, longer = ANY_ROWS[:FUSED_FP8_ROWS], ANY_ROWS[FUSED_FP8_ROWS:]
-    return [whole._replace(rows=fused), delta._replace(rows=longer)]
+        return Case("lora", step, load.d_in, load.d_outs)
+    return Case("linear", step, load.d_in, load.d_outs, format=format)
 
 
 def layers_of(setup: model_jobs.Setup, device: Device) -> Iterator[Case]:
@@ -137,12 +129,12 @@ def layers_of(setup: model_jobs.Setup, device: Device) -> Iterator[Case]:
     load: Any
     for load in (load for job in jobs for load in job.workloads):
         if isinstance(load, AdaptedLinear):
-            cases = _projection(load, step, device)
+            case = _projection(load, step, device)
         else:
             sizes = load.hidden, (load.intermediate,), load.experts, load.top_k
             case = Case("moe", step, *sizes, format=_format_of(load), gated=load.gated)
-            cases = [case._replace(activation=load.activation)]
-            yield cases[0]._replace(step=replace(step, rank=0))
-        yield from cases
+            case = case._replace(activation=load.activation)
+            yield case._replace(step=replace(step, rank=0))
+        yield case
         if keeps_rank_first(setup.rank, HALF, device):
-            yield from (case._replace(padded=True) for case in cases)
+            yield case._replace(padded=True)

@@ -124,7 +124,6 @@ def tune(layers: Sequence[Case], device: torch.device, tokens: Sequence[int] = (
         raise ValueError(f"--tokens is {beyond[0]}; only steps of up to {RANGES[-1][1]} are tuned")
     ranges = [(a, b) for a, b in RANGES if not tokens or any(a <= n <= b for n in tokens)]
     todo = [(layer, *each) for layer in dict.fromkeys(layers) for each in ranges]
-    todo = [(layer, first, last) for layer, first, last in todo if last in layer.rows]
     compile_all((Trials(layer.at(last), device) for layer, _, last in todo), device)
     results: Results = {}
     with measure.side_stream(device), torch.no_grad():

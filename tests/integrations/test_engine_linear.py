@@ -94,7 +94,6 @@ def test_a_call_that_differs_is_checked_like_any_other(repeats):
 
 @pytest.mark.parametrize("base", [None, "plain", "fp8", "int4"])
 def test_warming_up_compiles_what_any_step_launches_and_nothing_else(monkeypatch, base):
-    monkeypatch.setattr(linear, "FUSED_FP8_ROWS", 150)
     steps = Steps(meta(torch.int32, 300), SLOTS)
     own = layer_of(steps, meta(torch.int32, SLOTS), lambda *shape: meta(HALF, *shape))
     n, fp8 = sum(WIDTHS), torch.float8_e4m3fn
@@ -115,11 +114,24 @@ def test_warming_up_compiles_what_any_step_launches_and_nothing_else(monkeypatch
     assert kernels_of(warmed(H100, warm_up)) == kernels_of(warmed(H100, every_step)) != set()
 
 
-@pytest.mark.parametrize("k,n", [(4096, 4096), (14336, 4096), (3072, 5120)])
-def test_warming_up_steps_over_no_size_of_a_long_step(monkeypatch, k, n):
+@pytest.mark.parametrize(
+    "k,n,rank,w_scale",
+    [
+        (4096, 4096, 64, None),
+        (14336, 4096, 64, None),
+        (3072, 5120, 64, None),
+        (14336, 4096, 64, (4096, 1)),
+        (2048, 5120, 16, (40, 16)),
+    ],
+)
+def test_warming_up_steps_over_no_size_of_a_long_step(monkeypatch, k, n, rank, w_scale):
     """The form and the shrink beside it change with the last wave, so every few hundred rows."""
-    steps, a, b = Steps(meta(torch.int32, 8192), 32), meta(HALF, 32, 64, k), meta(HALF, 32, 64, n)
-    use = linear.Use(linear.Adapters(steps, [a], [b.mT], meta(torch.int32, 32)), meta(HALF, n, k))
+    steps, a = Steps(meta(torch.int32, 8192), 32), meta(HALF, 32, rank, k)
+    b = meta(HALF, 32, rank, n).mT if rank > 16 else meta(HALF, 32, n, rank)
+    use = linear.Use(linear.Adapters(steps, [a], [b], meta(torch.int32, 32)), meta(HALF, n, k))
+    if w_scale:
+        weight, scales = meta(torch.float8_e4m3fn, n, k), meta(torch.float32, *w_scale)
+        use = use._replace(weight=weight, w_scale=scales)
 
     def warm_up(device):
         monkeypatch.setattr(devices, "resolve", lambda _: device)

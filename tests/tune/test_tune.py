@@ -207,8 +207,8 @@ def test_a_models_layers_are_in_its_format_and_in_both_layouts(gpu, quantized, f
         every = [Trials(layer.at(40), device) for layer in layers_of(setup, facts)]
         names = [trials.rehearse({})[0].layer for trials in every]
         assert all(any(trials.others({}).values()) for trials in every)
-    layouts, ways = (2, 1 + (format == "w8a8")) if gpu == "H100" else (1, 1)
-    assert len({*names}) == len(names) == 1 + layouts * (1 + 2 * ways)
+    layouts = 2 if gpu == "H100" else 1
+    assert len({*names}) == len(names) == 1 + layouts * 3
     assert all(format in name or (quantized and "add_delta" in name) for name in names)
     assert any("linear" in name for name in names) == (gpu == "H100" or not quantized)
 
@@ -242,10 +242,7 @@ def test_an_fp8_models_projections_are_tuned_as_the_plug_in_calls_them(
     assert command("--tokens", "70", "500", config=config) == 0
     layers = tuning_file.read(tmp_path / "tuning.json").layers
     found = {name.split(",")[0]: steps for name, steps in layers.items() if "14336 to" in name}
-    assert found == {
-        "sm90 linear": [Steps(65, 96, STREAMED)],
-        "sm90 add_delta": [Steps(449, 512, STREAMED)],
-    }
+    assert found == {"sm90 linear": [Steps(65, 96, STREAMED), Steps(449, 512, STREAMED)]}
 
 
 @pytest.mark.gpu

@@ -11,24 +11,17 @@ from torch import Tensor
 
 from segment_gemm import lora
 from segment_gemm.lora import delta, fused_linear, precompile
-from segment_gemm.runtime import devices, keys, warming
+from segment_gemm.runtime import keys, warming
 from segment_gemm.runtime.bound import Bound
 from segment_gemm.runtime.rehearsal import meta_like
 from segment_gemm.weights.packed import PackedWeights, fields_of
 
 from .steps import Steps
 
-# Above this, the engine's own FP8 product and then `add_delta` are faster than `lora.linear`.
-FUSED_FP8_ROWS = 384
 _GIVEN = "x", "weight", "bias", "weight_scales", "x_fp8", "x_scale"
 _OWN = "lora_a", "lora_b", "lora_ranks"
 # By plan, then by the adapters' layout, then by call.
 _last_calls: WeakKeyDictionary[lora.Plan, dict[Any, dict[str, Bound | None]]] = WeakKeyDictionary()
-
-
-def fuses_fp8(rows: int) -> bool:
-    """The two ways round differently, so the batch-invariant mode keeps to one."""
-    return rows <= FUSED_FP8_ROWS or devices.invariant
 
 
 class Adapters:
@@ -78,10 +71,7 @@ class Adapters:
 
 
 class Use(NamedTuple):
-    """How a layer will be called: as `linear` if it has a `weight`, and else as `add_delta`.
-
-    One with a `w_scale` is called as either, by `fuses_fp8`.
-    """
+    """How a layer will be called: as `linear` if it has a `weight`, and else as `add_delta`."""
 
     adapters: Adapters
     weight: Tensor | PackedWeights | None = None
@@ -92,7 +82,7 @@ class Use(NamedTuple):
 
     def run(self, x: Tensor, base: Callable[[], Tensor]) -> Tensor:
         """`base` is the engine's own product. Mamba's has further columns, with no adapter."""
-        if self.weight is not None and (self.w_scale is None or fuses_fp8(len(x))):
+        if self.weight is not None:
             return self.adapters.linear(x, self.weight, self.bias, self.w_scale)
         y = base()
         self.adapters.add_delta(y[:, : sum(b.shape[-2] for b in self.adapters.b)], x)
@@ -114,8 +104,7 @@ def warm_up(uses: Sequence[Use]) -> None:
     """
     kinds = {use.kind(): use for use in uses}
     capacities = {use.adapters.steps.plan.capacity for use in uses}
-    edges = *capacities, FUSED_FP8_ROWS, FUSED_FP8_ROWS + 1
-    counts = sorted({*precompile.ROW_COUNTS, *edges}, reverse=True)  # so memory is reused
+    counts = sorted({*precompile.ROW_COUNTS, *capacities}, reverse=True)  # so memory is reused
 
     def each_call(seen: Callable[[Tensor], Tensor], rows: int) -> None:
         for use in kinds.values():
@@ -136,7 +125,7 @@ def _call(use: Use, rows: int, seen: Callable[[Tensor], Tensor]) -> None:
     plan = replace(steps.plan, _buffer=seen(steps.plan._buffer))
     lora.plan(seen(steps.token_slots)[:rows], plan.num_slots, out=plan)
     x = a[0].new_empty(rows, a[0].shape[-1])
-    if use.weight is None or (use.w_scale is not None and not fuses_fp8(rows)):
+    if use.weight is None:
         y = x.new_empty(rows, sum(each.shape[-2] for each in b), dtype=use.out_dtype)
         delta.add_delta(y, x, a, b, plan, ranks=ranks)
         return

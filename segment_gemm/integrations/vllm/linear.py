@@ -21,7 +21,7 @@ from ..engine.linear import Adapters, Use
 from ..engine.slots import store_rank_first
 from .batch import track_ranks
 from .compat import BaseLinearLayerWithLoRA, direct_register_custom_op, layers
-from .products import PLAIN, Product
+from .products import PACKED, PLAIN, Product
 
 # These reach their adapters only through the two methods that we replace. A subclass may not.
 SERVED = (
@@ -94,13 +94,10 @@ def _linear(
 ) -> Tensor:
     layer = _by_address[ranks.data_ptr()]
     product, adapters = layer._segment_gemm_product, layer._segment_gemm_adapters
-    if product.is_ours(idle := adapters.steps.idle, x.shape[0]):
-        weight, *fp8 = operands or product.weights(layer.base_layer)
-        return adapters.linear(x, weight, bias, *fp8)
-    y = product.stock(layer.base_layer, x, bias, operands)
-    if not idle:
-        adapters.add_delta(y, x)
-    return y
+    if adapters.steps.idle and product.format != PACKED:  # vLLM's kernels cannot read our layout
+        return product.stock(layer.base_layer, x, bias, operands)
+    weight, *fp8 = operands or product.weights(layer.base_layer)
+    return adapters.linear(x, weight, bias, *fp8)
 
 
 def _add_delta(y: Tensor, x: Tensor, ranks: Tensor) -> None:

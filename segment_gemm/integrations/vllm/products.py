@@ -10,7 +10,6 @@ from torch import Tensor
 from segment_gemm.scheduler.formats import SCALE_BLOCK
 from segment_gemm.scheduler.tiles import ceil_div
 
-from ..engine import linear
 from ..engine.hooks import tried
 from .compat import BLOCK_KERNELS, ROW_KERNELS, UnquantizedLinearMethod, has_plain_forward
 from .packed import PackedMethod
@@ -45,11 +44,6 @@ class Product:
         x_fp8, scale = self.kernel.quant_fp8(x, *self.kernel._get_layer_params(base)[2:])
         return [*self.weights(base), x_fp8, scale.view((-1, 1) if self.x_scale == "row" else ())]
 
-    def is_ours(self, idle: bool, rows: int) -> bool:
-        if self.format == PACKED:  # vLLM's kernels cannot read our layout
-            return True
-        return not idle and (self.format == PLAIN or linear.fuses_fp8(rows))
-
     def stock(self, base: Any, x: Tensor, bias: Tensor | None, operands: list[Tensor]) -> Tensor:
         if self.kernel is None:
             return base.quant_method.apply(base, x, bias)
@@ -74,8 +68,7 @@ def describe(layers: str, product: Product | None, base: Any) -> str:
     if not product:
         why = getattr(base, "_segment_gemm_why_not", "")
         return f"{layers} (the adapters only{why and f', as {why}'})"
-    limited = not product.is_ours(False, (most := linear.FUSED_FP8_ROWS) + 1)
-    return product.format + layers + f" (above {most} tokens, the adapters only)" * limited
+    return product.format + layers
 
 
 def _fp8_product(kernel: Any) -> Product:

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from sglang_models import FORMATS, LLAMA, QWEN, silu_gate
 
 import segment_gemm as sg
-from segment_gemm.integrations.engine.linear import FUSED_FP8_ROWS
 
 BACKENDS = ["csgmv", "triton", "triton_v2"]
 MIXED = (3, 2, 4, 1), ("r5", None, "r24", "q and down")
@@ -153,16 +152,15 @@ def test_fp8_linear_layers_are_read_in_place(ranks, model, name, monkeypatch):
         assert calls[-1][0][1].data_ptr() == layer.base_layer.weight.data_ptr()
 
 
-@pytest.mark.parametrize("name,repeats", [("awq", 1), ("fp8 channels", FUSED_FP8_ROWS // 10 + 1)])
-def test_4_bit_layers_and_long_fp8_steps_keep_sglangs_base(ranks, name, repeats, monkeypatch):
-    engine = ranks.Engine(LLAMA | {"quantization_config": FORMATS[name]}, dtype="float16")
-    assert ("with LoRA (the adapters only)." in engine.line) == (name == "awq")
+def test_4_bit_layers_keep_sglangs_base(ranks, monkeypatch):
+    engine = ranks.Engine(LLAMA | {"quantization_config": FORMATS["awq"]}, dtype="float16")
+    assert "with LoRA (the adapters only)." in engine.line
     held, mlp = engine.files.weights, engine.layer.mlp
     for layer, names in ((mlp.gate_up_proj, ("gate", "up")), (mlp.down_proj, ("down",))):
         weight = torch.cat([held[f"model.layers.0.mlp.{n}_proj.weight"] for n in names]).half()
         product = lambda _, x, bias, weight=weight: F.linear(x, weight, bias)  # noqa: E731
         monkeypatch.setattr(layer.base_layer.quant_method, "apply", product)  # it needs a GPU
-    engine.check_mlp(engine.select([n * repeats for n in MIXED[0]], MIXED[1]))
+    engine.check_mlp(engine.select(*MIXED))
 
 
 @pytest.mark.parametrize("name", ["fp8 blocks", "fp8 channels"])

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import segment_gemm as sg
-from segment_gemm.integrations.engine import linear
 
 FP8 = ["compressed by channel", "compressed by channel, static", "compressed by tensor"]
 FP8 += ["compressed by tensor, static", "compressed in blocks", "fp8 by tensor"]
@@ -16,11 +15,10 @@ SHORT, LONG, IDLE = [7, 0, 11, 3], [7, 7, 0, 11, 3, 3, 3, 0, 11, 7], [0, 0, 0]
 
 
 @pytest.fixture
-def quantized(engine, monkeypatch):
+def quantized(engine):
     import vllm_quantized
 
     torch.manual_seed(0)
-    monkeypatch.setattr(linear, "FUSED_FP8_ROWS", 8)
     with vllm_quantized.as_on_hopper():
         yield vllm_quantized
 
@@ -35,16 +33,15 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["qkv", "row"])
 @pytest.mark.parametrize("name", FP8)
-def test_fp8_is_ours_in_short_steps_with_adapters(quantized, calls, name, kind):
+def test_fp8_is_ours_in_steps_with_adapters(quantized, calls, name, kind):
     case = quantized.Layer(name, kind)
-    assert "1 FP8 linear layers with LoRA (above 8 tokens, the adapters only)." in case.line
-    for tokens, lead in ((SHORT, ()), (SHORT, (1,)), ([3], ())):
+    assert "1 FP8 linear layers with LoRA." in case.line
+    for tokens, lead in ((SHORT, ()), (LONG, (1,)), ([3], ())):
         case.check(tokens, lead)
     assert not quantized.stock_calls
     assert [call["x_fp8"] is None for call in calls] == ["blocks" in name] * 3
-    for tokens in (LONG, IDLE):
-        case.check(tokens, (1,))
-    assert len(calls) == 3 and quantized.stock_calls == ["cutlass"] * 2
+    case.check(IDLE, (1,))
+    assert len(calls) == 3 and quantized.stock_calls == ["cutlass"]
 
 
 @pytest.mark.parametrize("name", ["compressed by channel", "fp8 by tensor, static"])

@@ -14,9 +14,14 @@ import torch
 from chats import Figures, inside_figures
 from safetensors.torch import load_file
 
-# The largest mean error of one request's log-probabilities. In FP8 the rows are quantised too. That
-# alone, with all else in fp32, gives the small Llama's worst request 0.08 to 0.094.
-TOLERANCES = {"bf16": 0.03, "int4": 0.03, "fp8": 0.11}
+# The largest mean error of one request's log-probabilities. In FP8 the rows are quantised too.
+TOLERANCES = {"bf16": 0.03, "int4": 0.03, "fp8": 0.09}
+# That alone, with all else in fp32, gives this model's worst request 0.08 to 0.094.
+WIDER_TOLERANCES = {("small-llama", "fp8"): 0.11}
+
+
+def tolerance(model_name: str, format: str) -> float:
+    return WIDER_TOLERANCES.get((model_name, format), TOLERANCES[format])
 
 
 class Answer(NamedTuple):

@@ -171,7 +171,7 @@ def faults(results: dict[Setup, Figures]) -> Iterator[str]:
             if part.get("failed"):
                 yield f"{setup}, {name}: requests failed with {part['failed']}"
         worst = result.get("check", {}).get("error", {}).get("worst_request", 0)
-        if not worst <= (most := answers.TOLERANCES[setup.format]):
+        if not worst <= (most := answers.tolerance(setup.model_name, setup.format)):
             yield f"{setup}: a request's mean error is {worst}, and should be at most {most}"
 
 

@@ -96,9 +96,9 @@ def engine_options(setup: Setup, folder: Path, moe_runner: str | None = None) ->
     return options
 
 
-def write_files(setups: Sequence[Setup], root: Path) -> None:
+def write_files(setups: Sequence[Setup], root: Path, format: str) -> None:
     for name, model in {setup.model_name: setup.model for setup in setups}.items():
-        served_models.write_model(root / name, model, "bf16")
+        served_models.write_model(root / name, model, format)
     for name, model in {setup.model_name: setup.model for setup in setups if setup.lora}.items():
         for number in range(model.tenants):
             served_models.write_adapter(root / name, model, number)
@@ -148,9 +148,10 @@ class Run:
             self.result["tokens_per_s"] = self.call("rates")
             return
         self.result["check"] = found = answers.errors(
-            model, "bf16", self.folder, self.call("answers")
+            model, self.args.format, self.folder, self.call("answers")
         )
-        if not (worst := found["error"]["worst_request"]) <= (most := answers.TOLERANCES["bf16"]):
+        most = answers.tolerance(self.setup.model_name, self.args.format)
+        if not (worst := found["error"]["worst_request"]) <= most:
             raise RuntimeError(f"a request's mean error is {worst}, and should be at most {most}")
 
     def stop(self) -> None:
@@ -164,7 +165,7 @@ def run_all(setups: Sequence[Setup], args: argparse.Namespace) -> dict[Setup, Fi
     about["versions"]["sglang"] = metadata.version("sglang")
     results = {}
     with tempfile.TemporaryDirectory() as root:
-        write_files(setups, Path(root))
+        write_files(setups, Path(root), args.format)
         for group in [setups] if args.together else [[setup] for setup in setups]:
             with contextlib.ExitStack() as stack:
                 runs = [Run(setup, Path(root), args) for setup in group]
@@ -207,9 +208,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--together", action="store_true", help=about)
     about = "SGLang's runner for experts with adapters; lora_triton needs no CuTe DSL"
     parser.add_argument("--moe-runner", help=about)
+    about = "of the checked models' weights; the timed models are always in bf16"
+    parser.add_argument("--format", choices=("bf16", "fp8"), default="bf16", help=about)
     args = parser.parse_intermixed_args(argv)
     try:
         setups = [*dict.fromkeys(map(Setup.parse, args.names))]
+        if args.format != "bf16" and not all(setup.model.checked for setup in setups):
+            raise ValueError(f"--format {args.format} is only for the small- models")
         metadata.version("sglang")
         args.folder.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError, metadata.PackageNotFoundError) as error:

@@ -59,6 +59,14 @@ def test_a_crash_costs_one_engine_and_made_up_answers_fail_the_check(run):
     assert "should be at most 0.03" in said
 
 
+def test_fp8_is_checked_against_its_own_limit_and_never_timed(run, capsys):
+    status, said, _ = run("--format", "fp8", "small-llama-ours.lora")
+    assert status == 1 and "should be at most 0.11" in said
+    with pytest.raises(SystemExit):
+        run("--format", "fp8", "llama3-8b-ours")
+    assert "--format fp8 is only for the small- models" in capsys.readouterr().err
+
+
 def test_decode_counts_only_the_time_that_more_tokens_add(monkeypatch):
     client = sglang_worker.Client(SimpleNamespace(), 64, [None])
     monkeypatch.setattr(client, "seconds", lambda batch, length, tokens: 2 + tokens / 100)
